@@ -1,0 +1,1 @@
+"""One data file for each known agent, and their loader."""

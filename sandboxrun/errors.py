@@ -1,0 +1,32 @@
+"""What went wrong, whose fault it is, and what to do about it."""
+
+
+class SandboxrunError(Exception):
+    """A failure that users see as one line of cause and one of advice."""
+
+    exit_code = 125
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+
+class UsageError(SandboxrunError):
+    """The caller asked for something that cannot be done."""
+
+
+class PolicyError(SandboxrunError):
+    """A policy file is missing or wrong."""
+
+
+class HostError(SandboxrunError):
+    """This machine cannot give what the run needs."""
+
+
+class CommandNotRunnable(SandboxrunError):
+    exit_code = 126
+
+
+class CommandNotFound(SandboxrunError):
+    exit_code = 127

@@ -1,0 +1,1 @@
+"""File access that never follows a link, durable writes, and locks."""

@@ -1,0 +1,1 @@
+"""The only way out of the sandbox: a proxy and a credential gateway."""

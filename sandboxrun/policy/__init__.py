@@ -1,0 +1,1 @@
+"""Policy files: their schema, their patterns, and the rules compiled from them."""

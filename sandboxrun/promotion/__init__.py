@@ -1,0 +1,1 @@
+"""Landing changes in the repository, all or nothing, and taking them back."""

@@ -1,0 +1,1 @@
+"""The confined process: what it sees, how it starts, and how it ends."""

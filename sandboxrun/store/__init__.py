@@ -1,0 +1,1 @@
+"""What outlasts a run: its record, its kept files and the audit trail."""

@@ -1,0 +1,1 @@
+"""The command's private view of the repository, and what it changed there."""
