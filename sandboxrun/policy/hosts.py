@@ -1,0 +1,141 @@
+"""Host names, read once and strictly, and the `network.allow` rules that match them."""
+
+import re
+
+from msgspec import Struct
+
+DEFAULT_PORTS = (443, 80)
+PRESETS = {
+    "@pypi": ("pypi.org", "files.pythonhosted.org"),
+    "@npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
+    "@go": ("proxy.golang.org", "sum.golang.org"),
+    "@crates": ("crates.io", "index.crates.io", "static.crates.io"),
+    "@github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
+}
+
+# Not the public internet, though some versions of `ipaddress` say so. The first is Azure's metadata service.
+_NOT_PUBLIC = ("168.63.129.16/32", "192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
+
+
+class Destination(Struct, frozen=True):
+    host: str  # as parse_host spells it
+    port: int
+
+    def __str__(self) -> str:
+        return f"{bracketed(self.host)}:{self.port}"
+
+
+class HostRule(Struct, frozen=True):
+    host: str
+    port: int | None = None  # None: DEFAULT_PORTS
+    wildcard: bool = False  # every name under `host`, but not `host` itself
+
+    def matches(self, to: Destination) -> bool:
+        ports = DEFAULT_PORTS if self.port is None else (self.port,)
+        return to.port in ports and (to.host.endswith(f".{self.host}") if self.wildcard else to.host == self.host)
+
+
+Allowlist = tuple[tuple[HostRule, ...], ...]  # one list for each layer of the policy
+
+
+def permits(allow: Allowlist, to: Destination) -> bool:
+    return bool(allow) and all(any(rule.matches(to) for rule in rules) for rules in allow)
+
+
+def lists_exactly(allow: Allowlist, to: Destination) -> bool:
+    """Whether every layer spells out this `host:port`, which opens non-public addresses and other protocols."""
+    return bool(allow) and all(HostRule(to.host, to.port) in rules for rules in allow)
+
+
+def parse_rules(entry: str) -> tuple[HostRule, ...]:
+    """The rules for one `network.allow` entry. The ValueError names the cause and the fix."""
+    if entry.startswith("@"):
+        if entry not in PRESETS:
+            raise ValueError(f"{entry!r} is not a preset; use one of {', '.join(PRESETS)}")
+        return tuple(rule for member in PRESETS[entry] for rule in parse_rules(member))
+    if "://" in entry:
+        authority = re.split("[/?#]", entry.partition("://")[2])[0].rpartition("@")[2]
+        raise ValueError(f"a URL is not a host; write only its host, {authority!r}")
+    if "/" in entry:
+        raise ValueError(f"{entry!r} has a path or is a range; list each host alone, as host or host:port")
+    authority = entry.removeprefix("*.")
+    wildcard = authority != entry
+    if "*" in authority or (wildcard and not authority):
+        raise ValueError(f"{entry!r} is too wide; name the host, or the names under one as in '*.example.com'")
+    host, port = parse_authority(authority)
+    if wildcard and is_address(host):
+        raise ValueError(f"{entry!r} puts a wildcard on an address; list each address alone")
+    if is_internal(host) and (wildcard or port is None):
+        raise ValueError(f"{entry!r} is loopback or private, so it needs its exact port: '{bracketed(host)}:PORT'")
+    return (HostRule(host, port, wildcard),)
+
+
+def parse_destination(authority: str, default_port: int | None = None) -> Destination:
+    host, port = parse_authority(authority)
+    port = port or default_port
+    if port is None:
+        raise ValueError(f"{authority!r} has no port; write host:port")
+    return Destination(host, port)
+
+
+def parse_authority(authority: str) -> tuple[str, int | None]:
+    if "@" in authority:
+        raise ValueError("a user name or password stands before the host; write only the host")
+    match = re.fullmatch(r"(\[[^\]]*\]|[^:]*)(?::([^:]*))?", authority)
+    if not match:
+        raise ValueError(f"{authority!r} is not host or host:port; an IPv6 address is written '[ADDRESS]:PORT'")
+    host, port = match.groups()
+    if port is not None and not (re.fullmatch("[1-9][0-9]{0,4}", port) and int(port) < 65536):
+        raise ValueError(f"{authority!r} has a bad port; use a number from 1 to 65535")
+    return parse_host(host), None if port is None else int(port)
+
+
+def parse_host(text: str) -> str:
+    """The one spelling of a host: lower case, no trailing dot, no brackets, IPv4 never wrapped in IPv6."""
+    if not text.isascii():  # the versions of IDNA disagree, so a guess could name another host than the client's
+        raise ValueError(f"{text!r} is not ASCII; write an international name in its xn-- form")
+    name = text.lower().removesuffix(".")
+    labels = name.split(".")
+    # Resolvers read 127.1, 2130706433 and 0x7f.1 as addresses, so no name ends in a number.
+    if text.startswith("[") or re.fullmatch("[0-9]+|0x[0-9a-f]*", labels[-1]):
+        return _parse_address(text)
+    if len(name) > 253 or not all(re.fullmatch("(?!-)[a-z0-9_-]{1,63}(?<!-)", label) for label in labels):
+        raise ValueError(f"{text!r} is not a host name; use letters, digits and hyphens, joined by dots")
+    return name
+
+
+def _parse_address(text: str) -> str:
+    from ipaddress import IPv4Address, IPv6Address
+
+    try:
+        if re.fullmatch(r"\[[0-9A-Fa-f:.]+\]", text):
+            address = IPv6Address(text[1:-1])
+            return str(address.ipv4_mapped or address)
+        return str(IPv4Address(text))
+    except ValueError:
+        raise ValueError(f"{text!r} is not an address; write four decimal numbers, or IPv6 in brackets") from None
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def is_address(host: str) -> bool:
+    return ":" in host or host.rpartition(".")[2].isdigit()
+
+
+def is_internal(host: str) -> bool:
+    """Whether a parsed host is known, without resolving it, to lie off the public internet."""
+    if not is_address(host):
+        return host.rpartition(".")[2] == "localhost"
+    from ipaddress import IPv4Address, ip_address, ip_network
+
+    address = ip_address(host)
+    if address in ip_network("::ffff:0:0/96") or address in ip_network("64:ff9b::/96"):  # mapped; NAT64
+        address = IPv4Address(address.packed[-4:])
+    return (
+        not address.is_global
+        or address.is_multicast
+        or (address.version == 6 and address not in ip_network("2000::/3"))
+        or any(address in ip_network(network) for network in _NOT_PUBLIC)
+    )
