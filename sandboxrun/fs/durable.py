@@ -1,6 +1,12 @@
 """Writes that survive a crash. Nothing here helps against a disk that lies about its flushes."""
 
 import os
+from typing import Self
+
+from sandboxrun.fs import libc
+from sandboxrun.fs.tree import Tree
+
+FEW = 48  # beyond this, one syncfs is cheaper than an fsync each, though it pays for everyone's dirty pages
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -34,3 +40,53 @@ def sync_folder(path: str) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+class Barrier:
+    """Collects files and folders, and makes them durable when its block ends without an error."""
+
+    def __init__(self) -> None:
+        self._folders: set[tuple[str, str]] = set()
+        self._fds: list[int] = []
+        self._devices: set[int] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        try:
+            if error is None:
+                self._flush()
+        finally:
+            for fd in self._fds:
+                os.close(fd)
+
+    def folder(self, tree: Tree, path: str) -> None:
+        """The folder's own entries and mode."""
+        if (tree.root, path) not in self._folders:
+            self._folders.add((tree.root, path))
+            fd = tree.folder(path)
+            if len(self._fds) <= FEW or os.fstat(fd).st_dev not in self._devices:
+                self._hold(os.dup(fd))
+
+    def parent(self, tree: Tree, path: str) -> None:
+        self.folder(tree, path.rpartition("/")[0])
+
+    def file(self, tree: Tree, path: str) -> None:
+        """A regular file's content and mode; not its name."""
+        if len(self._fds) <= FEW:
+            self._hold(tree.open(path))
+        else:
+            self.parent(tree, path)  # stands for its filesystem
+
+    def _hold(self, fd: int) -> None:
+        self._fds.append(fd)
+        self._devices.add(os.fstat(fd).st_dev)
+
+    def _flush(self) -> None:
+        if len(self._fds) <= FEW:
+            for fd in self._fds:
+                os.fsync(fd)
+        else:
+            for fd in {os.fstat(fd).st_dev: fd for fd in self._fds}.values():
+                libc.call("syncfs", fd)

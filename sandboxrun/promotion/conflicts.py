@@ -1,0 +1,146 @@
+"""Compare a run's changes with the repository as it is now."""
+
+import os
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+
+from sandboxrun.errors import SandboxrunError
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge.changes import Change, Entry, entry_of
+from sandboxrun.judge.findings import Finding
+from sandboxrun.promotion.site import FILES, Site, parent_of
+from sandboxrun.promotion.stamps import Stamp, restored, stamp, walk
+
+CHANGED = "changed in the repository meanwhile"
+CREATED = "created in the repository meanwhile"
+DELETED = "deleted from the repository meanwhile"
+INTRUDER = "is new in a folder that would be removed"
+ORPHAN = "its folder was removed or replaced meanwhile"
+
+
+class Conflict(SandboxrunError):
+    """Going on would overwrite someone's work."""
+
+    exit_code = 122
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = list(findings)
+        more = f" (and {len(self.findings) - 1} more)" if len(self.findings) > 1 else ""
+        super().__init__(
+            f"conflict at {self.findings[0].path!r}{more}: {self.findings[0].message}",
+            "nothing was changed; compare the two versions with `sandboxrun diff`",
+        )
+
+
+def conflict(path: str, message: str) -> Finding:
+    return Finding("builtin.conflict", "refuse", message, path)
+
+
+def find_conflicts(site: Site, changes: Sequence[Change]) -> list[Finding]:
+    """Changes nothing, so what lies in a folder closed to its owner is left for `promote` to check."""
+    with Tree(site.repo) as repo:
+        comparison = Comparison(site, repo, changes, {})
+        for change in changes:
+            try:
+                comparison.add(change)
+            except PermissionError:
+                continue
+        return comparison.findings
+
+
+class Comparison:
+    """Takes changes in tree order. `effects` is what landing them would really do, were every conflict overridden."""
+
+    def __init__(self, site: Site, repo: Tree, changes: Sequence[Change], lent: Mapping[str, os.stat_result]) -> None:
+        self.findings: list[Finding] = []
+        self.effects: dict[str, Change] = {}
+        self.found: dict[str, os.stat_result] = {}  # what each effect displaces
+        self._site = site
+        self._repo = repo
+        self._lent = lent  # how paths were before we lent ourselves access to them
+        self._named = {change.path for change in changes}
+        self._restored = restored(site.run)
+        self._folders = {""}  # there, or to be made
+        self._new_folders: set[str] = set()
+
+    def add(self, change: Change) -> None:
+        path, after = change.path, change.after
+        status = None if parent_of(path) in self._new_folders else self._lent.get(path) or self._repo.stat(path)
+        expected = not change.stale and self._is_as_before(change, status)
+        if not expected and self._is_as_after(change, status):
+            return
+        if status is None and after and not self._provide_folder(parent_of(path)):
+            self.findings.append(conflict(path, ORPHAN))
+        elif not expected:
+            reason = DELETED if status is None else CHANGED if change.before else CREATED
+            self.findings.append(conflict(path, reason))
+        self._take(change if expected else Change(path, self._entry(path, status), after), status)
+        if status and stat.S_ISDIR(status.st_mode) and not (after and after.kind == "dir"):
+            self._clear_folder(path, report=change.before is not None and change.before.kind == "dir")
+
+    def _take(self, effect: Change, status: os.stat_result | None) -> None:
+        self.effects[effect.path] = effect
+        if status:
+            self.found[effect.path] = status
+        if effect.after and effect.after.kind == "dir":
+            self._folders.add(effect.path)
+            if not (status and stat.S_ISDIR(status.st_mode)):
+                self._new_folders.add(effect.path)
+
+    def _provide_folder(self, path: str) -> bool:
+        """False where it is gone and no change makes it. It is then made too, with the mode that the run saw."""
+        if path in self._folders:
+            return path in self._named or path not in self._new_folders
+        status = self._repo.stat(path)
+        if status and stat.S_ISDIR(status.st_mode):
+            self._folders.add(path)
+            return True
+        self._provide_folder(parent_of(path))
+        with Tree(self._site.run) as run:
+            staged = run.stat(f"{FILES}/{path}")
+        folder = Entry("dir", staged.st_mode & 0o777 if staged else 0o700)
+        self._take(Change(path, self._entry(path, status), folder), status)
+        return False
+
+    def _clear_folder(self, folder: str, *, report: bool) -> None:
+        """Whatever no change names would leave with the folder."""
+        for path in sorted(f"{folder}/{name}" for name in self._repo.names(folder)):
+            if path not in self._named:
+                if report:
+                    self.findings.append(conflict(path, INTRUDER))
+                for member, status in walk(self._repo, path):
+                    self._take(Change(path + member, self._entry(path + member, status), None), status)
+
+    def _entry(self, path: str, status: os.stat_result | None) -> Entry | None:
+        if status is None:
+            return None
+        return entry_of(status, self._repo.readlink(path) if stat.S_ISLNK(status.st_mode) else "")
+
+    def _is_as_before(self, change: Change, status: os.stat_result | None) -> bool:
+        before = change.before
+        if before and status and before.kind != "dir":
+            if before.ctime_ns == status.st_ctime_ns and before.inode == status.st_ino:
+                return True
+            put_back: tuple[int, Stamp] = (before.ctime_ns, stamp(status))
+            if self._restored.get(change.path) == put_back:
+                return True
+        return self._holds(change.path, status, before)
+
+    def _is_as_after(self, change: Change, status: os.stat_result | None) -> bool:
+        before, after = change.before, change.after
+        if after and after.kind == "dir" and not (before and before.kind == "dir"):
+            return status is not None and stat.S_ISDIR(status.st_mode)  # any folder will do for a new one
+        return self._holds(change.path, status, after)
+
+    def _holds(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
+        if status is None or entry is None:
+            return status is None and entry is None
+        now = entry_of(status)
+        if now.kind != entry.kind:
+            return False
+        if now.kind == "symlink":
+            return self._repo.readlink(path) == entry.content
+        if now.kind != "file":
+            return now.mode == entry.mode
+        alike = now.mode == entry.mode and now.size == entry.size
+        return alike and bool(entry.content) and self._repo.digest(path) == entry.content

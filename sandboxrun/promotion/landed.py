@@ -1,0 +1,90 @@
+"""The record of what a run has in the repository. Replacing it is the commit point of every transaction."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec import Struct, structs
+
+from sandboxrun.fs import stored
+from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.judge.changes import Change, tree_order
+from sandboxrun.promotion.site import FILES, UNDO, Site
+from sandboxrun.promotion.stamps import is_folder, survey
+
+Location = tuple[str, str]  # a root for fs.tree.Tree, and a path in it
+
+
+class Landed(Struct, frozen=True):
+    transaction: str = ""
+    changes: tuple[Change, ...] = ()
+    actual: tuple[Change, ...] | None = None  # what happened in the repository, where that is not just `changes`
+    expired: bool = False
+
+    @property
+    def effects(self) -> tuple[Change, ...]:
+        return self.changes if self.actual is None else self.actual
+
+
+def load(run: str) -> Landed:
+    try:
+        return stored.load(f"{run}/landed.json", Landed)
+    except FileNotFoundError:
+        return Landed()
+
+
+def save(run: str, record: Landed) -> None:
+    stored.save(f"{run}/landed.json", record)
+
+
+def landed(run: str) -> tuple[Change, ...]:
+    """Empty where nothing has landed, or it was undone."""
+    return load(run).changes
+
+
+def extended(record: Landed, changes: Iterable[Change], effects: Iterable[Change]) -> Landed:
+    all_changes, all_effects = _merged(record.changes, changes), _merged(record.effects, effects)
+    return structs.replace(record, changes=all_changes, actual=None if all_effects == all_changes else all_effects)
+
+
+def _merged(earlier: tuple[Change, ...], later: Iterable[Change]) -> tuple[Change, ...]:
+    if not earlier:
+        return tuple(later)
+    merged = {change.path: change for change in earlier}
+    for change in later:
+        first = merged.get(change.path)
+        merged[change.path] = Change(change.path, first.before, change.after) if first else change
+    return tuple(sorted(merged.values(), key=tree_order))
+
+
+def locate(site: Site, change: Change, landed: bool) -> tuple[Location | None, Location | None]:
+    """Where the old and the new content are. The side in the repository may have been edited since."""
+    in_repo = (site.repo, change.path)
+    old = (site.run, f"{UNDO}/{change.path}") if landed else in_repo
+    new = in_repo if landed else (site.run, f"{FILES}/{change.path}")
+    return old if change.before else None, new if change.after else None
+
+
+def expire(run: str) -> None:
+    """Free the undo data, except for the files that the run deleted: these are their only copies."""
+    record = load(run)
+    if not record.changes:
+        return
+    if not record.expired:
+        save(run, structs.replace(record, expired=True))
+    deleted = {
+        f"/{effect.path}"
+        for effect in record.effects
+        if effect.before and effect.before.kind != "dir" and (not effect.after or effect.kind != effect.before.kind)
+    }
+    if not deleted:
+        remove(f"{run}/{UNDO}")
+        return
+    with Tree(run) as tree:
+        for member, mark in reversed(survey(tree, UNDO).items()):
+            parent, name = tree.at(UNDO + member)
+            if is_folder(mark):
+                with suppress(OSError):  # it holds a deleted file
+                    os.rmdir(name, dir_fd=parent)
+            elif member not in deleted:
+                os.unlink(name, dir_fd=parent)

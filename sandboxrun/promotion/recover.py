@@ -1,0 +1,108 @@
+"""End a transaction: finish it if it was committed, else roll it back. Either can be interrupted and repeated."""
+
+import os
+from contextlib import suppress
+
+from msgspec import Struct
+
+from sandboxrun.errors import HostError
+from sandboxrun.fs.durable import Barrier, sync_folder
+from sandboxrun.fs.tree import remove
+from sandboxrun.promotion import carry, landed, modes
+from sandboxrun.promotion import journal as journals
+from sandboxrun.promotion.journal import Journal, Places
+from sandboxrun.promotion.site import SPARED, UNDO, Site
+from sandboxrun.promotion.stamps import Restored, note_restored
+from sandboxrun.promotion.swaps import swap_back
+
+
+class Recovery(Struct, frozen=True):
+    run: str  # the run's folder
+    undoing: bool  # it was an undo, not a promotion
+    finished: bool  # else it was rolled back
+    spared: tuple[str, ...] = ()  # edited since, and so left as they are
+    originals: str | None = None  # the folder with what those paths held before, if they held anything
+
+
+def needs_recovery(state: str) -> bool:
+    """Also true while another process is promoting; `recover`, under the lock, then finds nothing."""
+    return os.access(journals.journal_file(state), os.F_OK)
+
+
+def recover(repo: str, state: str) -> Recovery | None:
+    """The caller holds the lock on `state`."""
+    journal = journals.load(state)
+    if journal is None:
+        return None
+    site = Site(repo, state, journal.run)
+    if not os.path.isdir(site.run):
+        raise HostError(
+            f"a change to {repo} was interrupted, and its run's folder {site.run} is gone",
+            f"restore that folder; or check the repository yourself, then delete {journals.journal_file(state)}",
+        )
+    try:
+        if landed.load(site.run).transaction != journal.id:
+            return roll_back(site, journal)
+        sync_folder(site.run)  # the commit may be visible, yet not durable
+        finish(site, journal)
+    except OSError as error:
+        raise HostError(
+            f"cannot recover from an interrupted change to {repo}: {error.strerror}",
+            "nothing is lost; remove the cause, and the next sandboxrun command there tries again",
+        ) from error
+    return Recovery(site.run, journal.undoing, finished=True)
+
+
+def finish(site: Site, journal: Journal) -> None:
+    """Delete the originals of clones, and all that was temporary."""
+    with Places(site, journal) as places:
+        for swap in journal.swaps:
+            if swap.slot:
+                carry.delete(places.run, f"{journal.source}/{swap.path}", swap.new)
+        if journal.undoing:
+            remove(f"{site.run}/{UNDO}")
+            note_restored(site.run, _originals(journal))
+        if journal.bays:
+            modes.lend(places.repo, journal.modes)
+        with Barrier() as barrier:
+            _remove_bays(places, journal, barrier)
+            if journal.bays:
+                modes.settle(places.repo, journal.modes, barrier, forward=True)
+    journals.close(site.state)
+
+
+def roll_back(site: Site, journal: Journal) -> Recovery:
+    spared: list[str] = []
+    with Places(site, journal) as places:
+        modes.lend(places.repo, journal.modes)
+        with Barrier() as barrier:  # before the bays go, nothing may depend on them
+            for swap in journal.swaps:
+                spared += swap_back(places, journal, swap, barrier)
+        places.forget()
+        with Barrier() as barrier:
+            _remove_bays(places, journal, barrier)
+            modes.settle(places.repo, journal.modes, barrier, forward=False)
+    if not journal.undoing:
+        with suppress(OSError):  # a full disk must not stop a rollback; at worst, a later try sees conflicts
+            note_restored(site.run, _originals(journal))
+    journals.close(site.state)
+    originals = f"{site.run}/{SPARED}/{journal.id}"
+    return Recovery(site.run, journal.undoing, False, tuple(spared), originals if os.path.isdir(originals) else None)
+
+
+def _remove_bays(places: Places, journal: Journal, barrier: Barrier) -> None:
+    remove(journal.bay, places.run.folder(""))
+    for bay in journal.bays:
+        if places.repo.stat(bay):
+            barrier.parent(places.repo, bay)
+            parent, name = places.repo.at(bay)
+            remove(name, parent)
+
+
+def _originals(journal: Journal) -> Restored:
+    return {
+        path: (journal.ctimes[path], mark)
+        for swap in journal.swaps
+        for member, mark in (swap.new if journal.undoing else swap.old).items()
+        if (path := swap.path + member) in journal.ctimes
+    }
