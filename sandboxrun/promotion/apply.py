@@ -6,7 +6,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.judge.changes import Change
 from sandboxrun.promotion import landed
 from sandboxrun.promotion.site import Site
-from sandboxrun.promotion.transaction import Progress, transact
+from sandboxrun.promotion.transaction import Progress, Request, transact
 
 
 def promote(
@@ -33,4 +33,4 @@ def promote(
                 raise UsageError(f"this run has changed {effect.path!r} once already", "move that file away first")
         return landed.extended(earlier, remaining, effects)
 
-    transact(site, remaining, undoing=False, overwrite=overwrite, outcome=outcome, record=record, progress=progress)
+    transact(Request(site, remaining, outcome, record, progress, overwrite=overwrite))

@@ -16,10 +16,23 @@ from sandboxrun.promotion.stamps import Stamps, is_folder
 NOREPLACE, EXCHANGE = 1, 2
 
 
+class CannotExchange(Exception):
+    """The filesystem, such as NFS, has no flags for rename."""
+
+
 def rename(source: Tree, old: str, target: Tree, new: str, how: int = NOREPLACE) -> None:
     """Never overwrites. Afterwards neither tree holds a folder open that has moved."""
     (old_parent, old_name), (new_parent, new_name) = source.at(old), target.at(new)
-    libc.call("renameat2", old_parent, os.fsencode(old_name), new_parent, os.fsencode(new_name), how)
+    try:
+        libc.call("renameat2", old_parent, os.fsencode(old_name), new_parent, os.fsencode(new_name), how)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS):
+            raise
+        if how == EXCHANGE:
+            raise CannotExchange from error
+        if target.stat(new):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
+        os.rename(old_name, new_name, src_dir_fd=old_parent, dst_dir_fd=new_parent)
 
 
 def make_parents(tree: Tree, path: str, barrier: Barrier) -> None:

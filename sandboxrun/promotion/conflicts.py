@@ -9,7 +9,7 @@ from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry, entry_of
 from sandboxrun.judge.findings import Finding
 from sandboxrun.promotion.site import FILES, Site, parent_of
-from sandboxrun.promotion.stamps import Stamp, restored, stamp, walk
+from sandboxrun.promotion.stamps import restored, stamp, walk
 
 CHANGED = "changed in the repository meanwhile"
 CREATED = "created in the repository meanwhile"
@@ -121,8 +121,7 @@ class Comparison:
         if before and status and before.kind != "dir":
             if before.ctime_ns == status.st_ctime_ns and before.inode == status.st_ino:
                 return True
-            put_back: tuple[int, Stamp] = (before.ctime_ns, stamp(status))
-            if self._restored.get(change.path) == put_back:
+            if self._restored.get(change.path) == (before.ctime_ns, stamp(status)):
                 return True
         return self._holds(change.path, status, before)
 

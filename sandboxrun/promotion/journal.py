@@ -37,7 +37,7 @@ class Journal(Struct, frozen=True):
     modes: tuple[Mode, ...] = ()
     bays: tuple[str, ...] = ()  # temporary folders in the repository, one for each mount that the run is not on
     swaps: tuple[Swap, ...] = ()
-    ctimes: dict[str, int] = {}  # noqa: RUF012 (msgspec copies it). Of the files that were there before the run
+    ctimes: dict[str, int] = {}  # of the files that were there before the run
 
     @property
     def source(self) -> str:

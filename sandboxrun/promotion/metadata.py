@@ -25,7 +25,7 @@ def attribute_names(name: str) -> list[str]:
     try:
         return os.listxattr(name, follow_symlinks=False)
     except OSError as error:
-        if error.errno != errno.ENOTSUP:
+        if error.errno not in (errno.ENOTSUP, errno.ENOENT):  # a file that vanished is a conflict, found later
             raise
         return []
 

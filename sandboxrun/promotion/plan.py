@@ -58,6 +58,15 @@ def plan_moves(places: Places, effects: Iterable[Change], bay_name: str) -> list
     return moves
 
 
+def without_exchange(moves: Iterable[Move]) -> list[Move]:
+    """Each replacement becomes a removal and then an addition."""
+    halves = []
+    for move in moves:
+        halves.append(Move(move.path, [Change(e.path, e.before, None) for e in move.effects if e.before], move.bay))
+        halves.append(Move(move.path, [Change(e.path, None, e.after) for e in move.effects if e.after], move.bay))
+    return [half for half in halves if half.effects]
+
+
 def _mount(tree: Tree, folder: str) -> tuple[int, bytes]:
     """A rename needs both to match: bind mounts share a device, and btrfs subvolumes a mount."""
     fd = tree.folder(folder)

@@ -12,7 +12,7 @@ from sandboxrun.promotion import carry, metadata
 from sandboxrun.promotion.journal import Journal, Mode, Places, Swap
 from sandboxrun.promotion.modes import access
 from sandboxrun.promotion.plan import Move
-from sandboxrun.promotion.site import parent_of
+from sandboxrun.promotion.site import BAY, parent_of
 from sandboxrun.promotion.stamps import stamp
 
 _TYPES = {"file": stat.S_IFREG, "dir": stat.S_IFDIR, "symlink": stat.S_IFLNK}
@@ -39,7 +39,7 @@ class Preparation:
             swap = Swap(move.path, old, {})
             tree, slot = self._places.run, source
         else:
-            swap = Swap(move.path, old, {}, f"{move.bay or self._journal.bay}/{len(self.swaps)}", move.bay is not None)
+            swap = Swap(move.path, old, {}, f"{move.bay or BAY}/{len(self.swaps)}", move.bay is not None)
             tree, slot = self._places.slot(swap)
             carry.make_parents(tree, slot, self._barrier)
             carry.clone(self._places.run, source, tree, slot, entries, self._barrier)

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs.durable import Barrier, sync_folder
@@ -11,7 +11,7 @@ from sandboxrun.fs.tree import remove
 from sandboxrun.promotion import carry, landed, modes
 from sandboxrun.promotion import journal as journals
 from sandboxrun.promotion.journal import Journal, Places
-from sandboxrun.promotion.site import SPARED, UNDO, Site
+from sandboxrun.promotion.site import BAY, SPARED, UNDO, Site
 from sandboxrun.promotion.stamps import Restored, note_restored
 from sandboxrun.promotion.swaps import swap_back
 
@@ -76,22 +76,25 @@ def roll_back(site: Site, journal: Journal) -> Recovery:
     with Places(site, journal) as places:
         modes.lend(places.repo, journal.modes)
         with Barrier() as barrier:  # before the bays go, nothing may depend on them
-            for swap in journal.swaps:
+            for swap in reversed(journal.swaps):
                 spared += swap_back(places, journal, swap, barrier)
         places.forget()
+        with suppress(OSError):  # a full disk must not stop a rollback; at worst, a later try sees false conflicts
+            if not journal.undoing:
+                note_restored(site.run, _originals(journal))
+            if journal.swaps and not spared:  # or a repeat would take a slot that is gone for a swap that happened
+                journals.save(site.state, structs.replace(journal, swaps=()))
         with Barrier() as barrier:
             _remove_bays(places, journal, barrier)
             modes.settle(places.repo, journal.modes, barrier, forward=False)
-    if not journal.undoing:
-        with suppress(OSError):  # a full disk must not stop a rollback; at worst, a later try sees conflicts
-            note_restored(site.run, _originals(journal))
     journals.close(site.state)
     originals = f"{site.run}/{SPARED}/{journal.id}"
-    return Recovery(site.run, journal.undoing, False, tuple(spared), originals if os.path.isdir(originals) else None)
+    paths = tuple(sorted(set(spared)))
+    return Recovery(site.run, journal.undoing, False, paths, originals if os.path.isdir(originals) else None)
 
 
 def _remove_bays(places: Places, journal: Journal, barrier: Barrier) -> None:
-    remove(journal.bay, places.run.folder(""))
+    remove(BAY, places.run.folder(""))
     for bay in journal.bays:
         if places.repo.stat(bay):
             barrier.parent(places.repo, bay)

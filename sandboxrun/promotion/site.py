@@ -5,7 +5,8 @@ from msgspec import Struct
 FILES = "files"  # in a run's folder: the new content that has not landed, under its own paths
 UNDO = "undo"  # what landing displaced, likewise
 SPARED = "spared"  # what a rollback could not put back, because someone had edited its place
-TEMPORARY = ".sandboxrun-"
+BAY = "bay"  # content in transit
+TEMPORARY = ".sandboxrun-"  # how the name of a bay in the repository starts
 
 
 class Site(Struct, frozen=True):

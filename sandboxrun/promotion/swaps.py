@@ -1,14 +1,13 @@
 """The renames of a transaction, forwards and backwards. Going back looks at where things are, so it can be repeated."""
 
 import errno
-import os
 
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.tree import Tree
 from sandboxrun.promotion import carry
 from sandboxrun.promotion.conflicts import CHANGED, CREATED, DELETED, Conflict, conflict
 from sandboxrun.promotion.journal import Journal, Places, Swap
-from sandboxrun.promotion.site import SPARED
+from sandboxrun.promotion.site import SPARED, parent_of
 from sandboxrun.promotion.stamps import Stamps, differences, is_folder, stamp, survey
 
 _RACES = {errno.EEXIST: CREATED, errno.ENOENT: DELETED, errno.ENOTDIR: CHANGED, errno.ELOOP: CHANGED}
@@ -104,10 +103,10 @@ def _withdraw(places: Places, swap: Swap, found: Stamps, barrier: Barrier) -> li
 
 
 def _holds(tree: Tree, path: str, stamps: Stamps) -> bool:
-    status: os.stat_result | None = tree.stat(path) if stamps else None
+    status = tree.stat(path) if stamps else None
     return status is not None and stamp(status)[0] == stamps[""][0]
 
 
 def _has_parent(tree: Tree, path: str) -> bool:
-    status = tree.stat(path.rpartition("/")[0])
+    status = tree.stat(parent_of(path))
     return status is not None and is_folder(stamp(status))

@@ -6,20 +6,21 @@ import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from sandboxrun.errors import HostError, SandboxrunError
 from sandboxrun.fs.durable import Barrier
+from sandboxrun.fs.tree import remove
 from sandboxrun.judge.changes import Change, tree_order
 from sandboxrun.promotion import journal as journals
 from sandboxrun.promotion import landed, modes
+from sandboxrun.promotion.carry import CannotExchange
 from sandboxrun.promotion.conflicts import CHANGED, Comparison, Conflict, conflict
 from sandboxrun.promotion.journal import Journal, Mode, Places
-from sandboxrun.promotion.landed import Landed
-from sandboxrun.promotion.plan import plan_modes, plan_moves
+from sandboxrun.promotion.plan import plan_modes, plan_moves, without_exchange
 from sandboxrun.promotion.prepare import Preparation
 from sandboxrun.promotion.recover import Recovery, finish, needs_recovery, recover
-from sandboxrun.promotion.site import Site
+from sandboxrun.promotion.site import BAY, Site
 from sandboxrun.promotion.swaps import stow, swap_in
 
 Progress = Callable[[int, int], None]
@@ -29,43 +30,36 @@ _REMEDIES = {
     errno.EACCES: "check the owner and mode of that path and its folder",
     errno.EPERM: "check the owner and mode of that path and its folder",
     errno.EROFS: "make the filesystem writable",
-    errno.EINVAL: "use a filesystem that can exchange two names atomically (NFS cannot)",
+    errno.EXDEV: "this filesystem cannot rename that folder, so remove it yourself",
 }
 
 
-def transact(
-    site: Site,
-    changes: Sequence[Change],
-    *,
-    undoing: bool,
-    overwrite: bool,
-    outcome: Callable[[list[Change]], Landed],
-    record: Callable[[], None],
-    progress: Progress | None,
-) -> None:
-    """`outcome` is given the effects before any has happened, and returns the record to commit."""
+class Request(Struct, frozen=True):
+    site: Site
+    changes: Sequence[Change]
+    outcome: Callable[[list[Change]], landed.Landed]  # from the effects, before any has happened: what to commit
+    record: Callable[[], None]
+    progress: Progress | None
+    undoing: bool = False
+    overwrite: bool = False
+
+
+def transact(request: Request, *, exchange: bool = True) -> None:
+    site = request.site
     if needs_recovery(site.state):
         raise HostError(f"an interrupted change to {site.repo} awaits recovery", "run the command again")
-    work = _Transaction(site, Journal(os.urandom(8).hex(), site.run, undoing), progress or (lambda done, total: None))
+    work = _Transaction(request, exchange)
     try:
-        with Places(site, work.journal) as places:
-            comparison = Comparison(site, places.repo, changes, work.enter(places, changes))
-            for change in changes:
-                work.path = change.path
-                comparison.add(change)
-            if comparison.findings and not overwrite:
-                raise Conflict(comparison.findings)
-            effects = sorted(comparison.effects.values(), key=tree_order)
-            result = structs.replace(outcome(effects), transaction=work.journal.id)
-            work.prepare(places, effects, comparison.found)
-            work.swap(places)
-        record()
-        landed.save(site.run, result)
+        work.commit()
     except BaseException as error:
-        recovery = recover(site.repo, site.state)
-        if not isinstance(error, Exception):
+        recovery = recover(site.repo, site.state)  # an error takes the same way back as a crash
+        with suppress(OSError):
+            remove(f"{site.run}/{BAY}")  # it may be older than the journal
+        if isinstance(error, CannotExchange):
+            transact(request, exchange=False)
+        elif not isinstance(error, Exception):
             raise
-        if not (recovery and recovery.finished):
+        elif not (recovery and recovery.finished):
             raise _explained(error, work, recovery)  # noqa: B904 (it may be the same error)
     else:
         with suppress(OSError):  # it is committed; the journal stays, so the next command tidies up
@@ -73,30 +67,52 @@ def transact(
 
 
 class _Transaction:
-    def __init__(self, site: Site, journal: Journal, progress: Progress) -> None:
-        self.journal = journal
+    def __init__(self, request: Request, exchange: bool) -> None:
+        self.journal = Journal(os.urandom(8).hex(), request.site.run, request.undoing)
         self.path = ""  # being worked on, for error messages
-        self._site = site
-        self._progress = progress
+        self._request = request
+        self._exchange = exchange
+        self._progress = request.progress or (lambda done, total: None)
+
+    def commit(self) -> None:
+        request = self._request
+        with Places(request.site, self.journal) as places:
+            comparison = Comparison(request.site, places.repo, request.changes, self._enter(places))
+            for change in request.changes:
+                self.path = change.path
+                comparison.add(change)
+            if comparison.findings and not request.overwrite:
+                raise Conflict(comparison.findings)
+            effects = sorted(comparison.effects.values(), key=tree_order)
+            outcome = request.outcome(effects)
+            self._prepare(places, effects, comparison.found)
+            self._swap(places)
+        request.record()
+        landed.save(request.site.run, structs.replace(outcome, transaction=self.journal.id))
 
     def _declare(self, **intent: object) -> None:
-        self.path = ""
         self.journal = structs.replace(self.journal, **intent)
-        journals.save(self._site.state, self.journal)
+        journals.save(self._request.site.state, self.journal)
 
-    def enter(self, places: Places, changes: Sequence[Change]) -> dict[str, os.stat_result]:
+    def _enter(self, places: Places) -> dict[str, os.stat_result]:
         """Lend ourselves access to read-only and closed paths. Returns how they were."""
-        paths = modes.paths_to_enter(changes)
+        paths = modes.paths_to_enter(self._request.changes)
         lent: dict[str, os.stat_result] = {}
         while closed := modes.find_closed(places.repo, (path for path in paths if path not in lent)):
             lent |= closed
-            kept = [Mode(path, was.st_ino, *[stat.S_IMODE(was.st_mode)] * 2) for path, was in closed.items()]
+            kept = [
+                Mode(path, was.st_ino, stat.S_IMODE(was.st_mode), stat.S_IMODE(was.st_mode))
+                for path, was in closed.items()
+            ]
             self._declare(modes=(*self.journal.modes, *kept))
             modes.lend(places.repo, kept)
         return lent
 
-    def prepare(self, places: Places, effects: list[Change], found: dict[str, os.stat_result]) -> None:
+    def _prepare(self, places: Places, effects: list[Change], found: dict[str, os.stat_result]) -> None:
+        self.path = ""
+        remove(BAY, places.run.folder(""))  # from a crash before any journal
         moves = plan_moves(places, effects, self.journal.bay)
+        moves = moves if self._exchange else without_exchange(moves)
         if bays := {move.bay for move in moves if move.bay}:
             self._declare(bays=tuple(sorted(bays)))
         with Barrier() as barrier:
@@ -115,7 +131,7 @@ class _Transaction:
             ctimes={path: entry.ctime_ns for path, entry in originals if entry and entry.kind == "file"},
         )
 
-    def swap(self, places: Places) -> None:
+    def _swap(self, places: Places) -> None:
         swaps, edited = self.journal.swaps, []
         with Barrier() as barrier:
             for done, swap in enumerate(swaps, len(swaps) + 1):
@@ -137,10 +153,8 @@ def _explained(error: Exception, work: _Transaction, recovery: Recovery | None) 
         action = "undo" if work.journal.undoing else "land"
         subject = repr(work.path) if work.path else "the run"
         code, cause = (error.errno, error.strerror) if isinstance(error, OSError) else (None, None)
-        remedy = _REMEDIES.get(code or 0, "remove the cause")
-        error = HostError(
-            f"cannot {action} {subject}: {cause or error}", f"nothing was changed; {remedy} and try again"
-        )
+        hint = f"nothing was changed; {_REMEDIES.get(code or 0, 'remove the cause')} and try again"
+        error = HostError(f"cannot {action} {subject}: {cause or error}", hint)
     if recovery and recovery.spared:
         error.hint += f"; edited meanwhile, and left so: {', '.join(map(repr, recovery.spared))}"
         if recovery.originals:

@@ -7,7 +7,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.judge.changes import Change
 from sandboxrun.promotion import landed
 from sandboxrun.promotion.site import UNDO, Site
-from sandboxrun.promotion.transaction import Progress, transact
+from sandboxrun.promotion.transaction import Progress, Request, transact
 
 
 def undo(site: Site, *, record: Callable[[], None], progress: Progress | None = None) -> tuple[Change, ...]:
@@ -20,13 +20,5 @@ def undo(site: Site, *, record: Callable[[], None], progress: Progress | None = 
         hint = f"the files that it deleted are still in {kept}" if os.path.isdir(kept) else "revert it with git instead"
         raise UsageError("this run's undo data has expired", hint)
     reverse = [Change(effect.path, effect.after, effect.before) for effect in current.effects]
-    transact(
-        site,
-        reverse,
-        undoing=True,
-        overwrite=False,
-        outcome=lambda _: landed.Landed(),
-        record=record,
-        progress=progress,
-    )
+    transact(Request(site, reverse, lambda _: landed.Landed(), record, progress, undoing=True))
     return current.changes
