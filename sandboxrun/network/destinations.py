@@ -1,0 +1,78 @@
+"""Where the command may go. Pure: nothing here resolves a name or opens a socket."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from sandboxrun.network.plan import NetworkPlan, Route
+from sandboxrun.network.refusal import denied
+from sandboxrun.network.urls import parse_url
+from sandboxrun.policy.hosts import (
+    DEFAULT_PORTS,
+    Destination,
+    bracketed,
+    is_address,
+    is_internal,
+    lists_exactly,
+    permits,
+)
+
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
+
+
+class Permit(Struct, frozen=True):
+    """A destination whose name has passed. Nothing is resolved or dialled without one."""
+
+    to: Destination
+    any_address: bool = False
+    any_protocol: bool = False
+
+
+def admit(plan: NetworkPlan, to: Destination) -> Permit:
+    if lists_exactly(plan.allow, to) or (to.host in LOOPBACK and to.port in plan.forwards):
+        return Permit(to, any_address=True, any_protocol=True)
+    if to in _upstreams(plan):
+        return Permit(to, any_address=True)
+    if permits(plan.allow, to) and not is_internal(to.host):
+        return Permit(to)
+    if to.port == 22:
+        raise denied(to, "not in network.allow; ssh has no keys inside, so use an https remote for git")
+    needs_port = to.port not in DEFAULT_PORTS or is_internal(to.host)
+    raise denied(to, f"not in network.allow; {_advice(plan, str(to) if needs_port else bracketed(to.host))}")
+
+
+def route_at(plan: NetworkPlan, to: Destination) -> Route | None:
+    """The gateway that a client means when it ignores NO_PROXY."""
+    return next((route for route in plan.routes if to.host in LOOPBACK and to.port == route.port), None)
+
+
+def check_addresses(plan: NetworkPlan, permit: Permit, addresses: Sequence[str]) -> None:
+    internal = next(filter(is_internal, addresses), None)
+    if internal and not permit.any_address:
+        raise denied(permit.to, f"it resolves to {internal}, which is not public; {_advice(plan, str(permit.to))}")
+
+
+def check_server_name(permit: Permit, name: str | None) -> None:
+    """A shared front end picks the site by the TLS server name, not by the address that was dialled."""
+    if name is None and not (is_address(permit.to.host) or permit.any_protocol):
+        raise denied(permit.to, "its tunnel carries TLS with no server name")
+    if name not in (None, permit.to.host):
+        raise denied(permit.to, f"its tunnel carries TLS for another host, {name}")
+
+
+def check_other_protocol(plan: NetworkPlan, permit: Permit) -> None:
+    if not permit.any_protocol:
+        raise denied(permit.to, f"its tunnel carries neither TLS nor HTTP; {_advice(plan, str(permit.to))}")
+
+
+def _upstreams(plan: NetworkPlan) -> Iterator[Destination]:
+    for route in plan.routes:
+        with suppress(ValueError):  # told when the route is used
+            yield parse_url(route.upstream).to
+
+
+def _advice(plan: NetworkPlan, entry: str) -> str:
+    if plan.policy_file is not None:
+        return f"to allow it, add '{entry}' to network.allow in {plan.policy_file}"
+    return f"to allow it, pass --allow-host {repr(entry) if '[' in entry else entry}"
