@@ -1,0 +1,112 @@
+"""What the proxy and the gateway cost, on loopback: python benchmarks/network.py"""
+
+import multiprocessing
+import socket
+import statistics
+import threading
+import time
+
+from sandboxrun.network.egress import Egress
+from sandboxrun.network.plan import NetworkPlan, Route
+from sandboxrun.policy.hosts import parse_rules
+
+STREAMS, SAMPLES, MEGABYTES = 200, 300, 1000
+REQUEST = b"GET /%s HTTP/1.1\r\nHost: x\r\nX-Api-Key: placeholder\r\n\r\n"
+FIRST_EVENT = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n9\r\ndata: 1\n\n\r\n"
+END = b"0\r\n\r\n"
+
+
+def accept_forever(listener, handle):
+    while True:
+        handle(listener.accept()[0])
+
+
+def run_upstream(listener):
+    everyone = threading.Barrier(STREAMS)
+
+    def answer(sock):
+        with sock:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while request := sock.recv(65536):
+                if request == b"\0":
+                    block = bytes(1_000_000)
+                    for _ in range(MEGABYTES):
+                        sock.sendall(block)
+                    return
+                sock.sendall(FIRST_EVENT)
+                if request.startswith(b"GET /hold"):
+                    everyone.wait()  # no stream ends until all are open
+                sock.sendall(END)
+
+    accept_forever(listener, lambda sock: threading.Thread(target=answer, args=(sock,)).start())
+
+
+def run_egress(upstream, proxy, gateway):
+    at = f"127.0.0.1:{port(upstream)}"
+    route = Route(port(gateway), f"http://{at}", {"placeholder": "sk-invented-0123456789"})
+    egress = Egress(NetworkPlan(port(proxy), (parse_rules(at),), (route,), (), {}, None), print)
+    threading.Thread(target=accept_forever, args=(proxy, lambda sock: egress.serve(sock, port(proxy)))).start()
+    accept_forever(gateway, lambda sock: egress.serve(sock, port(gateway)))
+
+
+def port(listener):
+    return listener.getsockname()[1]
+
+
+def connect(listener):
+    return socket.create_connection(listener.getsockname(), timeout=30)
+
+
+def read_until(sock, mark, data=b""):
+    while mark not in data:
+        if not (more := sock.recv(65536)):
+            raise ConnectionError(data)
+        data += more
+    return data
+
+
+def first_byte_ms(listener, *, kept):
+    times, sock = [], connect(listener)
+    for _ in range(SAMPLES):
+        started = time.perf_counter()
+        if not kept:
+            sock.close()
+            sock = connect(listener)
+        sock.sendall(REQUEST % b"")
+        data = read_until(sock, b"data: 1")
+        times.append(time.perf_counter() - started)
+        read_until(sock, END, data)
+    sock.close()
+    return statistics.median(times) * 1000
+
+
+def tunnel_mb_per_second(proxy, upstream):
+    with connect(proxy) as sock:
+        sock.sendall(b"CONNECT 127.0.0.1:%d HTTP/1.1\r\nHost: x\r\n\r\n" % port(upstream))
+        read_until(sock, b"\r\n\r\n")
+        started, buffer = time.perf_counter(), bytearray(1 << 20)
+        sock.sendall(b"\0")
+        return sum(iter(lambda: sock.recv_into(buffer), 0)) / 1e6 / (time.perf_counter() - started)
+
+
+def streams_held(gateway):
+    streams = [connect(gateway) for _ in range(STREAMS)]
+    for sock in streams:
+        sock.sendall(REQUEST % b"hold")
+    return sum(b"data: 1" in read_until(sock, END) for sock in streams)
+
+
+def main():
+    upstream, proxy, gateway = (socket.create_server(("127.0.0.1", 0), backlog=512) for _ in range(3))
+    processes = multiprocessing.get_context("fork")
+    processes.Process(target=run_upstream, args=(upstream,), daemon=True).start()
+    processes.Process(target=run_egress, args=(upstream, proxy, gateway), daemon=True).start()
+    for name, kept in (("new connection", False), ("kept connection", True)):
+        added = first_byte_ms(gateway, kept=kept) - first_byte_ms(upstream, kept=kept)
+        print(f"gateway, {name}: {added:.2f} ms added to the first byte (median of {SAMPLES})")
+    print(f"tunnel: {tunnel_mb_per_second(proxy, upstream):.0f} MB/s")
+    print(f"concurrent streams: {streams_held(gateway)} of {STREAMS} held")
+
+
+if __name__ == "__main__":
+    main()
