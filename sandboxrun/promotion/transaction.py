@@ -124,6 +124,8 @@ class _Transaction:
             self.path = ""
         places.forget()
         every_mode = (*self.journal.modes, *plan_modes(effects, found), *preparation.modes)
+        found.clear()  # a large set needs the memory to encode its journal
+        moves.clear()
         originals = ((effect.path, effect.after if self.journal.undoing else effect.before) for effect in effects)
         self._declare(
             modes=tuple({(mode.path, mode.inode): mode for mode in every_mode}.values()),
