@@ -30,3 +30,10 @@ class CommandNotRunnable(SandboxrunError):
 
 class CommandNotFound(SandboxrunError):
     exit_code = 127
+
+
+def explained(error: SandboxrunError | OSError) -> SandboxrunError:
+    if isinstance(error, SandboxrunError):
+        return error
+    cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
+    return HostError(cause, "check free space and permissions, in the repository and the state folder")

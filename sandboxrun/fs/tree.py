@@ -43,7 +43,9 @@ class Tree:
         if path == self._path:
             return self._fds[-1]
         names = path.split("/") if path else []
-        shared = len(os.path.commonprefix([names, self._names]))
+        shared = 0
+        while shared < min(len(names), len(self._names)) and names[shared] == self._names[shared]:
+            shared += 1
         self.forget(shared)
         for name in names[shared:]:
             if name in ("", ".", ".."):

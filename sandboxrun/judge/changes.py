@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sandboxrun.judge.findings import Finding
+
 Kind = Literal["file", "dir", "symlink", "special"]
 Op = Literal["add", "modify", "delete"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "symlink"}
@@ -49,3 +51,18 @@ def entry_of(status: os.stat_result, content: str = "") -> Entry:
 def tree_order(change: Change) -> str:
     """A sort key that puts each folder directly before its content."""
     return change.path.replace("/", "\0")
+
+
+class Touch(Struct, frozen=True, array_like=True):
+    """A path that the run created, wrote, moved or deleted at some time, whatever is there now."""
+
+    path: str
+    is_dir: bool
+    is_new: bool = False  # it was not there at the start
+    moved_to: str | None = None  # where it last went; "" for a folder that was not watched
+
+
+class ChangeSet(Struct, frozen=True):
+    changes: tuple[Change, ...] = ()  # in tree order
+    touches: tuple[Touch, ...] = ()
+    findings: tuple[Finding, ...] = ()  # what the scan itself ran into

@@ -1,0 +1,54 @@
+"""The entry point, and the one place where errors become exit codes. It loads only what the command line asks for."""
+
+import gc
+import os
+import sys
+from typing import NoReturn
+
+from sandboxrun.errors import SandboxrunError, explained
+
+
+def main() -> NoReturn:
+    gc.set_threshold(200_000)  # a run makes many small values and next to no cycles
+    try:
+        _open_standard_streams()
+        code = _dispatch(sys.argv[1:])
+    except KeyboardInterrupt:
+        code = 130
+    except SystemExit as request:
+        code = request.code if isinstance(request.code, int) else 0
+    except Exception as error:
+        if os.environ.get("SANDBOXRUN_DEBUG"):
+            raise
+        code = _explain(error)
+    try:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+    finally:
+        os._exit(code)  # everything is closed or synced; taking the interpreter apart would only cost time
+
+
+def _open_standard_streams() -> None:
+    """A closed one would be reused for a file of ours, and then handed to the command."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    from sandboxrun.cli.run import run_form
+
+    return run_form(arguments[1:] if arguments[:1] == ["run"] else arguments)
+
+
+def _explain(error: Exception) -> int:
+    from sandboxrun.cli.summary import problem_lines
+    from sandboxrun.cli.text import Screen
+
+    if isinstance(error, SandboxrunError | OSError):
+        cause = explained(error)
+    else:
+        cause = SandboxrunError(f"a fault in sandboxrun: {error!r}", "please report it; SANDBOXRUN_DEBUG=1 shows where")
+    screen = Screen(2, os.environ)
+    screen.say(*problem_lines(screen, cause.message, cause.hint))
+    return cause.exit_code

@@ -1,0 +1,92 @@
+"""The run form. It is parsed by argparse, since loading typer would cost as much as a whole run."""
+
+import argparse
+import os
+import signal
+from typing import NoReturn
+
+from sandboxrun.cli.report_file import ReportFile
+from sandboxrun.cli.summary import finding_line, summary
+from sandboxrun.cli.text import Screen
+from sandboxrun.errors import UsageError
+from sandboxrun.judge.findings import Finding
+from sandboxrun.pipeline.request import Caller, Request
+from sandboxrun.pipeline.run import run, with_error
+from sandboxrun.sandbox.supervisor import Interrupts
+from sandboxrun.store.report import Program, Report
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, "options come first, then `--`, then the command; see `sandboxrun run --help`")
+
+
+def parser() -> argparse.ArgumentParser:
+    options = _Parser(
+        prog="sandboxrun",
+        usage="sandboxrun [OPTIONS] -- COMMAND [ARG...]",
+        description="Run COMMAND on a private view of the repository. Its changes land only if the policy allows all.",
+        allow_abbrev=False,
+    )
+    add = options.add_argument
+    add("--policy", metavar="FILE", help="a path, or the name of your own or a shipped policy (default: default)")
+    add("--allow-host", metavar="HOST", action="append", default=[], help="let the default policy reach this host")
+    add("--repo", metavar="DIR", help="default: the git top level, else the current folder")
+    add("--review", action="store_true", help="hold the changes for a person, even when they pass")
+    add("--report", metavar="FILE", help="write the JSON report, on every outcome")
+    add("--workspace", choices=("auto", "overlay", "copy"), default="auto")
+    add("--isolation", choices=("auto", "bwrap"), default="auto")
+    add("--quiet", action="store_true", help="print nothing when the run lands or changes nothing")
+    return options
+
+
+def run_form(arguments: list[str]) -> int:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    argv, screen = tuple(arguments[split + 1 :]), Screen(2, os.environ)
+    try:
+        options = parser().parse_args(arguments[:split])
+    except UsageError as error:
+        _report_bad_usage(arguments[:split], with_error(Report(command=Program(argv)), error))
+        raise
+    report_file = ReportFile(options.report) if options.report else None
+
+    def notify(finding: Finding) -> None:
+        screen.say(f"sandboxrun: {finding_line(screen, finding)}")
+
+    request = Request(
+        caller=Caller(cwd=os.getcwd(), environ=dict(os.environ), repo=options.repo, notify=notify),
+        argv=argv,
+        policy=options.policy,
+        allow_hosts=tuple(options.allow_host),
+        review=options.review,
+        workspace=options.workspace,
+        isolation=options.isolation,
+        interrupts=_forward_signals(),
+    )
+    report = run(request)
+    if report.exit_code or not options.quiet:
+        screen.say(*summary(screen, report))
+    if report_file:
+        report_file.write(report)
+    return report.exit_code
+
+
+def _report_bad_usage(arguments: list[str], report: Report) -> None:
+    only_report = _Parser(add_help=False, allow_abbrev=False)
+    only_report.add_argument("--report")
+    if path := only_report.parse_known_args(arguments)[0].report:
+        ReportFile(path).write(report)
+
+
+def _forward_signals() -> Interrupts:
+    interrupts = Interrupts()
+
+    def handle(number: int, _: object) -> None:
+        if not interrupts.is_heard:
+            raise SystemExit(128 + number)
+        interrupts.send(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handle)
+    return interrupts

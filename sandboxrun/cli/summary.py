@@ -1,0 +1,99 @@
+"""A report in a few lines, for a person."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from sandboxrun.cli.text import Screen, count, escape
+from sandboxrun.judge.findings import Finding
+from sandboxrun.policy.patterns import ancestors
+from sandboxrun.store.report import ChangedPath, Report
+
+_MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
+_COLOURS = {"promoted": "green", "unchanged": "green", "held": "yellow"}
+_SHORT = 12
+_UNTOUCHED = "nothing changed in the repository"
+
+
+def problem_lines(screen: Screen, message: str, hint: str) -> list[str]:
+    advice = [f"  hint: {escape(hint)}"] if hint else []
+    return [f"sandboxrun: {screen.paint('error', 'red')}: {escape(message)}", *advice]
+
+
+def finding_line(screen: Screen, finding: Finding, op: str = "") -> str:
+    subject = f"{op:<7}" * bool(op) + f"{escape(finding.path)}  " if finding.path is not None else ""
+    origin = ", ".join(part for part in (finding.rule, finding.source) if part and part not in finding.message)
+    return f"{screen.paint(*_MARKS[finding.action])} {subject}{escape(finding.message + (origin and f' ({origin})'))}"
+
+
+def summary(screen: Screen, report: Report, *, whole: bool = False) -> Iterator[str]:
+    if report.error:
+        yield from problem_lines(screen, report.error.message, report.error.hint)
+        if not (report.run and report.changes):
+            return
+    else:
+        yield _headline(screen, report)
+    ops = {change.path: change.op for change in report.changes} if report.findings else {}
+    findings = sorted(report.findings, key=lambda finding: list(_MARKS).index(finding.action))
+    blamed = {finding.path for finding in findings if finding.action != "warn"}
+    passed = [change for change in report.changes if change.path not in blamed]
+    limit = None if whole else _SHORT
+    lines = [finding_line(screen, f, ops.get(f.path or "", "")) for f in findings[: limit and 4 * limit]]
+    yield from _shortened(lines, len(findings), report)
+    groups = _grouped(passed) if not whole else [f"{change.op:<7}{escape(change.path)}" for change in passed]
+    yield from _shortened([f"{screen.paint('✓', 'green')} {line}" for line in groups[:limit]], len(groups), report)
+    if report.discarded:
+        shown = ", ".join(map(escape, report.discarded[:limit]))
+        yield f"  left behind: {shown}{', …' if limit and len(report.discarded) > limit else ''}"
+    yield from (f"  note: {escape(note)}" for note in report.notes)
+    yield from (f"  not checked: {escape(gap)}" for gap in report.not_checked)
+    if steps := _next_steps(report, bool(passed)):
+        yield "  next: " + " · ".join(f"sandboxrun {step}" for step in steps)
+
+
+def _headline(screen: Screen, report: Report) -> str:
+    files = sum(change.kind != "dir" for change in report.changes)
+    detail = {
+        "promoted": f"{count(files, 'file') if files else count(len(report.changes), 'folder')} changed",
+        "unchanged": "there was nothing to land",
+        "failed": f"the command exited with {report.exit_code}, {_UNTOUCHED}",
+        "held": f"waiting for you, {_UNTOUCHED}",
+        "denied": "the command never started",
+    }.get(report.outcome, _UNTOUCHED)
+    origin = [escape(os.path.basename(report.policy or "")), f"run {report.run}" if report.run else ""]
+    outcome = screen.paint(report.outcome, _COLOURS.get(report.outcome, "red"))
+    return f"sandboxrun: {outcome}, {detail} ({', '.join(filter(None, origin))})"
+
+
+def _shortened(lines: list[str], total: int, report: Report) -> Iterator[str]:
+    yield from (f"  {line}" for line in lines)
+    if total > len(lines):
+        yield f"  … and {total - len(lines):,} more: sandboxrun show {report.run}"
+
+
+def _grouped(changes: Sequence[ChangedPath]) -> list[str]:
+    """A folder that comes or goes as a whole takes one line."""
+    folders: dict[str, int] = {}
+    tops: list[ChangedPath] = []
+    for change in changes:
+        if tops and tops[-1].path in folders and tops[-1].path in ancestors(change.path):
+            folders[tops[-1].path] += change.kind != "dir"
+        else:
+            tops.append(change)
+            if change.kind == "dir" and change.op != "modify":
+                folders[change.path] = 0
+    return [
+        f"{top.op:<7}{escape(top.path)}" + (f"/  {count(folders[top.path], 'file')}" if top.path in folders else "")
+        for top in tops
+    ]
+
+
+def _next_steps(report: Report, has_permitted: bool) -> list[str]:
+    if not report.changes:
+        return []
+    run = report.run
+    last = {
+        "promoted": f"undo {run}",
+        "refused": f"apply {run} --only-allowed" if has_permitted else f"drop {run}",
+        "conflict": f"apply {run} --overwrite",
+    }
+    return [f"diff {run}", last.get(report.outcome, f"apply {run}")]

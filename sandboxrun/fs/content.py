@@ -1,0 +1,39 @@
+"""Copying a file's bytes as cheaply as the filesystem allows."""
+
+import errno
+import fcntl
+import os
+
+_FICLONE = 0x40049409
+_WORTH_A_CLONE = 1 << 15
+
+
+def copy_content(reader: int, writer: int, status: os.stat_result) -> None:
+    """Into an empty file: a reflink where there are such, else the data alone, so that holes stay holes."""
+    if status.st_size < _WORTH_A_CLONE:
+        _copy_range(reader, writer, 0, status.st_size)
+        return
+    try:
+        fcntl.ioctl(writer, _FICLONE, reader)
+    except OSError:
+        _copy_sparse(reader, writer, status.st_size)
+
+
+def _copy_sparse(reader: int, writer: int, size: int) -> None:
+    end = 0
+    while end < size:
+        try:
+            start = os.lseek(reader, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # only a hole is left
+                raise
+            break
+        end = os.lseek(reader, start, os.SEEK_HOLE)
+        os.lseek(writer, start, os.SEEK_SET)
+        _copy_range(reader, writer, start, end)
+    os.ftruncate(writer, size)
+
+
+def _copy_range(reader: int, writer: int, start: int, end: int) -> None:
+    while start < end and (sent := os.sendfile(writer, reader, start, end - start)):
+        start += sent

@@ -1,0 +1,121 @@
+"""The verdict on a change set: what would land, what is left behind, and every finding."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun.judge.changes import Change, ChangeSet
+from sandboxrun.judge.facts import Facts
+from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.paths import Paths, Standing
+from sandboxrun.judge.result import Result
+from sandboxrun.judge.touches import judge_touches
+from sandboxrun.policy import builtin
+from sandboxrun.policy.patterns import ancestors
+from sandboxrun.policy.rules import Rules
+
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Verdict(Struct, frozen=True):
+    changes: tuple[Change, ...]  # what lands, if no finding stands in the way
+    discarded: tuple[Change, ...]  # kept with the run
+    litter: tuple[Change, ...]  # not even kept
+    findings: tuple[Finding, ...]
+
+
+def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
+    paths = Paths(rules, facts, _new_virtualenvs(change_set.changes))
+    standings = {change.path: paths.standing(change.path, _is_dir_like(change)) for change in change_set.changes}
+    findings = {
+        change.path: finding
+        for change in change_set.changes
+        if (finding := paths.forbidden(change.path, _is_dir_like(change), standings[change.path]))
+    }
+    left = _left_behind(change_set.changes, standings, findings)
+    landing = [change for change in change_set.changes if change.path not in left]
+    parents = {change.path.rpartition("/")[0] for change in landing}
+    faults = [
+        fault
+        for change in landing
+        if change.path not in findings
+        for fault in _faults(paths, change, standings[change.path], change.path in parents)
+    ]
+    touches = {touch.path: touch for touch in change_set.touches}
+    undone = [
+        replace(finding, message=f"touched, then undone: {finding.message}")
+        for finding in judge_touches(paths, (touches[path] for path in touches if path not in standings), touches)
+    ]
+    return Verdict(
+        changes=tuple(landing),
+        discarded=tuple(c for c in change_set.changes if c.path in left and standings[c.path].discard != "litter"),
+        litter=tuple(c for c in change_set.changes if c.path in left and standings[c.path].discard == "litter"),
+        findings=(*change_set.findings, *findings.values(), *faults, *Result(paths, landing).faults(), *undone),
+    )
+
+
+def _is_dir_like(change: Change) -> bool:
+    """A link can stand in for a folder, so rules on folders take it too."""
+    before, after = change.before, change.after
+    return (before is not None and before.kind == "dir") or (after is not None and after.kind in ("dir", "symlink"))
+
+
+def _new_virtualenvs(changes: Sequence[Change]) -> frozenset[str]:
+    """Only a new folder can become one: a marker dropped into the user's folder must not turn work into litter."""
+    mark = "/" + builtin.VIRTUALENV_MARK
+    marked = {change.path.removesuffix(mark) for change in changes if change.path.endswith(mark) and change.after}
+    return frozenset(change.path for change in changes if change.path in marked and change.before is None)
+
+
+def _left_behind(changes: Sequence[Change], standings: dict[str, Standing], refused: dict[str, Finding]) -> set[str]:
+    """The discarded paths, adjusted so that the rest is a tree that can land."""
+    left = {path for path, standing in standings.items() if standing.discard and path not in refused}
+    if not left:
+        return left
+    # Caches go with their deleted folder, and everything goes with a folder that becomes a file.
+    gone = {
+        change.path: change.after is not None
+        for change in changes
+        if change.before and change.before.kind == "dir" and change.path not in left
+        if change.after is None or change.after.kind != "dir"
+    }
+    for path in list(left) if gone else ():
+        replaced = [gone[folder] for folder in ancestors(path) if folder in gone]
+        if any(replaced) or (replaced and standings[path].discard == "litter"):
+            left.remove(path)
+    holds_left: set[str] = set()
+    holds_landing: set[str] = set()
+    for change in reversed(changes):
+        path = change.path
+        if change.op == "add" and path in holds_landing:
+            left.discard(path)
+        elif change.op != "modify" and path in holds_left and path not in refused:
+            left.add(path)
+        (holds_left if path in left else holds_landing).add(path.rpartition("/")[0])
+    return left
+
+
+def _faults(paths: Paths, change: Change, standing: Standing, has_content: bool) -> Iterator[Finding]:
+    path, before, after = change.path, change.before, change.after
+    if after and after.kind == "special":
+        yield Finding("builtin.special", "refuse", "a device, FIFO or socket", path)
+    if after and not before and _CONTROL.search(path):
+        yield Finding("builtin.name", "refuse", "a name with a control character", path)
+    if standing.discard and not after:
+        return
+    kinds = {entry.kind == "dir" for entry in (before, after) if entry}
+    is_parent = kinds == {True} and not before and _is_parent(paths.rules, path, has_content)
+    for is_dir in () if is_parent else kinds:
+        if finding := paths.not_allowed(path, is_dir):
+            yield finding
+            return
+    if False in kinds and (finding := paths.held(path, change.kind == "symlink", standing)):
+        yield finding
+
+
+def _is_parent(rules: Rules, folder: str, has_content: bool) -> bool:
+    """A new folder on the way to an allowed path. Under a wildcard that could be any, so an empty one is not."""
+    is_named = any(literal.startswith(folder + "/") for literal in rules.allow[0].literals)
+    return (has_content or is_named) and rules.may_be_parent(folder)

@@ -1,0 +1,108 @@
+"""One confined run of the command, from building its workspace to the scan."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun.errors import HostError, UsageError
+from sandboxrun.fs.mounts import Bind
+from sandboxrun.fs.programs import trusted_program
+from sandboxrun.fs.tree import remove
+from sandboxrun.judge.changes import ChangeSet
+from sandboxrun.judge.findings import Finding
+from sandboxrun.network.plan import Contact
+from sandboxrun.pipeline import furnish
+from sandboxrun.pipeline.admit import Grant
+from sandboxrun.pipeline.connections import Doors, plan_connections
+from sandboxrun.pipeline.scene import Scene
+from sandboxrun.sandbox.bwrap import OverlayRefused, Sandbox, diagnose
+from sandboxrun.sandbox.plan import Ending, SandboxPlan
+from sandboxrun.sandbox.streams import safe_streams
+from sandboxrun.sandbox.supervisor import Supervisor
+from sandboxrun.workspace.baseline import save_baseline
+from sandboxrun.workspace.git.scratch import make_scratch_gits
+from sandboxrun.workspace.overlay import make_overlay
+from sandboxrun.workspace.scan import scan
+from sandboxrun.workspace.space import Workspace
+
+
+class Attempt(Struct, kw_only=True):
+    workspace: str = ""
+    isolation: str = "bwrap"
+    ending: Ending = Ending(0)
+    change_set: ChangeSet = ChangeSet()
+    findings: list[Finding] = []  # on what the command did beside changing files
+    contacts: tuple[Contact, ...] = ()
+    notes: list[str] = []
+    not_checked: list[str] = []
+
+
+def attempt(grant: Grant, scene: Scene) -> Attempt:
+    result = Attempt()
+    connections = plan_connections(grant)
+
+    def found(finding: Finding) -> None:
+        result.findings.append(finding)
+        scene.caller.notify(finding)
+
+    with ExitStack() as stack:
+        home = stack.enter_context(furnish.private_home(grant, scene))
+        streams = stack.enter_context(safe_streams(grant.request.streams, scene.run.scratch))
+        environment = furnish.environment(grant, scene, connections, home)
+        plan = SandboxPlan(grant.request.argv, grant.cwd, environment, (), streams, ports=connections.ports)
+        workspace, sandbox = _start(
+            grant, scene, lambda space: _with_workspace(plan, grant, scene, home, space), result
+        )
+        stack.callback(sandbox.close)
+
+        from sandboxrun.pipeline.lookout import Lookout  # loads while bubblewrap builds the sandbox
+
+        supervisor = Supervisor(sandbox, grant.request.interrupts)
+        lookout = stack.enter_context(closing(Lookout(scene, sandbox.view, supervisor.loop)))
+        doors = stack.enter_context(closing(Doors(connections.plan, found)))
+        for listener in sandbox.listen():
+            doors.open(supervisor.loop, listener)
+        save_baseline(scene.run.baseline, workspace, scene.survey)
+        result.ending = supervisor.run()
+        result.contacts = doors.close()
+        touches, lost_events = lookout.finish()
+    if lost_events:
+        result.not_checked.append("touches that were undone: some events were lost (see fs.inotify in sysctl)")
+    result.workspace = workspace.kind
+    result.change_set = replace(scan(workspace, scene.survey, scene.rules), touches=touches)
+    return result
+
+
+def _with_workspace(plan: SandboxPlan, grant: Grant, scene: Scene, home: str, workspace: Workspace) -> SandboxPlan:
+    binds = [Bind(workspace.view, grant.place.repo, True), *make_scratch_gits(workspace, scene.survey, scene.checkouts)]
+    return replace(plan, mounts=furnish.mounts(grant, scene, home, binds), overlay=workspace.overlay)
+
+
+def _start(
+    grant: Grant, scene: Scene, plan_for: Callable[[Workspace], SandboxPlan], result: Attempt
+) -> tuple[Workspace, Sandbox]:
+    """The overlay where it really works, else the copy."""
+    survey, run, choice = scene.survey, scene.run, grant.request.workspace
+    if survey.is_hidden(grant.cwd[len(survey.repo) + 1 :]):
+        raise UsageError(f"{grant.cwd} is hidden from the command", "start from another folder")
+    program = trusted_program("bwrap", scene.caller.environ, survey.repo)
+    if program and choice != "copy":
+        try:
+            if survey.foreign:
+                raise OverlayRefused(f"an overlay cannot write to {survey.foreign}, which has another owner or group")
+            workspace = make_overlay(survey, scene.rules, run.files, run.scratch)
+            return workspace, Sandbox(program, plan_for(workspace), workspace.view)
+        except OverlayRefused as refusal:
+            if choice == "overlay":
+                raise diagnose(program) or HostError(refusal.message, "use --workspace copy") from None
+            result.notes.append(f"worked on a copy: {refusal.message}")
+            remove(run.files)
+    if (program is None or choice == "auto") and (problem := diagnose(program)):
+        raise problem
+
+    from sandboxrun.workspace.copy import make_copy
+
+    workspace = make_copy(survey, run.files)
+    return workspace, Sandbox(str(program), plan_for(workspace), workspace.view)

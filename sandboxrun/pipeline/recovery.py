@@ -1,0 +1,30 @@
+"""Clearing up after a promotion that was cut short, before anything else looks at the repository."""
+
+import os
+
+from sandboxrun.fs.lock import locked
+from sandboxrun.judge.findings import Finding
+from sandboxrun.pipeline.request import Caller
+from sandboxrun.promotion.recover import needs_recovery, recover
+from sandboxrun.store import audit
+from sandboxrun.store.runs import Run
+
+
+def recover_if_needed(caller: Caller, repo: str, repo_folder: str) -> None:
+    if needs_recovery(repo_folder):
+        with locked(repo_folder):
+            recover_first(caller, repo, repo_folder)
+
+
+def recover_first(caller: Caller, repo: str, repo_folder: str) -> None:
+    """The caller holds the lock."""
+    if not (recovery := recover(repo, repo_folder)):
+        return
+    run = Run(recovery.run)
+    work, end = "undo" if recovery.undoing else "promotion", "finished" if recovery.finished else "rolled back"
+    message = f"recovered from a crash: the {work} of run {run.id} was {end}"
+    caller.notify(Finding("builtin.recovery", "warn", message))
+    earlier = f"; what it held before is under {recovery.originals}" if recovery.originals else ""
+    for path in recovery.spared:
+        caller.notify(Finding("builtin.recovery", "warn", f"edited since the crash, so left as it is{earlier}", path))
+    audit.append(run.state, {"event": "recover", "run": run.id, "uid": os.getuid(), "repo": repo, "outcome": end})

@@ -1,0 +1,35 @@
+"""What the caller says. These are facts; the policy draws the conclusions."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from sandboxrun.judge.findings import Finding
+from sandboxrun.sandbox.supervisor import Interrupts
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    """Where any command is given from, and how to tell its caller what happens."""
+
+    cwd: str
+    environ: Mapping[str, str]
+    repo: str | None = None
+    notify: Callable[[Finding], None] = _ignore  # may be called from any thread
+    progress: Callable[[str, int, int], None] = _ignore  # the task, how much is done, and of how much
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    caller: Caller
+    argv: tuple[str, ...]
+    policy: str | None = None
+    allow_hosts: tuple[str, ...] = ()
+    review: bool = False
+    workspace: Literal["auto", "overlay", "copy"] = "auto"
+    isolation: Literal["auto", "bwrap"] = "auto"
+    streams: tuple[int, int, int] = (0, 1, 2)
+    interrupts: Interrupts | None = None

@@ -1,0 +1,153 @@
+"""Path patterns. Each list is read the safe way: permitting ones narrowly, forbidding ones widely."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+from msgspec import Struct
+
+
+class Rule(Struct, frozen=True):
+    key: str  # the policy key, or builtin.NAME
+    pattern: str
+    source: str | None = None
+
+
+def check_pattern(pattern: str) -> None:
+    """Raise ValueError, with the fix, for a pattern that could only mislead."""
+    names = pattern.strip("/").removeprefix("./").split("/")
+    if pattern.startswith("!"):
+        raise ValueError("there is no '!'; put exceptions under write.deny")
+    if pattern.startswith("~/") or ".." in names:
+        raise ValueError("it leaves the repository; write it from the repository's top, such as src/")
+    if pattern.strip("/") in ("", "."):
+        raise ValueError("it names nothing; write '**' for the whole repository")
+    if "" in names or "." in names:
+        raise ValueError("it has an empty or '.' component; remove that")
+    if pattern != pattern.strip() or not pattern.isprintable():
+        raise ValueError("it has an invisible character, or a space at one end; remove that")
+    if re.search(r"\\(?![][*?#! ])", pattern):
+        raise ValueError("folders are separated by /, not \\")
+    if re.search(r"(?<!\{)\{[^{}]*,[^{}]*\}", pattern):
+        raise ValueError("braces are not expanded; list each alternative")
+    if any("**" in name and name != "**" for name in names):
+        raise ValueError("'**' must be a whole component, as in src/**/*.py")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above a path, nearest first, without the top."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def is_within(path: str, folder: str) -> bool:
+    return not folder or path == folder or path.startswith(folder + "/")
+
+
+def _expression(names: Iterable[str]) -> str:
+    """Matches the components, each followed by a slash."""
+    return "".join(
+        "(?:[^/]+/)*" if name == "**" else "[^/]*".join(map(re.escape, name.split("*"))) + "/" for name in names
+    )
+
+
+class _Permit:
+    def __init__(self, rule: Rule, is_folder: Callable[[str], bool]) -> None:
+        self.rule = rule
+        self.names = rule.pattern.strip("/").removeprefix("./").split("/")
+        self.is_tree = rule.pattern.endswith("/")
+        while self.names and self.names[-1] == "**":
+            self.names.pop()
+            self.is_tree = True
+        self.literal = None if any("*" in name for name in self.names) else "/".join(self.names)
+        self.is_tree = self.is_tree or bool(self.literal and is_folder(self.literal))
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        return re.compile(_expression(self.names))
+
+    def matches(self, path: str, is_dir: bool) -> bool:
+        if self.literal is None:
+            if self.is_tree:
+                return self._regex.match(path + "/" if is_dir else path) is not None
+            return self._regex.fullmatch(path + "/") is not None
+        if path == self.literal:
+            return is_dir == self.is_tree
+        return self.is_tree and is_within(path, self.literal)
+
+    def leads_through(self, folder: str) -> bool:
+        parents = self.names if self.is_tree else self.names[:-1]
+        return any(re.fullmatch(_expression(parents[: n + 1]), folder + "/") for n in range(len(parents)))
+
+
+class Permitting:
+    """Anchored at the top, and minding case. Only `*` and `**` are special."""
+
+    def __init__(self, rules: Iterable[Rule], is_folder: Callable[[str], bool], source: str | None = None) -> None:
+        self.source = source
+        self._permits = [_Permit(rule, is_folder) for rule in rules]
+        self.literals = frozenset(permit.literal for permit in self._permits if permit.literal)
+
+    def match(self, path: str, is_dir: bool = False) -> Rule | None:
+        for permit in self._permits:
+            if permit.matches(path, is_dir):
+                return permit.rule
+        return None
+
+    def covers(self, folder: str) -> bool:
+        """Whether all that the folder could hold is permitted."""
+        return any(permit.is_tree and permit.matches(folder, True) for permit in self._permits)
+
+    def leads_through(self, folder: str) -> bool:
+        """Whether a permitted path could lie below the folder."""
+        return any(permit.leads_through(folder) for permit in self._permits)
+
+    def spells_out(self, path: str, within: str) -> bool:
+        """Whether a pattern with no wildcard names the path, or a folder of it no higher than `within`."""
+        return any(p.literal and is_within(p.literal, within) and p.matches(path, False) for p in self._permits)
+
+
+class Forbidding:
+    """As in .gitignore: a match on a folder takes all in it."""
+
+    def __init__(self, rules: Iterable[Rule], *, mind_case: bool = False) -> None:
+        self.rules = tuple(rules)
+        self._flags = re.DOTALL if mind_case else re.DOTALL | re.IGNORECASE
+        self._folders: dict[str, Rule | None] = {"": None}
+
+    @cached_property
+    def _regexes(self) -> list[tuple[re.Pattern[str], Rule]]:
+        from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+
+        regexes = []
+        for rule in self.rules:
+            pattern = re.sub(r"^#", r"\\#", re.sub(r"^\./", "/", rule.pattern))
+            # Brackets are a character class to git, and part of a name to whoever wrote app/[id].tsx: take both.
+            for spelling in {pattern, re.sub(r"(?<!\\)([][])", r"\\\1", pattern)}:
+                if expression := GitIgnoreSpecPattern.pattern_to_regex(spelling)[0]:
+                    regexes.append((re.compile(expression, self._flags), rule))
+        return regexes
+
+    def match(self, path: str, is_dir: bool = False) -> Rule | None:
+        if not self.rules:
+            return None
+        parent = path.rpartition("/")[0]
+        if parent not in self._folders:
+            self._folders[parent] = self.match(parent, True)
+        if rule := self._folders[parent]:
+            return rule
+        subject = path + "/" if is_dir else path
+        for regex, rule in self._regexes:
+            if regex.search(subject):
+                return rule
+        return None
+
+    def reaches(self, folder: str) -> bool:
+        """Whether anything in the folder could match."""
+        return any(is_within(folder.lower(), stem) or is_within(stem, folder.lower()) for stem in self._stems)
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        """For each pattern, the deepest path that holds all its matches."""
+        anchored = (rule.pattern.rstrip("/") if "/" in rule.pattern.rstrip("/") else "" for rule in self.rules)
+        return {re.sub(r"[^/]*[*?[\\].*", "", pattern).removeprefix("./").strip("/").lower() for pattern in anchored}

@@ -1,0 +1,69 @@
+"""The keys of a policy file. An Annotated function checks the value, and raises ValueError with the fix."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Struct, field
+
+from sandboxrun.policy.hosts import parse_rules
+from sandboxrun.policy.patterns import check_pattern
+
+
+def _check_exact_path(path: str) -> None:
+    check_pattern(path)
+    if "*" in path:
+        raise ValueError("this key takes exact paths; list each one")
+
+
+def _check_variable(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("a variable's name has only letters, digits and _")
+
+
+def _check_variable_pattern(name: str) -> None:
+    _check_variable(name.replace("*", "_"))
+
+
+def _check_host_path(path: str) -> None:
+    if not path.startswith(("/", "~/")):
+        raise ValueError("a host path starts with / or ~/")
+
+
+Pattern = Annotated[str, check_pattern]
+Patterns = tuple[Pattern, ...]
+Variable = Annotated[str, _check_variable]
+
+
+class Write(Struct, frozen=True):
+    allow: Patterns | None = None
+    deny: Patterns = ()
+    review: Patterns = ()
+    discard: Patterns = ()
+    ignored: Literal["discard", "judge"] | None = None
+    undone: Literal["refuse", "warn"] | None = None
+
+
+class Env(Struct, frozen=True):
+    pass_: tuple[Annotated[str, _check_variable_pattern], ...] | None = field(default=None, name="pass")
+    set: dict[Variable, str] = {}
+
+
+class Network(Struct, frozen=True):
+    allow: tuple[Annotated[str, parse_rules], ...] | None = None
+
+
+class Settings(Struct, frozen=True):
+    """What one layer says. None stands for a key that it leaves out."""
+
+    write: Write = Write()
+    hide: Patterns = ()
+    reveal: tuple[Annotated[str, _check_exact_path], ...] | None = None
+    env: Env = Env()
+    mounts: tuple[Annotated[str, _check_host_path], ...] | None = None
+    network: Network = Network()
+    agent: str | None = None
+    home: Literal["fresh", "keep"] | None = None
+
+
+class PolicyFile(Settings, frozen=True, kw_only=True):
+    version: Literal[1]

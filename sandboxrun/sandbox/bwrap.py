@@ -1,0 +1,206 @@
+"""A sandbox made by bubblewrap."""
+
+import json
+import os
+import select
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from sandboxrun.errors import CommandNotRunnable, HostError, UsageError
+from sandboxrun.fs.durable import write_all
+from sandboxrun.fs.mounts import Bind, Link, Scratch
+from sandboxrun.sandbox import namespaces, seccomp
+from sandboxrun.sandbox.child import Child, ChildFailed, Send, prepare_exec
+from sandboxrun.sandbox.plan import SandboxPlan
+
+MAX_ARGUMENTS = 8000  # bubblewrap takes 9,000, ours included
+_ISOLATION = (
+    *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+    *("--disable-userns", "--cap-drop", "ALL", "--die-with-parent", "--new-session", "--hostname", "sandbox"),
+)
+
+
+class OverlayRefused(HostError):
+    """This machine cannot mount the overlay. A copy may still work."""
+
+
+def diagnose(program: str | None) -> HostError | None:
+    """Why bubblewrap cannot work here, found by trying it."""
+    import subprocess
+
+    if program is None:
+        return HostError("no isolation: bubblewrap is not installed", "install it: `apt install bubblewrap`")
+    argv = [program, *_ISOLATION, "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env={}, check=False)
+    if done.returncode == 0:
+        return None
+    cause = os.fsdecode(done.stderr).strip().partition("\n")[0]
+    hint = "install bubblewrap 0.8 or later" if "option" in cause else "let bubblewrap create user namespaces"
+    return HostError(f"no isolation: {cause}", hint)
+
+
+def _arguments(plan: SandboxPlan, in_memory: Callable[[bytes], int]) -> Iterator[str]:
+    yield from (*_ISOLATION, "--proc", "/proc", "--dev", "/dev")
+    if os.geteuid() == 0:  # root owns the files of /proc, whose modes the host shares
+        yield from ("--remount-ro", "/proc")
+    for mount in plan.mounts:
+        if isinstance(mount, Bind):
+            yield from ("--bind" if mount.writable else "--ro-bind", mount.source, mount.target)
+        elif isinstance(mount, Link):
+            yield from ("--symlink", mount.source, mount.target)
+        elif isinstance(mount, Scratch):
+            yield from ("--tmpfs", mount.target)
+        else:
+            yield from ("--perms", "0644", "--file", str(in_memory(mount.content)), mount.target)
+    yield from ("--remount-ro", "/", "--chdir", plan.cwd)
+    yield from ("--seccomp", str(in_memory(seccomp.assemble(seccomp.BASELINE))))
+    for name, value in plan.environment.items():
+        yield from ("--setenv", name, value)
+
+
+class Sandbox:
+    """Being set up from the moment that it is made. The command starts at `release`."""
+
+    def __init__(self, program: str, plan: SandboxPlan, view: str) -> None:
+        """`view` is the workspace's host path. Afterwards `self.view` is open on it, overlay and all."""
+        if len(plan.argv) > MAX_ARGUMENTS:
+            raise UsageError(f"the command has more than {MAX_ARGUMENTS} arguments", "pass them in a file or on stdin")
+        self._program, self._plan = program, plan
+        self._init = self._init_fd = -1
+        self._resources = ExitStack()
+        try:
+            self._launch(view)
+        except BaseException:
+            self.close()
+            raise
+
+    def _own(self, fd: int) -> int:
+        self._resources.callback(os.close, fd)
+        return fd
+
+    def _launch(self, view: str) -> None:
+        self._gate, self._opener = map(self._own, os.pipe())
+        reader, status = os.pipe()
+        self._status = self._resources.enter_context(open(reader, "rb", buffering=0))  # noqa: SIM115
+        passed = [status, os.dup(self._gate)]
+
+        def in_memory(content: bytes) -> int:
+            passed.append(os.memfd_create("sandboxrun"))
+            write_all(passed[-1], content)
+            os.lseek(passed[-1], 0, os.SEEK_SET)
+            return passed[-1]
+
+        try:
+            # Through a descriptor, so that no process list shows the environment.
+            options = in_memory(os.fsencode("\0".join(_arguments(self._plan, in_memory)) + "\0"))
+            argv = ["bwrap", "--json-status-fd", str(status), "--block-fd", str(passed[1]), "--args", str(options)]
+            self._outer = Child(lambda send: self._become_bwrap([*argv, "--", *self._plan.argv], passed, view, send))
+        finally:
+            for fd in passed:
+                os.close(fd)
+        try:
+            self.view = self._own(self._outer.receive()[0])
+        except ChildFailed as failure:
+            if failure.stage == "overlay":
+                raise OverlayRefused(f"an overlay cannot be mounted here ({failure.reason})") from None
+            raise HostError(f"cannot start bubblewrap: {failure.reason}", "check its install") from None
+        self._resources.callback(self._destroy)
+
+    def _become_bwrap(self, argv: list[str], passed: list[int], view: str, send: Send) -> None:
+        if self._plan.overlay:
+            with _stage("overlay"):
+                namespaces.enter_own_mounts()
+                namespaces.mount_overlay(self._plan.overlay)
+        if os.geteuid() == 0:
+            with _stage("protecting /dev"):
+                if not self._plan.overlay:
+                    namespaces.enter_own_mounts()
+                namespaces.protect_devices()
+        send([os.open(view, os.O_RDONLY | os.O_DIRECTORY)])
+        prepare_exec(self._plan.streams, passed)
+        os.execve(self._program, argv, {})  # /proc/1/environ shows what bubblewrap itself was given
+
+    def listen(self) -> list[socket.socket]:
+        """A listening socket for each of the plan's ports. Call it once, before `release`."""
+        try:
+            self._find_init()
+            helper = Child(lambda send: send(namespaces.listen_inside(self._init, self._plan.ports)))
+            fds = helper.receive()
+        except (ChildFailed, ProcessLookupError) as error:
+            raise self._setup_failure() from error
+        helper.reap()
+        return [self._resources.enter_context(socket.socket(fileno=fd)) for fd in fds]
+
+    def _find_init(self) -> None:
+        if self._init >= 0 or not (line := self._status.readline()):
+            raise ProcessLookupError
+        self._init = int(json.loads(line)["child-pid"])
+        self._init_fd = os.pidfd_open(self._init)
+
+    def _setup_failure(self) -> HostError:
+        return diagnose(self._program) or HostError("bubblewrap could not build the sandbox", "see its message above")
+
+    @property
+    def pid(self) -> int:
+        """The sandbox's first process, from which all others descend."""
+        return self._init
+
+    def fileno(self) -> int:
+        """Readable once the command has ended."""
+        return self._status.fileno()
+
+    def release(self) -> None:
+        os.write(self._opener, b"!")
+
+    def signal(self, number: int) -> None:
+        """To the command's process group, as a terminal would. SIGKILL ends every process."""
+        with suppress(ProcessLookupError):
+            if number == signal.SIGKILL:
+                signal.pidfd_send_signal(self._init_fd, number)
+            else:
+                os.killpg(self._init, number)
+
+    def wait(self) -> int:
+        """The command's exit status, once every process of the sandbox is dead."""
+        line = self._status.readline()
+        self._kill_all()
+        if line:
+            return int(json.loads(line)["exit-code"])
+        if _is_readable(self._gate, 0):  # it never came to read the byte that released it
+            raise self._setup_failure()
+        hint = "if it needs files outside the repository, list their folder under `mounts` in the policy"
+        raise CommandNotRunnable(f"{self._plan.argv[0]} cannot be run inside the sandbox", hint)
+
+    def _kill_all(self) -> None:
+        """bubblewrap exits before the sandbox is dead. Its pid 1 goes last of all."""
+        self.signal(signal.SIGKILL)
+        _is_readable(self._init_fd, None)
+
+    def _destroy(self) -> None:
+        with suppress(ProcessLookupError):
+            if self._init_fd < 0:
+                self._find_init()
+            self._kill_all()
+            os.close(self._init_fd)
+        os.kill(self._outer.pid, signal.SIGKILL)
+        self._outer.reap()
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def _is_readable(fd: int, timeout_ms: int | None) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(timeout_ms))
+
+
+@contextmanager
+def _stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.add_note(name)
+        raise

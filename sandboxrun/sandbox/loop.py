@@ -1,0 +1,60 @@
+"""The supervisor's event loop: descriptors and timers, on the calling thread."""
+
+import heapq
+import select
+import time
+from collections.abc import Callable
+
+Callback = Callable[[], object]
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._poller = select.poll()
+        self._readers: dict[int, Callback] = {}
+        self._timers: list[tuple[float, int, Callback]] = []
+        self._count = 0
+
+    def on_readable(self, fd: int, callback: Callback) -> None:
+        self._readers[fd] = callback
+        self._poller.register(fd, select.POLLIN)
+
+    def forget(self, fd: int) -> None:
+        del self._readers[fd]
+        self._poller.unregister(fd)
+
+    def in_batches(self, fd: int, callback: Callback, rest: float) -> None:
+        """Like `on_readable`, but resting after each call, so that a busy writer does not pay to wake us each time."""
+
+        def batch() -> None:
+            self.forget(fd)
+            callback()
+            self.after(rest, lambda: self.on_readable(fd, batch))
+
+        self.on_readable(fd, batch)
+
+    def after(self, seconds: float, callback: Callback) -> None:
+        self._count += 1
+        heapq.heappush(self._timers, (time.monotonic() + seconds, self._count, callback))
+
+    def every(self, seconds: float, callback: Callback) -> None:
+        """A slow callback stretches the interval, to take no more than a tenth of the time."""
+
+        def tick() -> None:
+            began = time.monotonic()
+            callback()
+            self.after(max(seconds, 10 * (time.monotonic() - began)), tick)
+
+        self.after(seconds, tick)
+
+    def run_until_readable(self, last: int) -> None:
+        self._poller.register(last, select.POLLIN)
+        while True:
+            timeout = min(max(self._timers[0][0] - time.monotonic(), 0), 3600) * 1000 if self._timers else None
+            for fd, _ in self._poller.poll(timeout):
+                if fd == last:
+                    return
+                if fd in self._readers:
+                    self._readers[fd]()
+            while self._timers and self._timers[0][0] <= time.monotonic():
+                heapq.heappop(self._timers)[2]()

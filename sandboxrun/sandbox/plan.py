@@ -1,0 +1,24 @@
+"""All that a sandbox is to be, as one value."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sandboxrun.fs.mounts import Mount, Overlay
+
+
+class SandboxPlan(Struct, frozen=True):
+    argv: tuple[str, ...]
+    cwd: str
+    environment: dict[str, str]
+    mounts: tuple[Mount, ...]
+    streams: tuple[int, int, int]
+    overlay: Overlay | None = None
+    ports: tuple[int, ...] = ()  # on the sandbox's loopback, answered from outside
+
+
+class Ending(Struct, frozen=True):
+    """How the command ended."""
+
+    exit_code: int
+    cause: Literal["exit", "signal", "limit"] = "exit"  # `signal`: one sent to sandboxrun

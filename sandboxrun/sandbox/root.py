@@ -1,0 +1,68 @@
+"""What the command sees outside the repository: a root built from a short list."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from sandboxrun.fs.mounts import Bind, Link, Mount, Scratch, Text
+from sandboxrun.policy.patterns import is_within
+
+MARKER = "/run/sandboxrun/inside"
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+_ETC = (
+    "alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "mime.types", "terminfo",
+    "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted",
+    "ca-certificates/extracted", "crypto-policies", "fonts", "debian_version",
+)  # fmt: skip
+_COPIED_BYTES = 1 << 17  # copying a small file is cheaper than mounting it
+
+
+def system_mounts(user: str, home: str) -> list[Mount]:
+    uid, gid = os.getuid(), os.getgid()
+    accounts = f"{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
+    return [
+        *(mount for path in (*SYSTEM, *(f"/etc/{name}" for name in _ETC)) for mount in _as_on_host(path)),
+        Text(os.fsencode(accounts), "/etc/passwd"),
+        Text(os.fsencode(f"{user}:x:{gid}:\nnogroup:x:65534:\n"), "/etc/group"),
+        Text(b"127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hosts"),
+        Text(b"", MARKER),
+        Scratch("/tmp"),
+        Scratch("/var/tmp"),
+    ]
+
+
+def _as_on_host(path: str) -> Iterator[Mount]:
+    if not os.access(path, os.R_OK):
+        return
+    if os.path.islink(path) and (target := os.path.realpath(path)).startswith("/usr/"):
+        yield Link(target, path)
+    elif os.path.isfile(path) and os.path.getsize(path) <= _COPIED_BYTES:
+        with open(path, "rb") as file:
+            yield Text(file.read(), path)
+    else:
+        yield Bind(path, path)
+
+
+def masks(mounts: Iterable[Mount], private: Iterable[str]) -> list[Mount]:
+    """Covers for those real host paths that one of the read-only mounts would show."""
+    covers: list[Mount] = []
+    paths = list(private)
+    for mount in mounts:
+        if isinstance(mount, Bind) and not mount.writable:
+            source = os.path.realpath(mount.source)
+            for path in paths:
+                if is_within(path, source) and os.path.exists(path):
+                    target = mount.target + path.removeprefix(source)
+                    covers.append(Scratch(target) if os.path.isdir(path) else Bind("/dev/null", target))
+    return covers
+
+
+def in_mount_order(mounts: Iterable[Mount]) -> tuple[Mount, ...]:
+    """Outer paths first. Of two mounts at one path, the later wins; a link that a mount already shows is dropped."""
+    by_target = {mount.target: mount for mount in mounts}
+    shown = [m.target for m in by_target.values() if isinstance(m, Link) or (isinstance(m, Bind) and not m.writable)]
+    needed = (
+        mount
+        for mount in by_target.values()
+        if not (isinstance(mount, Link) and any(mount.target.startswith(folder + "/") for folder in shown))
+    )
+    return tuple(sorted(needed, key=lambda mount: mount.target.count("/")))

@@ -1,0 +1,156 @@
+"""The stopped workspace compared with the repository. This alone decides what can land."""
+
+import os
+import stat
+
+from sandboxrun.fs import clock
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge.changes import Change, ChangeSet, Entry, entry_of, tree_order
+from sandboxrun.judge.findings import Finding
+from sandboxrun.policy import builtin
+from sandboxrun.policy.rules import Rules
+from sandboxrun.workspace.listing import join
+from sandboxrun.workspace.overlay import is_opaque, is_whiteout
+from sandboxrun.workspace.space import Workspace
+from sandboxrun.workspace.survey import Survey, is_secret
+
+
+def scan(workspace: Workspace, survey: Survey, rules: Rules) -> ChangeSet:
+    """Leaves every file of the workspace readable; the modes that the command gave are in the changes."""
+    os.chmod(workspace.files, 0o700)
+    with Tree(workspace.files) as files, Tree(survey.repo) as repo:
+        scanner = _Scanner(workspace, survey, rules, files, repo)
+        scanner.folder("", replaces=False, on_host=True, swapped=False)
+    return ChangeSet(tuple(sorted(scanner.changes, key=tree_order)), findings=tuple(scanner.findings))
+
+
+def entry_at(tree: Tree, path: str, status: os.stat_result | None = None) -> Entry | None:
+    status = status or tree.stat(path)
+    if status is None:
+        return None
+    return entry_of(status, tree.readlink(path) if stat.S_ISLNK(status.st_mode) else "")
+
+
+class _Scanner:
+    def __init__(self, workspace: Workspace, survey: Survey, rules: Rules, files: Tree, repo: Tree) -> None:
+        self.workspace, self.survey, self.rules, self.files, self.repo = workspace, survey, rules, files, repo
+        self.changes: list[Change] = []
+        self.findings: list[Finding] = []
+        self.bytes = 0
+
+    def folder(self, folder: str, *, replaces: bool, on_host: bool, swapped: bool) -> None:
+        """`replaces`: what the workspace lacks here was deleted. `swapped`: the host replaced or removed the folder."""
+        fd = self.files.folder(folder)
+        is_copy = self.workspace.kind == "copy"
+        replaces = replaces or is_copy or is_opaque(fd)
+        is_original = is_copy and self.workspace.copied.get(folder) == os.fstat(fd).st_ino
+        at_start = set(self.survey.names(folder))
+        names = os.listdir(fd)
+        for name in names:
+            path = join(folder, name)
+            if not self.is_within_limits(path):
+                continue
+            status = os.stat(name, dir_fd=self.files.folder(folder), follow_symlinks=False)
+            if is_whiteout(status):
+                self.delete(path, name in at_start, swapped)
+            elif stat.S_ISDIR(status.st_mode) and not builtin.is_git(name):
+                self.subfolder(path, status, name in at_start, replaces, on_host, swapped)
+            elif name == ".git" and name in at_start and path not in self.survey.hidden:
+                continue  # the scratch one
+            elif not is_original or clock.is_after(status.st_ctime_ns, self.workspace.ready):
+                self.file(path, status, name in at_start, on_host, swapped)
+        for name in at_start.difference(names) if replaces else ():
+            self.delete(join(folder, name), True, swapped)
+
+    def subfolder(
+        self, path: str, status: os.stat_result, existed: bool, replaces: bool, on_host: bool, swapped: bool
+    ) -> None:
+        after = self.opened(path, status, 0o700)
+        before = entry_at(self.repo, path) if on_host else None
+        is_there = before is not None and before.kind == "dir"
+        if start := self.survey.folders.get(path):
+            swapped = swapped or not is_there or (before is not None and before.inode != start[0])
+            if after.mode != start[2] & 0o777 and not (is_there and before and before.mode == after.mode):
+                is_stale = swapped or (before is not None and before.mode != start[2] & 0o777)
+                self.changes.append(Change(path, before, after, is_stale))
+        elif not is_there or path in self.survey.hidden:
+            self.changes.append(Change(path, before, after, swapped or self.is_stale(path, before, existed)))
+        self.folder(path, replaces=replaces, on_host=is_there and path not in self.survey.hidden, swapped=swapped)
+
+    def file(self, path: str, status: os.stat_result, existed: bool, on_host: bool, swapped: bool) -> None:
+        after = self.opened(path, status, 0o400)
+        before = entry_at(self.repo, path) if on_host else None
+        self.bytes += after.size
+        if self.bytes > builtin.MAX_BYTES:
+            self.bytes -= after.size
+            self.past_limit(path, f"takes the changes past the limit of {builtin.MAX_BYTES >> 30} GiB")
+            return
+        is_hidden = path in self.survey.hidden  # comparing would tell the command whether it guessed the content
+        if before and not is_hidden and self.is_same(path, before, after):
+            return
+        if before and before.kind == "dir" and not is_hidden and not self.delete_content(path, swapped):
+            self.findings.append(Finding("builtin.hidden", "refuse", "replaces a folder that holds hidden files", path))
+        self.changes.append(Change(path, before, after, swapped or self.is_stale(path, before, existed)))
+
+    def delete(self, path: str, existed: bool, swapped: bool) -> bool:
+        """Record the deletion of a path and all in it, but what the command could not see. True if all of it goes."""
+        if path in self.survey.hidden or builtin.is_git(path.rpartition("/")[2]) or builtin.is_too_deep(path):
+            return False
+        before = entry_at(self.repo, path)
+        if before is None:
+            return True
+        if not existed and is_secret(self.repo, self.rules, path, before.kind == "file"):
+            return False
+        if before.kind == "dir" and not self.delete_content(path, swapped):
+            return False
+        self.changes.append(Change(path, before, None, swapped or self.is_stale(path, before, existed)))
+        return True
+
+    def delete_content(self, folder: str, swapped: bool) -> bool:
+        at_start = set(self.survey.names(folder))
+        swapped = swapped or self.is_stale(folder, entry_at(self.repo, folder), True)
+        gone = [self.delete(f"{folder}/{name}", name in at_start, swapped) for name in self.repo.names(folder)]
+        return all(gone)
+
+    def is_stale(self, path: str, before: Entry | None, existed: bool) -> bool:
+        if before is None or not existed:
+            return existed or before is not None
+        if before.kind == "dir":
+            return path not in self.survey.folders or self.survey.folders[path][0] != before.inode
+        return clock.is_after(before.ctime_ns, self.survey.started)
+
+    def is_same(self, path: str, before: Entry, after: Entry) -> bool:
+        if (before.kind, before.mode, before.size, before.content) != (
+            after.kind,
+            after.mode,
+            after.size,
+            after.content,
+        ):
+            return False
+        try:
+            return after.kind == "symlink" or (
+                after.kind == "file" and self.repo.digest(path) == self.files.digest(path)
+            )
+        except PermissionError:
+            return False
+
+    def opened(self, path: str, status: os.stat_result, needed: int) -> Entry:
+        if stat.S_ISLNK(status.st_mode):
+            return entry_of(status, self.files.readlink(path))
+        if status.st_mode & needed != needed:
+            parent, name = self.files.at(path)
+            os.chmod(name, status.st_mode & 0o777 | needed, dir_fd=parent)
+        return entry_of(status)
+
+    def is_within_limits(self, path: str) -> bool:
+        if builtin.is_too_deep(path):
+            self.past_limit(path, f"past the limit of {builtin.MAX_DEPTH} folders or {builtin.MAX_PATH_BYTES} bytes")
+        elif len(self.changes) < builtin.MAX_CHANGES:
+            return True
+        else:
+            self.past_limit(path, f"takes the changes past the limit of {builtin.MAX_CHANGES:,} paths")
+        return False
+
+    def past_limit(self, path: str, message: str) -> None:
+        if not self.findings or self.findings[-1].message != message:
+            self.findings.append(Finding("builtin.limit", "refuse", message, path))

@@ -1,0 +1,16 @@
+"""A workspace: the folder that takes the command's writes, and how to show it at the repository's path."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sandboxrun.fs.mounts import Overlay
+
+
+class Workspace(Struct, frozen=True):
+    kind: Literal["overlay", "copy"]
+    files: str  # holds all that the command writes, each at its own path
+    view: str  # the whole tree as the command sees it
+    overlay: Overlay | None = None  # what must be mounted for `view` to show it
+    copied: dict[str, int] = {}  # the inode of each folder of a copy
+    ready: int = 0  # when the copy was complete; see fs.clock

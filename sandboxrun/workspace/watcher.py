@@ -1,0 +1,135 @@
+"""Sees what the command touches while it runs, including what it later undoes. It can only add findings."""
+
+import os
+from contextlib import suppress
+
+from watchdog.observers.inotify_c import InotifyConstants as In
+from watchdog.observers.inotify_c import InotifyEvent, InotifyFD, inotify_add_watch
+
+from sandboxrun.fs import clock
+from sandboxrun.judge.changes import Touch
+from sandboxrun.policy import builtin
+from sandboxrun.policy.rules import Rules
+from sandboxrun.workspace.listing import join
+from sandboxrun.workspace.survey import Survey
+
+_UNDOING = In.IN_DELETE | In.IN_MOVE | In.IN_ONLYDIR | In.IN_DONT_FOLLOW | In.IN_EXCL_UNLINK
+_EVERYTHING = _UNDOING | In.IN_CREATE | In.IN_MODIFY | In.IN_ATTRIB
+# Where the policy allows all, only a secret's name that comes and goes is of interest: not worth a watch everywhere.
+_MAX_FREE_FOLDERS = 300
+_MAX_TOUCHES = 1_000_000
+
+
+class _Inotify(InotifyFD):
+    """Read from the supervisor's loop. watchdog's own threads drop pending events when they stop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fd = self._inotify_fd
+        os.set_inheritable(self.fd, False)
+
+    def pending(self) -> list[InotifyEvent]:
+        return self.read_events() if self._check_inotify_fd(0) else []
+
+    def close(self) -> None:
+        self._close_resources()
+
+
+class Watcher:
+    def __init__(self, view: int, survey: Survey, rules: Rules) -> None:
+        """`view` is the command's tree. Events there have symlinks resolved."""
+        self._view, self._survey, self._rules = view, survey, rules
+        self._inotify = _Inotify()
+        self._folders: dict[int, str] = {}
+        self._moves: dict[int, str] = {}
+        self._touches: dict[str, Touch] = {}
+        self._attributes: set[str] = set()
+        self._at_start: dict[str, set[str]] = {}
+        self._free_budget = _MAX_FREE_FOLDERS
+        self.recent: list[str] = []
+        self.lost_events = False
+        for folder in survey.folders:
+            self._watch(folder)
+
+    def fileno(self) -> int:
+        return self._inotify.fd
+
+    def close(self) -> None:
+        self._inotify.close()
+
+    def _watch(self, folder: str) -> bool:
+        is_restricted = self._rules.restricts(folder)
+        if not (is_restricted or self._free_budget > 0) or self._is_litter(folder):
+            return False
+        self._free_budget -= not is_restricted
+        mask = _EVERYTHING if is_restricted or not folder else _UNDOING
+        watch = inotify_add_watch(self.fileno(), os.fsencode(f"/proc/self/fd/{self._view}/{folder}/."), mask)
+        if watch >= 0:
+            self._folders[watch] = folder
+        elif os.access(folder or ".", os.R_OK, dir_fd=self._view):
+            self.lost_events = True
+        return watch >= 0
+
+    def _is_litter(self, folder: str) -> bool:
+        if folder in self._survey.virtualenvs or not builtin.LITTER.isdisjoint(folder.split("/")):
+            return True
+        return "/site-packages/" in folder or folder.rpartition("/")[2] == ".git" or builtin.is_too_deep(folder)
+
+    def drain(self) -> None:
+        while events := self._inotify.pending():
+            for event in events:
+                if event.is_queue_overflow or len(self._touches) > _MAX_TOUCHES:
+                    self.lost_events = True
+                elif event.name and event.wd in self._folders:
+                    self._note(event, join(self._folders[event.wd], os.fsdecode(event.name)))
+
+    def _note(self, event: InotifyEvent, path: str) -> None:
+        is_dir = event.is_directory
+        if event.is_attrib:
+            self._attributes.add(path)
+            return
+        if event.is_moved_from:
+            self._moves[event.cookie] = path
+            self._touch(path, is_dir, moved_to="")
+            return
+        if event.is_moved_to and (origin := self._moves.pop(event.cookie, None)):
+            self._touch(origin, is_dir, moved_to=path)
+        if not (event.is_modify and path in self._touches):
+            self._touch(path, is_dir)
+        if is_dir and (event.is_create or event.is_moved_to):
+            self._watch_tree(path)
+
+    def _watch_tree(self, top: str) -> None:
+        """Watching a folder again renames it here, as a move needs."""
+        pending = [top]
+        for folder in pending:
+            if self._watch(folder):
+                with suppress(OSError), os.scandir(f"/proc/self/fd/{self._view}/{folder}") as entries:
+                    pending += [join(folder, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+    def _touch(self, path: str, is_dir: bool, moved_to: str | None = None) -> None:
+        folder, _, name = path.rpartition("/")
+        if folder not in self._at_start:
+            self._at_start[folder] = set(self._survey.names(folder))
+        if path not in self._touches:
+            self.recent.append(path)
+        self._touches[path] = Touch(path, is_dir, name not in self._at_start[folder], moved_to)
+
+    def touches(self) -> dict[str, Touch]:
+        return self._touches
+
+    def virtualenvs(self) -> frozenset[str]:
+        """The new folders at the top that are such by now."""
+        folders = (path for path, touch in self._touches.items() if touch.is_dir and touch.is_new and "/" not in path)
+        return frozenset(f for f in folders if os.access(f"{f}/{builtin.VIRTUALENV_MARK}", os.F_OK, dir_fd=self._view))
+
+    def finish(self) -> tuple[Touch, ...]:
+        """Every touch, once the command is dead."""
+        self.drain()
+        for path in self._attributes.difference(self._touches):
+            # The kernel reports `chmod` and `touch` alike. Only the first is a touch, and it leaves the mtime alone.
+            with suppress(OSError):
+                status = os.stat(path, dir_fd=self._view, follow_symlinks=False)
+                if not clock.is_after(status.st_mtime_ns, self._survey.started):
+                    self._touch(path, path in self._survey.folders)
+        return tuple(self._touches.values())
