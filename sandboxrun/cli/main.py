@@ -7,6 +7,8 @@ from typing import NoReturn
 
 from sandboxrun.errors import SandboxrunError, explained
 
+_OWN_OPTIONS = ("-h", "--help", "--install-completion", "--show-completion")
+
 
 def main() -> NoReturn:
     gc.set_threshold(200_000)  # a run makes many small values and next to no cycles
@@ -36,9 +38,14 @@ def _open_standard_streams() -> None:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    from sandboxrun.cli.run import run_form
+    first = arguments[0] if arguments else "--help"
+    if first == "run" or (first.startswith("-") and first not in _OWN_OPTIONS):
+        from sandboxrun.cli.run import run_form
 
-    return run_form(arguments[1:] if arguments[:1] == ["run"] else arguments)
+        return run_form(arguments[first == "run" :])
+    from sandboxrun.cli.app import run_command
+
+    return run_command(arguments or [first])
 
 
 def _explain(error: Exception) -> int:

@@ -5,12 +5,12 @@ import os
 import signal
 from typing import NoReturn
 
+from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.report_file import ReportFile
-from sandboxrun.cli.summary import finding_line, summary
+from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
-from sandboxrun.judge.findings import Finding
-from sandboxrun.pipeline.request import Caller, Request
+from sandboxrun.pipeline.request import Request
 from sandboxrun.pipeline.run import run, with_error
 from sandboxrun.sandbox.supervisor import Interrupts
 from sandboxrun.store.report import Program, Report
@@ -50,22 +50,25 @@ def run_form(arguments: list[str]) -> int:
         raise
     report_file = ReportFile(options.report) if options.report else None
 
-    def notify(finding: Finding) -> None:
-        screen.say(f"sandboxrun: {finding_line(screen, finding)}")
-
+    interrupts = _forward_signals()
     request = Request(
-        caller=Caller(cwd=os.getcwd(), environ=dict(os.environ), repo=options.repo, notify=notify),
+        caller=this_process(options.repo, quiet=options.quiet),
         argv=argv,
         policy=options.policy,
         allow_hosts=tuple(options.allow_host),
         review=options.review,
         workspace=options.workspace,
         isolation=options.isolation,
-        interrupts=_forward_signals(),
+        interrupts=interrupts,
     )
     report = run(request)
+    interrupts.is_heard = False
     if report.exit_code or not options.quiet:
         screen.say(*summary(screen, report))
+    if options.review and report.outcome == "held" and screen.is_terminal and os.isatty(0):
+        from sandboxrun.cli.review import review
+
+        report = review(screen, request.caller, report)
     if report_file:
         report_file.write(report)
     return report.exit_code

@@ -9,7 +9,7 @@ from sandboxrun.policy.patterns import ancestors
 from sandboxrun.store.report import ChangedPath, Report
 
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
-_COLOURS = {"promoted": "green", "unchanged": "green", "held": "yellow"}
+_COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held": "yellow"}
 _SHORT = 12
 _UNTOUCHED = "nothing changed in the repository"
 
@@ -54,6 +54,7 @@ def _headline(screen: Screen, report: Report) -> str:
     files = sum(change.kind != "dir" for change in report.changes)
     detail = {
         "promoted": f"{count(files, 'file') if files else count(len(report.changes), 'folder')} changed",
+        "undone": f"{count(files, 'file')} taken back",
         "unchanged": "there was nothing to land",
         "failed": f"the command exited with {report.exit_code}, {_UNTOUCHED}",
         "held": f"waiting for you, {_UNTOUCHED}",

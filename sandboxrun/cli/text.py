@@ -41,7 +41,7 @@ class Screen:
     def paint(self, text: str, colour: str) -> str:
         return f"\x1b[{COLOURS[colour]}m{text}\x1b[0m" if self.has_colour else text
 
-    def say(self, *lines: str) -> None:
+    def say(self, *lines: str, end: str = "\n") -> None:
         """The lines must be escaped already. A reader that has left changes no outcome."""
         with suppress(OSError):
-            write_all(self._fd, "".join(f"{line}\n" for line in lines).encode())
+            write_all(self._fd, "".join(line + end for line in lines).encode())

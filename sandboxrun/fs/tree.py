@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
@@ -155,3 +155,17 @@ def _delete_files(fd: int) -> list[str]:
         except IsADirectoryError:
             folders.append(name)
     return folders
+
+
+def space_used(top: str, counts: Callable[[os.stat_result], bool] = bool) -> int:
+    """In bytes, as far as it can be seen. The tree may be changing, so this is a measure and never a judgement."""
+    total, pending = 0, [top]
+    while pending:
+        with suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                status = entry.stat(follow_symlinks=False)
+                if stat.S_ISDIR(status.st_mode):
+                    pending.append(entry.path)
+                elif counts(status):
+                    total += status.st_blocks * 512 // (status.st_nlink or 1)
+    return total

@@ -19,4 +19,5 @@ class Facts(Struct, frozen=True):
     ignored: Container[str] = frozenset()
     tracked: Container[str] = frozenset()
     host_runs: frozenset[str] = frozenset()  # such as core.hooksPath, or the target of a linked .claude
+    fetched: frozenset[str] = frozenset()  # discarded paths that a person has asked for
     policy_files: frozenset[str] = frozenset()

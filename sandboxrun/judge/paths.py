@@ -19,7 +19,7 @@ class Standing(Struct, frozen=True, gc=False):
     hidden: Rule | None = None
     discard: Discard | None = None
     held_at: str | None = None  # the outermost path above or here that the host runs
-    wanted: bool = False  # git ignores it, but write.allow names it
+    wanted: bool = False  # it would be discarded, but write.allow or a person has named it
 
 
 _PLAIN = Standing()
@@ -37,7 +37,7 @@ class Paths:
             return self._folders[path]
         parent, _, name = path.rpartition("/")
         above = self.standing(parent, True)
-        wanted = above.wanted or (self.rules.names_exactly(path) and path in self.facts.ignored)
+        wanted = above.wanted or path in self.facts.fetched or self._is_named_output(path, is_dir)
         discard = self._discard(path, name, is_dir, above, wanted)
         standing = Standing(
             self._hidden(path, is_dir, above, discard), discard, above.held_at or self._held_at(path, name), wanted
@@ -46,6 +46,11 @@ class Paths:
             self._folders[path] = standing
         return standing
 
+    def _is_named_output(self, path: str, is_dir: bool) -> bool:
+        return self.rules.names_exactly(path) and (
+            path in self.facts.ignored or bool(self.rules.discard.match(path, is_dir))
+        )
+
     def _discard(self, path: str, name: str, is_dir: bool, above: Standing, wanted: bool) -> Discard | None:
         if above.discard == "git" or builtin.is_git(name):
             return "git"
@@ -53,7 +58,7 @@ class Paths:
         is_cache = name in builtin.LITTER or (is_dir and path in self._virtualenvs)
         if above.discard == "litter" or is_cache or self.rules.droppings.match(path, is_dir):
             discard = "litter"
-        elif self.rules.discard.match(path, is_dir):
+        elif not wanted and self.rules.discard.match(path, is_dir):
             discard = "listed"
         elif self.rules.discards_ignored and not wanted and path in self.facts.ignored:
             discard = "ignored"

@@ -16,7 +16,9 @@ from sandboxrun.network.plan import Contact
 from sandboxrun.pipeline import furnish
 from sandboxrun.pipeline.admit import Grant
 from sandboxrun.pipeline.connections import Doors, plan_connections
+from sandboxrun.pipeline.request import counted
 from sandboxrun.pipeline.scene import Scene
+from sandboxrun.policy.schema import Limits as NoLimits
 from sandboxrun.sandbox.bwrap import OverlayRefused, Sandbox, diagnose
 from sandboxrun.sandbox.plan import Ending, SandboxPlan
 from sandboxrun.sandbox.streams import safe_streams
@@ -65,6 +67,11 @@ def attempt(grant: Grant, scene: Scene) -> Attempt:
         for listener in sandbox.listen():
             doors.open(supervisor.loop, listener)
         save_baseline(scene.run.baseline, workspace, scene.survey)
+        if any(layer.settings.limits != NoLimits() for layer in grant.policy.layers):
+            from sandboxrun.pipeline.limits import Limits
+
+            limits = Limits(grant.policy, supervisor, sandbox.pid, [workspace.files, home], found)
+            result.notes += stack.enter_context(closing(limits)).notes
         result.ending = supervisor.run()
         result.contacts = doors.close()
         touches, lost_events = lookout.finish()
@@ -104,5 +111,5 @@ def _start(
 
     from sandboxrun.workspace.copy import make_copy
 
-    workspace = make_copy(survey, run.files)
+    workspace = make_copy(survey, run.files, lambda folders: counted(scene.caller, "copying", folders))
     return workspace, Sandbox(str(program), plan_for(workspace), workspace.view)

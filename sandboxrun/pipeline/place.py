@@ -36,9 +36,13 @@ def _is_top_level(folder: str) -> bool:
     return os.path.isfile(f"{folder}/.git") or os.path.exists(f"{folder}/.git/HEAD")
 
 
-def open_place(caller: Caller) -> Place:
+def refuse_nesting() -> None:
     if os.path.exists(MARKER):
         raise UsageError("sandboxrun cannot run inside sandboxrun", "narrow the outer run with --profile instead")
+
+
+def open_place(caller: Caller) -> Place:
+    refuse_nesting()
     repo = find_repository(caller)
     if repo == "/" or repo in SYSTEM or is_within(os.path.realpath(home_folder(caller.environ)), repo):
         problem = f"{repo} holds your home folder or the system, so it cannot be the repository"

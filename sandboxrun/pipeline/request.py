@@ -1,12 +1,14 @@
 """What the caller says. These are facts; the policy draws the conclusions."""
 
-from collections.abc import Callable, Mapping
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
 from sandboxrun.judge.findings import Finding
 from sandboxrun.sandbox.supervisor import Interrupts
+
+T = TypeVar("T")
 
 
 def _ignore(*_: object) -> None:
@@ -33,3 +35,11 @@ class Request(Struct, frozen=True, kw_only=True):
     isolation: Literal["auto", "bwrap"] = "auto"
     streams: tuple[int, int, int] = (0, 1, 2)
     interrupts: Interrupts | None = None
+
+
+def counted(caller: Caller, task: str, items: Sequence[T]) -> Iterator[T]:
+    """The items, telling the caller how far we are."""
+    for done, item in enumerate(items):
+        caller.progress(task, done, len(items))
+        yield item
+    caller.progress(task, len(items), len(items))

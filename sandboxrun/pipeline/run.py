@@ -13,6 +13,7 @@ from sandboxrun.pipeline.attempt import Attempt, attempt
 from sandboxrun.pipeline.place import open_place
 from sandboxrun.pipeline.recovery import recover_if_needed
 from sandboxrun.pipeline.request import Request
+from sandboxrun.pipeline.retention import sweep_if_due
 from sandboxrun.pipeline.scene import Scene, open_scene
 from sandboxrun.pipeline.trail import record
 from sandboxrun.store.report import Outcome, Problem, Program, Report
@@ -89,6 +90,8 @@ def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report) -> Repo
             settle.save_changes(scene, result.change_set, verdict, for_later=True)
     with suppress(OSError):
         settle.tidy(scene, verdict.discarded + (() if report.outcome == "promoted" else verdict.changes))
+        if report.outcome == "promoted":
+            sweep_if_due(scene.run)
     return report
 
 

@@ -1,5 +1,6 @@
 """The repository as one run, or one later apply, finds it."""
 
+import os
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -30,6 +31,7 @@ class Scene(Struct, frozen=True):
 
 
 def open_scene(caller: Caller, run: Run, repo: str, rules: Rules) -> Scene:
-    remove(run.listing)
+    remove(run.scratch)
+    os.mkdir(run.scratch, 0o700)
     survey = take_survey(repo, rules, Files(f"{run.repo_folder}/listing", run.listing), clock.stamp(run.scratch))
     return Scene(caller, run, rules, survey, open_checkouts(repo, survey.checkouts, caller.environ))

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from sandboxrun.fs.lock import locked
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, ChangeSet, tree_order
+from sandboxrun.judge.deletes import deletion_limit, is_deletion, judge_deletes
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict, judge
 from sandboxrun.pipeline.recovery import recover_first
+from sandboxrun.pipeline.request import counted
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.trail import record
 from sandboxrun.policy.patterns import ancestors
@@ -21,12 +23,27 @@ from sandboxrun.workspace.keep import keep_only, remember_base, with_digests
 CHECKED = ("write rules", "hidden paths", "links, special files and names", "files that the host or CI runs")
 
 
-def appraise(scene: Scene, change_set: ChangeSet) -> Verdict:
+def verdict_on(scene: Scene, change_set: ChangeSet, fetched: frozenset[str] = frozenset()) -> Verdict:
+    """By paths alone."""
     if not (change_set.changes or change_set.touches):
         return Verdict((), (), (), change_set.findings)
+    with Tree(scene.survey.repo) as repo:
+        facts = scene.facts(repo, change_set.changes, change_set.touches)
+        return judge(scene.rules, replace(facts, fetched=fetched), change_set)
+
+
+def appraise(scene: Scene, change_set: ChangeSet, fetched: frozenset[str] = frozenset()) -> Verdict:
+    """By paths and content."""
+    verdict = verdict_on(scene, change_set, fetched)
+    if not verdict.changes:
+        return verdict
+    limit = deletion_limit(scene.rules.policy)
     with Tree(scene.survey.repo) as repo, Tree(scene.run.files) as files:
-        verdict = judge(scene.rules, scene.facts(repo, change_set.changes, change_set.touches), change_set)
-        return replace(verdict, changes=with_digests(files, verdict.changes))
+        changes = with_digests(files, counted(scene.caller, "reading", verdict.changes))
+        if sum(map(is_deletion, changes)) > limit.value:
+            sizes = {change.after.size for change in changes if change.after}
+            changes = tuple(remember_base(repo, c) if c.before and c.before.size in sizes else c for c in changes)
+    return replace(verdict, changes=changes, findings=(*verdict.findings, *judge_deletes(limit, changes)))
 
 
 def with_verdict(report: Report, verdict: Verdict, others: Iterable[Finding] = ()) -> Report:
@@ -74,7 +91,7 @@ def save_changes(scene: Scene, change_set: ChangeSet, verdict: Verdict, *, for_l
     changes = sorted((*verdict.changes, *verdict.discarded), key=tree_order) if verdict.discarded else verdict.changes
     if for_later:
         with Tree(scene.survey.repo) as repo:
-            changes = [remember_base(repo, change) for change in changes]
+            changes = [remember_base(repo, change) for change in counted(scene.caller, "keeping", changes)]
     changed = {change.path for change in change_set.changes}
     touches = tuple(touch for touch in change_set.touches if touch.path not in changed)
     scene.run.save_changes(ChangeSet(tuple(changes), touches, change_set.findings))

@@ -1,11 +1,19 @@
 """A policy as a stack of layers, and what the stack as a whole says about each key."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
 from sandboxrun.policy.patterns import Rule
 from sandboxrun.policy.schema import Settings
+
+
+class Limit(Struct, frozen=True):
+    key: str
+    value: float
+    text: str  # as it was written
+    source: str | None
 
 
 class Layer(Struct, frozen=True):
@@ -53,3 +61,11 @@ class Policy(Struct, frozen=True):
         if any(layer.get(key) == strict for layer in self.layers):
             return strict
         return str(self.base.get(key) or default)
+
+    def lowest(self, key: str, parse: Callable[[Any], float] = float, default: Limit | None = None) -> Limit | None:
+        """`default` stands in for the base's value, so that a later layer cannot raise it."""
+        given = [(layer, layer.get(key)) for layer in self.layers if layer.get(key) is not None]
+        limits = [Limit(key, parse(value), str(value), layer.source(key)) for layer, value in given]
+        if default and self.base.get(key) is None:
+            limits.append(default)
+        return min(limits, key=lambda limit: limit.value, default=None)

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from sandboxrun.policy.hosts import parse_rules
 from sandboxrun.policy.patterns import check_pattern
+from sandboxrun.policy.units import parse_size, parse_time
 
 
 def _check_exact_path(path: str) -> None:
@@ -29,6 +30,14 @@ def _check_host_path(path: str) -> None:
         raise ValueError("a host path starts with / or ~/")
 
 
+def _check_count(number: int) -> None:
+    if number < 0:
+        raise ValueError("it cannot be negative")
+
+
+Count = Annotated[int, _check_count]
+Size = Annotated[str, parse_size]
+Time = Annotated[str, parse_time]
 Pattern = Annotated[str, check_pattern]
 Patterns = tuple[Pattern, ...]
 Variable = Annotated[str, _check_variable]
@@ -41,6 +50,7 @@ class Write(Struct, frozen=True):
     discard: Patterns = ()
     ignored: Literal["discard", "judge"] | None = None
     undone: Literal["refuse", "warn"] | None = None
+    max_deletes: Count | None = None
 
 
 class Env(Struct, frozen=True):
@@ -52,6 +62,13 @@ class Network(Struct, frozen=True):
     allow: tuple[Annotated[str, parse_rules], ...] | None = None
 
 
+class Limits(Struct, frozen=True):
+    timeout: Time | None = None
+    memory: Size | None = None
+    processes: Count | None = None
+    disk: Size | None = None
+
+
 class Settings(Struct, frozen=True):
     """What one layer says. None stands for a key that it leaves out."""
 
@@ -61,6 +78,7 @@ class Settings(Struct, frozen=True):
     env: Env = Env()
     mounts: tuple[Annotated[str, _check_host_path], ...] | None = None
     network: Network = Network()
+    limits: Limits = Limits()
     agent: str | None = None
     home: Literal["fresh", "keep"] | None = None
 

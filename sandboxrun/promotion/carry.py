@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from sandboxrun.fs import libc
-from sandboxrun.fs.durable import Barrier, write_all
-from sandboxrun.fs.tree import CHUNK, Tree
+from sandboxrun.fs.content import copy_content
+from sandboxrun.fs.durable import Barrier
+from sandboxrun.fs.tree import Tree
 from sandboxrun.promotion.metadata import handle, imitate
 from sandboxrun.promotion.site import parent_of
 from sandboxrun.promotion.stamps import Stamps, is_folder
@@ -98,26 +99,8 @@ def _copy(original: str, status: os.stat_result, copy: str) -> None:
         try:
             writer = os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
-                _copy_data(reader, writer, status.st_size)
+                copy_content(reader, writer, status)
             finally:
                 os.close(writer)
         finally:
             os.close(reader)
-
-
-def _copy_data(reader: int, writer: int, size: int) -> None:
-    """Holes stay holes."""
-    offset = 0
-    while offset < size:
-        try:
-            offset = os.lseek(reader, offset, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno != errno.ENXIO:
-                raise
-            break
-        end = os.lseek(reader, offset, os.SEEK_HOLE)
-        os.lseek(writer, offset, os.SEEK_SET)
-        while chunk := os.pread(reader, min(CHUNK, end - offset), offset):
-            write_all(writer, chunk)
-            offset += len(chunk)
-    os.ftruncate(writer, size)

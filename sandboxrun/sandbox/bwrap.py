@@ -69,6 +69,7 @@ class Sandbox:
             raise UsageError(f"the command has more than {MAX_ARGUMENTS} arguments", "pass them in a file or on stdin")
         self._program, self._plan = program, plan
         self._init = self._init_fd = -1
+        self._was_killed = False
         self._resources = ExitStack()
         try:
             self._launch(view)
@@ -158,6 +159,7 @@ class Sandbox:
         """To the command's process group, as a terminal would. SIGKILL ends every process."""
         with suppress(ProcessLookupError):
             if number == signal.SIGKILL:
+                self._was_killed = True
                 signal.pidfd_send_signal(self._init_fd, number)
             else:
                 os.killpg(self._init, number)
@@ -165,9 +167,12 @@ class Sandbox:
     def wait(self) -> int:
         """The command's exit status, once every process of the sandbox is dead."""
         line = self._status.readline()
+        was_killed = self._was_killed
         self._kill_all()
         if line:
             return int(json.loads(line)["exit-code"])
+        if was_killed:
+            return 128 + signal.SIGKILL
         if _is_readable(self._gate, 0):  # it never came to read the byte that released it
             raise self._setup_failure()
         hint = "if it needs files outside the repository, list their folder under `mounts` in the policy"

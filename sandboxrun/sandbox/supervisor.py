@@ -4,7 +4,7 @@ import os
 import signal
 from typing import Protocol
 
-from sandboxrun.sandbox.loop import Loop
+from sandboxrun.sandbox.loop import Callback, Loop
 from sandboxrun.sandbox.plan import Ending
 
 GRACE_SECONDS = 5
@@ -35,6 +35,7 @@ class Interrupts:
 class Supervisor:
     def __init__(self, sandbox: Confined, interrupts: Interrupts | None) -> None:
         self.loop = Loop()
+        self.at_end: list[Callback] = []  # called once every process is gone
         self._sandbox = sandbox
         self._signal = 0
         self._is_stopped = False
@@ -59,6 +60,8 @@ class Supervisor:
         self._sandbox.release()
         self.loop.run_until_readable(self._sandbox.fileno())
         code = self._sandbox.wait()
+        for callback in self.at_end:
+            callback()
         if self._is_stopped:
             return Ending(code, "limit")
         if self._signal:  # work that was cut short never counts as a success, however politely the command left

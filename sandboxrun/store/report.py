@@ -7,7 +7,9 @@ from msgspec import Struct
 from sandboxrun.judge.changes import Kind, Op
 from sandboxrun.judge.findings import Finding
 
-Outcome = Literal["promoted", "unchanged", "failed", "refused", "held", "conflict", "denied", "stopped", "error"]
+Outcome = Literal[
+    "promoted", "unchanged", "failed", "refused", "held", "conflict", "denied", "stopped", "error", "undone"
+]
 EXIT_CODES: dict[Outcome, int] = {
     "promoted": 0,
     "unchanged": 0,
@@ -17,6 +19,7 @@ EXIT_CODES: dict[Outcome, int] = {
     "denied": 123,
     "stopped": 124,
     "error": 125,
+    "undone": 0,  # only `undo` reports this
 }
 
 

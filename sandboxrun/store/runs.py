@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
+from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
 from sandboxrun.fs.durable import Barrier, sync_folder
 from sandboxrun.fs.lock import locked
@@ -14,6 +15,7 @@ from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.policy.load import Source
 from sandboxrun.store.report import Report
+from sandboxrun.store.state import repository_folders
 
 
 class Start(Struct, frozen=True):
@@ -65,12 +67,35 @@ class Run(Struct, frozen=True):
         """Whether the command was let start. It is so until the run is tidied."""
         return os.path.exists(self.baseline)
 
+    @property
+    def changes_file(self) -> str:
+        return f"{self.folder}/changes.json"
+
+    def is_live(self) -> bool:
+        try:
+            with locked(self.folder, wait=False):
+                return False
+        except BlockingIOError:
+            return True
+
+    def has_report(self) -> bool:
+        return os.path.exists(f"{self.folder}/report.json")
+
+    def load_start(self) -> Start:
+        return stored.load(f"{self.folder}/start.json", Start)
+
+    def load_report(self) -> Report:
+        return stored.load(f"{self.folder}/report.json", Report)
+
+    def load_changes(self) -> ChangeSet:
+        return stored.load(self.changes_file, ChangeSet) if os.path.exists(self.changes_file) else ChangeSet()
+
     def save_report(self, report: Report) -> None:
         stored.save(f"{self.folder}/report.json", report, sync=bool(report.changes or report.discarded))
 
     def save_changes(self, change_set: ChangeSet) -> None:
         """From here on the run can be applied, also after a power loss."""
-        stored.save(f"{self.folder}/changes.json", change_set)
+        stored.save(self.changes_file, change_set)
         with Tree(self.folder) as folder, Barrier() as barrier:
             barrier.file(folder, "start.json")
         sync_folder(os.path.dirname(self.folder))
@@ -84,7 +109,31 @@ def new_id() -> str:
 def create_run(repo_folder: str, run_id: str, start: Start) -> Iterator[Run]:
     """The run counts as live for as long as this is held."""
     run = Run(f"{repo_folder}/runs/{time.time_ns():020}-{run_id}")
-    os.makedirs(run.scratch, 0o700)
+    os.makedirs(run.folder, 0o700)
     with locked(run.folder):
         stored.save(f"{run.folder}/start.json", start, sync=False)
         yield run
+
+
+def list_runs(state: str, repo_folder: str | None) -> list[Run]:
+    """Of one repository or of all, the oldest first."""
+    folders = [f"{folder}/runs" for folder in ([repo_folder] if repo_folder else repository_folders(state))]
+    named = ((name, folder) for folder in filter(os.path.isdir, folders) for name in os.listdir(folder))
+    return [Run(f"{folder}/{name}") for name, folder in sorted(named) if name.partition("-")[0].isdecimal()]
+
+
+def find_run(state: str, repo_folder: str, reference: str) -> Run:
+    """`last` is this repository's. An id, or the start of one, is looked for here and then everywhere."""
+    if reference == "last":
+        found = list_runs(state, repo_folder)[-1:]
+    else:
+        matches = (
+            [run for run in list_runs(state, where) if run.id.startswith(reference)] for where in (repo_folder, None)
+        )
+        found = next(filter(None, matches), []) if reference else []
+    if len(found) > 1:
+        raise UsageError(f"{len(found)} runs start with {reference}", "give more of the id")
+    if not found:
+        problem = "this repository has no runs" if reference == "last" else f"there is no run {reference}"
+        raise UsageError(problem, "`sandboxrun runs --all` lists them")
+    return found[0]

@@ -33,3 +33,8 @@ def open_state(path: str, repo: str | None = None) -> str:
 
 def repository_folder(state: str, repo: str) -> str:
     return os.path.join(state, "repos", hashlib.sha256(os.fsencode(repo)).hexdigest()[:20])
+
+
+def repository_folders(state: str) -> list[str]:
+    parent = os.path.join(state, "repos")
+    return [os.path.join(parent, name) for name in os.listdir(parent)] if os.path.isdir(parent) else []

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from sandboxrun.fs import clock
@@ -14,12 +15,12 @@ from sandboxrun.workspace.space import Workspace
 from sandboxrun.workspace.survey import Survey
 
 
-def make_copy(survey: Survey, files: str) -> Workspace:
+def make_copy(survey: Survey, files: str, counted: Callable[[list[str]], Iterable[str]]) -> Workspace:
     """Files that we may not read join `survey.hidden`, so that their absence is not taken for a deletion."""
     os.mkdir(files, 0o700)
     copied: dict[str, int] = {}
     with Tree(survey.repo) as source, Tree(files) as target:
-        for folder in sorted(survey.folders):
+        for folder in counted(sorted(survey.folders)):
             if folder in survey.hidden or not survey.hidden.isdisjoint(ancestors(folder)):
                 continue
             copied[folder] = os.fstat(target.folder(folder, create=True)).st_ino

@@ -44,7 +44,7 @@ def gather_facts(repo: Tree, survey: Survey, rules: Rules, checkouts: list[Check
         lookup=lookup,
         hidden=survey.hidden,
         virtualenvs=frozenset(survey.virtualenvs),
-        ignored=_ignored(repo, survey, checkouts, paths) if rules.discards_ignored else frozenset(),
+        ignored=_ignored(repo, checkouts, paths) if rules.discards_ignored else frozenset(),
         tracked=_Tracked(checkouts),
         host_runs=_relative(survey.repo, run_by_host) | survey.host_runs,
         policy_files=_relative(survey.repo, policy_paths),
@@ -61,7 +61,7 @@ def _on_the_way(file: str) -> list[str]:
     return [os.path.realpath(file), *(f"{os.path.realpath(os.path.dirname(p))}/{os.path.basename(p)}" for p in links)]
 
 
-def _ignored(repo: Tree, survey: Survey, checkouts: list[Checkout], paths: dict[str, bool]) -> set[str]:
+def _ignored(repo: Tree, checkouts: list[Checkout], paths: dict[str, bool]) -> set[str]:
     """Each path is put to the nearest checkout above it."""
     by_root = {checkout.path: checkout for checkout in checkouts}
     owners: dict[str, str | None] = {"": "" if "" in by_root else None}
@@ -70,7 +70,7 @@ def _ignored(repo: Tree, survey: Survey, checkouts: list[Checkout], paths: dict[
     def owner_of(folder: str) -> str | None:
         if folder not in owners:
             above = owner_of(folder.rpartition("/")[0])
-            entry = None if folder in survey.folders else entry_at(repo, folder)
+            entry = entry_at(repo, folder)
             is_link = entry is not None and entry.kind == "symlink"  # git refuses to answer for what lies beyond one
             owners[folder] = None if is_link else folder if folder in by_root else above
             questions[None if is_link else above].append(folder + "/")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change
+from sandboxrun.policy.builtin import is_git
 from sandboxrun.policy.patterns import ancestors
 from sandboxrun.workspace.listing import join
 
@@ -39,8 +40,9 @@ def remember_base(repo: Tree, change: Change) -> Change:
 
 def keep_only(files: Tree, changes: Iterable[Change], trash: str) -> None:
     """Move all else to `trash`, and make the rest durable: the overlay was mounted volatile."""
-    kept = {change.path for change in changes if change.after}
+    kept = {change.path: change.kind for change in changes if change.after}
     folders = {"", *(folder for path in kept for folder in ancestors(path))}
+    folders.update(path for path, kind in kept.items() if kind == "dir" and not is_git(path.rpartition("/")[2]))
     with Barrier() as barrier:
         for folder in sorted(folders):
             for name in files.names(folder):

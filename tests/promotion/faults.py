@@ -9,7 +9,8 @@ from sandboxrun.fs import libc
 
 from .scene import forked
 
-CALLS = "open write ftruncate fsync rename link symlink mknod mkdir rmdir unlink chmod chown utime setxattr removexattr"
+CALLS = "open write sendfile ftruncate fsync rename link symlink mknod mkdir rmdir unlink chmod chown utime"
+CALLS += " setxattr removexattr"
 KILLED = 9
 
 

@@ -1,0 +1,42 @@
+"""Arguments and output that the commands share."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from sandboxrun.cli.summary import summary
+from sandboxrun.cli.text import Screen
+from sandboxrun.errors import UsageError
+from sandboxrun.fs import stored
+from sandboxrun.store.report import Report
+
+T = TypeVar("T")
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="An id, a unique prefix of one, or `last`.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Repo = Annotated[str | None, typer.Option(metavar="DIR", help="Default: the git top level, else the current folder.")]
+
+
+def out() -> Screen:
+    return Screen(1, os.environ)
+
+
+def print_json(value: object) -> None:
+    out().say(stored.to_json(value, indent=2 if out().is_terminal else None))
+
+
+def conclude(report: Report, as_json: bool) -> int:
+    if as_json:
+        print_json(report)
+    else:
+        screen = Screen(2, os.environ)
+        screen.say(*summary(screen, report))
+    return report.exit_code
+
+
+def parsed(parse: Callable[[str], T], option: str, text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UsageError(f"{option} {text} cannot be read", str(error)) from None

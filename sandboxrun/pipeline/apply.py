@@ -1,0 +1,138 @@
+"""Landing a kept run, or part of it, and taking a landed one back."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun.errors import HostError, UsageError
+from sandboxrun.fs.lock import locked
+from sandboxrun.fs.tree import remove
+from sandboxrun.judge import selection
+from sandboxrun.judge.changes import Change, ChangeSet
+from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.verdict import Verdict
+from sandboxrun.pipeline import settle
+from sandboxrun.pipeline.admit import compile_rules
+from sandboxrun.pipeline.kept import Kept, open_kept, waiting_changes
+from sandboxrun.pipeline.recovery import recover_first
+from sandboxrun.pipeline.request import Caller
+from sandboxrun.pipeline.scene import Scene, open_scene
+from sandboxrun.pipeline.trail import record
+from sandboxrun.policy.load import parse_policy, read_sources
+from sandboxrun.policy.patterns import ancestors, is_within
+from sandboxrun.promotion.conflicts import Conflict
+from sandboxrun.promotion.undo import undo as reverse
+from sandboxrun.store.report import ChangedPath, Report
+from sandboxrun.workspace.listing import join
+
+
+class Choice(Struct, frozen=True, kw_only=True):
+    policy: str | None = None  # instead of the one stored with the run
+    only: Sequence[str] = ()
+    only_allowed: bool = False
+    overwrite: bool = False
+
+
+def apply(caller: Caller, reference: str, choice: Choice) -> Report:
+    """Judges again. Asking is the approval that a held run waits for; nothing lands a refused path."""
+    with open_kept(caller, reference) as kept:
+        repo = kept.start.repo
+        sources = read_sources(choice.policy, caller.cwd, caller.environ) if choice.policy else kept.start.sources
+        scene = open_scene(caller, kept.run, repo, compile_rules(parse_policy(sources), repo, kept.start.droppings))
+        try:
+            verdict = _verdict(scene, _sparing_hidden(scene, waiting_changes(kept)), choice)
+            report = replace(kept.report, policy=sources[0].path, notes=(), error=None)
+            report = settle.with_verdict(report, verdict)
+            if settle.has(report, "refuse"):
+                report = settle.with_outcome(report, "refused")
+            elif not verdict.changes:
+                report = settle.with_outcome(report, "unchanged")
+            else:
+                approved = replace(report, findings=tuple(f for f in report.findings if f.action != "hold"))
+                report = settle.land(scene, approved, verdict.changes, "apply", overwrite=choice.overwrite)
+        finally:
+            remove(kept.run.scratch)
+        if report.outcome != "promoted":
+            record(kept.run.state, "apply", report)
+        return report
+
+
+def _verdict(scene: Scene, change_set: ChangeSet, choice: Choice) -> Verdict:
+    fetched: frozenset[str] = frozenset()
+    if choice.only:
+        tops = {_named(scene, change_set.changes, path) for path in choice.only}
+        discarded = settle.verdict_on(scene, change_set).discarded
+        fetched = frozenset(change.path for change in discarded if change.path in tops)
+        change_set = _reduced(change_set, selection.only(change_set.changes, tops))
+    elif choice.only_allowed:
+        change_set = _reduced(change_set, change_set.changes)
+    while True:
+        verdict = settle.appraise(scene, change_set, fetched)
+        _check_digests(scene, change_set.changes, verdict.changes)
+        refused = {f.path for f in verdict.findings if f.action == "refuse" and f.path is not None}
+        rest = selection.without(change_set.changes, refused) if choice.only_allowed and refused else change_set.changes
+        if len(rest) == len(change_set.changes):
+            return verdict
+        change_set = _reduced(change_set, rest)
+
+
+def _reduced(change_set: ChangeSet, changes: tuple[Change, ...]) -> ChangeSet:
+    """A part is judged for what it holds, not for what else the run did."""
+    paths = {change.path for change in changes}
+    return ChangeSet(changes, (), tuple(finding for finding in change_set.findings if finding.path in paths))
+
+
+def _named(scene: Scene, changes: Sequence[Change], path: str) -> str:
+    """From the current folder, or from the top as the summary prints it."""
+    repo = scene.survey.repo
+    for base in (os.path.realpath(scene.caller.cwd), repo):
+        whole = os.path.normpath(os.path.join(base, path))
+        top = whole[len(repo) + 1 :]
+        if is_within(whole, repo) and any(is_within(change.path, top) for change in changes):
+            return top
+    raise UsageError(f"run {scene.run.id} has nothing waiting at {path}", f"see `sandboxrun show {scene.run.id}`")
+
+
+def _sparing_hidden(scene: Scene, change_set: ChangeSet) -> ChangeSet:
+    """Hidden files may have appeared since the run. Not even --overwrite removes them."""
+    survey = scene.survey
+    protected = (*survey.hidden, *(join(checkout, ".git") for checkout in survey.checkouts))
+    holders = {folder for path in protected for folder in ancestors(path)}
+    changes = tuple(change for change in change_set.changes if change.after or change.path not in holders)
+    findings = (
+        Finding("builtin.hidden", "refuse", "replaces a folder that holds hidden files", change.path)
+        for change in changes
+        if change.path in holders and change.kind != "dir"
+    )
+    return replace(change_set, changes=changes, findings=tuple(dict.fromkeys((*change_set.findings, *findings))))
+
+
+def _check_digests(scene: Scene, stored: Sequence[Change], fresh: Sequence[Change]) -> None:
+    """What a person reviewed is what lands."""
+    digests = {change.path: change.after.content for change in stored if change.after}
+    for change in fresh:
+        if change.after and digests[change.path] not in ("", change.after.content):
+            raise HostError(f"{change.path} was altered in {scene.run.files} after the run", "run the command again")
+
+
+def undo(caller: Caller, reference: str) -> Report:
+    """The report lists the changes that were taken back. The run is then kept, as if it had been held."""
+    with open_kept(caller, reference) as kept, locked(kept.run.repo_folder):
+        recover_first(caller, kept.start.repo, kept.run.repo_folder)
+        report = _undone_report(kept)
+        try:
+            progress = partial(caller.progress, "undoing")
+            reverse(kept.site, record=lambda: record(kept.run.state, "undo", report), progress=progress)
+        except Conflict as conflict:
+            report = settle.with_outcome(replace(report, findings=tuple(conflict.findings)), "conflict")
+            record(kept.run.state, "undo", report)
+        return report
+
+
+def _undone_report(kept: Kept) -> Report:
+    changes = tuple(ChangedPath(change.path, change.op, change.kind) for change in kept.landed)
+    report = Report(run=kept.run.id, command=kept.report.command, repo=kept.start.repo, policy=kept.report.policy)
+    return settle.with_outcome(replace(report, changes=changes), "undone")

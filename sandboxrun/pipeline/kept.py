@@ -1,0 +1,140 @@
+"""Finding a kept run, and what state it is in."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun.errors import SandboxrunError, UsageError
+from sandboxrun.fs.lock import locked
+from sandboxrun.judge.changes import Change, ChangeSet
+from sandboxrun.pipeline import settle
+from sandboxrun.pipeline.admit import compile_rules
+from sandboxrun.pipeline.place import find_repository, refuse_nesting
+from sandboxrun.pipeline.recovery import recover_if_needed
+from sandboxrun.pipeline.request import Caller
+from sandboxrun.pipeline.scene import Scene, open_scene
+from sandboxrun.policy.load import parse_policy
+from sandboxrun.promotion.landed import landed
+from sandboxrun.promotion.site import Site
+from sandboxrun.store.report import Program, Report
+from sandboxrun.store.runs import Run, Start, find_run, list_runs
+from sandboxrun.store.state import repository_folder, state_path
+from sandboxrun.workspace.baseline import load_baseline
+from sandboxrun.workspace.git.host import open_checkouts
+from sandboxrun.workspace.scan import scan
+
+
+class Kept(Struct, frozen=True):
+    run: Run
+    start: Start
+    report: Report  # as the run ended
+    landed: tuple[Change, ...]
+
+    @property
+    def site(self) -> Site:
+        return Site(self.start.repo, self.run.repo_folder, self.run.folder)
+
+    @property
+    def status(self) -> str:
+        """The outcome, or what became of the run since."""
+        if self.landed:
+            waiting = {change.path for change in self.report.changes} - {change.path for change in self.landed}
+            return "partly applied" if waiting else "promoted"
+        return "undone" if self.report.outcome == "promoted" else self.report.outcome
+
+    @property
+    def current_report(self) -> Report:
+        if self.status not in ("promoted", "undone"):
+            return self.report
+        return replace(settle.with_outcome(self.report, "promoted" if self.landed else "held"), error=None)
+
+
+class Listed(Struct, frozen=True):
+    run: str
+    started: float
+    status: str
+    outcome: str | None = None
+    repo: str | None = None
+    argv: tuple[str, ...] = ()
+    changes: int = 0
+
+
+def own_folder(caller: Caller) -> tuple[str, str]:
+    """The state folder, and this repository's part of it, with any crash there cleared up."""
+    refuse_nesting()
+    state, repo = state_path(caller.environ, caller.cwd), find_repository(caller)
+    recover_if_needed(caller, repo, repository_folder(state, repo))
+    return state, repository_folder(state, repo)
+
+
+def describe_runs(caller: Caller, *, everywhere: bool, limit: int | None) -> list[Listed]:
+    """The newest first."""
+    state, folder = own_folder(caller)
+    return [_describe(run) for run in list_runs(state, None if everywhere else folder)[::-1][:limit]]
+
+
+def _describe(run: Run) -> Listed:
+    try:
+        start = run.load_start()
+        if not run.has_report():
+            status = "running" if run.is_live() else "promoted" if landed(run.folder) else "interrupted"
+            return Listed(run.id, run.started, status, None, start.repo, start.argv)
+        kept = Kept(run, start, run.load_report(), landed(run.folder))
+    except (SandboxrunError, FileNotFoundError):
+        return Listed(run.id, run.started, "running" if run.is_live() else "unreadable")
+    outcome = kept.current_report.outcome
+    return Listed(run.id, run.started, kept.status, outcome, start.repo, start.argv, len(kept.report.changes))
+
+
+@contextmanager
+def hold_run(caller: Caller, reference: str) -> Iterator[Run]:
+    run = find_run(*own_folder(caller), reference)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(run.folder, wait=run.has_report()))
+        except BlockingIOError:
+            raise UsageError(f"run {run.id} is still running", "wait for it to end") from None
+        yield run
+
+
+@contextmanager
+def open_kept(caller: Caller, reference: str) -> Iterator[Kept]:
+    with hold_run(caller, reference) as run:
+        start = run.load_start()
+        recover_if_needed(caller, start.repo, run.repo_folder)
+        if not run.has_report():
+            run.save_report(_salvage(caller, run, start))
+        yield Kept(run, start, run.load_report(), landed(run.folder))
+
+
+def _salvage(caller: Caller, run: Run, start: Start) -> Report:
+    """Do for an interrupted run what sandboxrun was killed before doing."""
+    report = Report(
+        run=run.id,
+        command=Program(start.argv),
+        repo=start.repo,
+        policy=start.sources[0].path,
+        notes=("sandboxrun was interrupted before it could finish this run",),
+    )
+    rules = compile_rules(parse_policy(start.sources), start.repo, start.droppings)
+    if os.path.exists(run.changes_file) or not run.has_begun():
+        change_set = run.load_changes()
+        scene = open_scene(caller, run, start.repo, rules)
+        verdict = settle.verdict_on(scene, change_set)
+    else:
+        workspace, survey = load_baseline(run.baseline, run.listing)
+        scene = Scene(caller, run, rules, survey, open_checkouts(start.repo, survey.checkouts, caller.environ))
+        change_set = scan(workspace, survey, rules)
+        verdict = settle.appraise(scene, change_set)
+        settle.save_changes(scene, change_set, verdict, for_later=True)
+        report = replace(report, not_checked=("touches that were undone",))
+    settle.tidy(scene, () if landed(run.folder) and not verdict.discarded else verdict.changes + verdict.discarded)
+    return settle.with_outcome(settle.with_verdict(report, verdict), "failed")
+
+
+def waiting_changes(kept: Kept) -> ChangeSet:
+    stored, done = kept.run.load_changes(), {change.path for change in kept.landed}
+    return replace(stored, changes=tuple(change for change in stored.changes if change.path not in done))
