@@ -13,9 +13,11 @@ from sandboxrun.fs.tree import remove
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
 from sandboxrun.network.plan import Contact
-from sandboxrun.pipeline import furnish
 from sandboxrun.pipeline.admit import Grant
 from sandboxrun.pipeline.connections import Doors, plan_connections
+from sandboxrun.pipeline.furnish import furnish
+from sandboxrun.pipeline.history import scratch_gits
+from sandboxrun.pipeline.home import Home, open_home
 from sandboxrun.pipeline.request import counted
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.policy.schema import Limits as NoLimits
@@ -23,8 +25,8 @@ from sandboxrun.sandbox.bwrap import OverlayRefused, Sandbox, diagnose
 from sandboxrun.sandbox.plan import Ending, SandboxPlan
 from sandboxrun.sandbox.streams import safe_streams
 from sandboxrun.sandbox.supervisor import Supervisor
+from sandboxrun.store.report import Program
 from sandboxrun.workspace.baseline import save_baseline
-from sandboxrun.workspace.git.scratch import make_scratch_gits
 from sandboxrun.workspace.overlay import make_overlay
 from sandboxrun.workspace.scan import scan
 from sandboxrun.workspace.space import Workspace
@@ -37,7 +39,7 @@ class Attempt(Struct, kw_only=True):
     change_set: ChangeSet = ChangeSet()
     findings: list[Finding] = []  # on what the command did beside changing files
     contacts: tuple[Contact, ...] = ()
-    notes: list[str] = []
+    commands: tuple[Program, ...] = ()
     not_checked: list[str] = []
 
 
@@ -50,13 +52,10 @@ def attempt(grant: Grant, scene: Scene) -> Attempt:
         scene.caller.notify(finding)
 
     with ExitStack() as stack:
-        home = stack.enter_context(furnish.private_home(grant, scene))
+        home = stack.enter_context(open_home(grant, scene, connections))
         streams = stack.enter_context(safe_streams(grant.request.streams, scene.run.scratch))
-        environment = furnish.environment(grant, scene, connections, home)
-        plan = SandboxPlan(grant.request.argv, grant.cwd, environment, (), streams, ports=connections.ports)
-        workspace, sandbox = _start(
-            grant, scene, lambda space: _with_workspace(plan, grant, scene, home, space), result
-        )
+        plan = SandboxPlan(grant.request.argv, grant.cwd, connections.variables, (), streams, ports=connections.ports)
+        workspace, sandbox = _start(grant, scene, lambda space: _with_workspace(plan, grant, scene, home, space))
         stack.callback(sandbox.close)
 
         from sandboxrun.pipeline.lookout import Lookout  # loads while bubblewrap builds the sandbox
@@ -70,8 +69,8 @@ def attempt(grant: Grant, scene: Scene) -> Attempt:
         if any(layer.settings.limits != NoLimits() for layer in grant.policy.layers):
             from sandboxrun.pipeline.limits import Limits
 
-            limits = Limits(grant.policy, supervisor, sandbox.pid, [workspace.files, home], found)
-            result.notes += stack.enter_context(closing(limits)).notes
+            limits = Limits(grant.policy, supervisor, sandbox.pid, [workspace.files, home.folder], found)
+            scene.notes += stack.enter_context(closing(limits)).notes
         result.ending = supervisor.run()
         result.contacts = doors.close()
         touches, lost_events = lookout.finish()
@@ -82,14 +81,12 @@ def attempt(grant: Grant, scene: Scene) -> Attempt:
     return result
 
 
-def _with_workspace(plan: SandboxPlan, grant: Grant, scene: Scene, home: str, workspace: Workspace) -> SandboxPlan:
-    binds = [Bind(workspace.view, grant.place.repo, True), *make_scratch_gits(workspace, scene.survey, scene.checkouts)]
-    return replace(plan, mounts=furnish.mounts(grant, scene, home, binds), overlay=workspace.overlay)
+def _with_workspace(plan: SandboxPlan, grant: Grant, scene: Scene, home: Home, workspace: Workspace) -> SandboxPlan:
+    binds = [Bind(workspace.view, grant.place.repo, True), *scratch_gits(scene, workspace)]
+    return furnish(replace(plan, overlays=workspace.overlays), grant, scene, home, binds)
 
 
-def _start(
-    grant: Grant, scene: Scene, plan_for: Callable[[Workspace], SandboxPlan], result: Attempt
-) -> tuple[Workspace, Sandbox]:
+def _start(grant: Grant, scene: Scene, plan_for: Callable[[Workspace], SandboxPlan]) -> tuple[Workspace, Sandbox]:
     """The overlay where it really works, else the copy."""
     survey, run, choice = scene.survey, scene.run, grant.request.workspace
     if survey.is_hidden(grant.cwd[len(survey.repo) + 1 :]):
@@ -104,7 +101,7 @@ def _start(
         except OverlayRefused as refusal:
             if choice == "overlay":
                 raise diagnose(program) or HostError(refusal.message, "use --workspace copy") from None
-            result.notes.append(f"worked on a copy: {refusal.message}")
+            scene.notes.append(f"worked on a copy: {refusal.message}")
             remove(run.files)
     if (program is None or choice == "auto") and (problem := diagnose(program)):
         raise problem

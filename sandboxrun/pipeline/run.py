@@ -63,7 +63,7 @@ def _run(grant: Grant, kept: Run, report: Report) -> Report:
         isolation=result.isolation,
         workspace=result.workspace,
         network=tuple(msgspec.to_builtins(result.contacts)),
-        notes=tuple(result.notes),
+        commands=result.commands,
         not_checked=tuple(result.not_checked),
     )
     try:
@@ -77,7 +77,7 @@ def _run(grant: Grant, kept: Run, report: Report) -> Report:
 
 def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report) -> Report:
     verdict = settle.appraise(scene, result.change_set)
-    report = settle.with_verdict(report, verdict, result.findings)
+    report = settle.with_verdict(replace(report, notes=tuple(scene.notes)), verdict, result.findings)
     report = settle.with_outcome(report, _outcome(report, result, grant.request.review))
     if verdict.changes or verdict.discarded:
         settle.save_changes(scene, result.change_set, verdict, for_later=report.outcome != "promoted")

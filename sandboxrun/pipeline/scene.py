@@ -24,6 +24,7 @@ class Scene(Struct, frozen=True):
     rules: Rules
     survey: Survey
     checkouts: list[Checkout]
+    notes: list[str] = []  # for the summary, from any stage
 
     def facts(self, repo: Tree, changes: Iterable[Change], touches: Iterable[Touch]) -> Facts:
         paths = {touch.path: touch.is_dir for touch in touches} | {c.path: c.kind == "dir" for c in changes}

@@ -35,6 +35,11 @@ def _check_count(number: int) -> None:
         raise ValueError("it cannot be negative")
 
 
+def _check_port(port: int) -> None:
+    if not 1024 <= port <= 65535:
+        raise ValueError("a forwarded port is between 1024 and 65535; list others under network.allow")
+
+
 Count = Annotated[int, _check_count]
 Size = Annotated[str, parse_size]
 Time = Annotated[str, parse_time]
@@ -60,6 +65,13 @@ class Env(Struct, frozen=True):
 
 class Network(Struct, frozen=True):
     allow: tuple[Annotated[str, parse_rules], ...] | None = None
+    forward: tuple[Annotated[int, _check_port], ...] | None = None
+
+
+class Credential(Struct, frozen=True):
+    env: Variable
+    upstream: str
+    url_env: Variable
 
 
 class Limits(Struct, frozen=True):
@@ -78,6 +90,8 @@ class Settings(Struct, frozen=True):
     env: Env = Env()
     mounts: tuple[Annotated[str, _check_host_path], ...] | None = None
     network: Network = Network()
+    credentials: tuple[Credential, ...] | None = None
+    git: Literal["scratch", "commits"] | None = None
     limits: Limits = Limits()
     agent: str | None = None
     home: Literal["fresh", "keep"] | None = None

@@ -110,13 +110,14 @@ class Sandbox:
         self._resources.callback(self._destroy)
 
     def _become_bwrap(self, argv: list[str], passed: list[int], view: str, send: Send) -> None:
-        if self._plan.overlay:
+        if self._plan.overlays:
             with _stage("overlay"):
                 namespaces.enter_own_mounts()
-                namespaces.mount_overlay(self._plan.overlay)
+                for overlay in self._plan.overlays:
+                    namespaces.mount_overlay(overlay)
         if os.geteuid() == 0:
             with _stage("protecting /dev"):
-                if not self._plan.overlay:
+                if not self._plan.overlays:
                     namespaces.enter_own_mounts()
                 namespaces.protect_devices()
         send([os.open(view, os.O_RDONLY | os.O_DIRECTORY)])

@@ -13,7 +13,7 @@ class SandboxPlan(Struct, frozen=True):
     environment: dict[str, str]
     mounts: tuple[Mount, ...]
     streams: tuple[int, int, int]
-    overlay: Overlay | None = None
+    overlays: tuple[Overlay, ...] = ()  # mounted first, for binds to show
     ports: tuple[int, ...] = ()  # on the sandbox's loopback, answered from outside
 
 

@@ -52,6 +52,7 @@ class Report(Struct, frozen=True, kw_only=True):
     changes: tuple[ChangedPath, ...] = ()
     discarded: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+    commands: tuple[Program, ...] = ()
     network: tuple[dict[str, Any], ...] = ()
     checked: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()

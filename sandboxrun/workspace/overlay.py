@@ -22,7 +22,7 @@ def make_overlay(survey: Survey, rules: Rules, files: str, scratch: str) -> Work
     # The host's own .git is masked too: the command gets a scratch one.
     gits = {join(checkout, ".git") for checkout in survey.checkouts}
     _lay_whiteouts(survey, masks, survey.hidden | gits | _likely_secrets(survey, rules))
-    return Workspace("overlay", files, view, Overlay((masks, survey.repo), files, work, view))
+    return Workspace("overlay", files, view, (Overlay((masks, survey.repo), files, work, view),))
 
 
 def _likely_secrets(survey: Survey, rules: Rules) -> set[str]:

@@ -11,6 +11,6 @@ class Workspace(Struct, frozen=True):
     kind: Literal["overlay", "copy"]
     files: str  # holds all that the command writes, each at its own path
     view: str  # the whole tree as the command sees it
-    overlay: Overlay | None = None  # what must be mounted for `view` to show it
+    overlays: tuple[Overlay, ...] = ()  # what must be mounted for `view` to show it
     copied: dict[str, int] = {}  # the inode of each folder of a copy
     ready: int = 0  # when the copy was complete; see fs.clock
