@@ -1,33 +1,33 @@
 """One confined run of the command, from building its workspace to the scan."""
 
-from collections.abc import Callable
+import os
 from contextlib import ExitStack, closing
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.errors import HostError, UsageError
 from sandboxrun.fs.mounts import Bind
-from sandboxrun.fs.programs import trusted_program
-from sandboxrun.fs.tree import remove
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
 from sandboxrun.network.plan import Contact
+from sandboxrun.pipeline import calls
 from sandboxrun.pipeline.admit import Grant
-from sandboxrun.pipeline.connections import Doors, plan_connections
+from sandboxrun.pipeline.connections import Connections, Doors, plan_connections
 from sandboxrun.pipeline.furnish import furnish
 from sandboxrun.pipeline.history import scratch_gits
 from sandboxrun.pipeline.home import Home, open_home
-from sandboxrun.pipeline.request import counted
+from sandboxrun.pipeline.latecomers import Latecomers
+from sandboxrun.pipeline.launch import launch
 from sandboxrun.pipeline.scene import Scene
-from sandboxrun.policy.schema import Limits as NoLimits
-from sandboxrun.sandbox.bwrap import OverlayRefused, Sandbox, diagnose
+from sandboxrun.policy import schema
+from sandboxrun.sandbox.bwrap import Sandbox
 from sandboxrun.sandbox.plan import Ending, SandboxPlan
+from sandboxrun.sandbox.programs import Programs
 from sandboxrun.sandbox.streams import safe_streams
 from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.store.report import Program
 from sandboxrun.workspace.baseline import save_baseline
-from sandboxrun.workspace.overlay import make_overlay
 from sandboxrun.workspace.scan import scan
 from sandboxrun.workspace.space import Workspace
 
@@ -46,67 +46,75 @@ class Attempt(Struct, kw_only=True):
 def attempt(grant: Grant, scene: Scene) -> Attempt:
     result = Attempt()
     connections = plan_connections(grant)
+    with ExitStack() as stack:
+        home = stack.enter_context(open_home(grant, scene, connections))
+        streams = stack.enter_context(safe_streams(grant.request.streams, scene.run.scratch))
+        plan = SandboxPlan(grant.request.argv, grant.cwd, connections.variables, (), streams, ports=connections.ports)
+        live, terminal = scene, None
+        if any(map(os.isatty, streams)):
+            from sandboxrun.sandbox.terminal import Terminal
+
+            terminal = stack.enter_context(closing(Terminal(streams)))
+            plan = replace(plan, streams=terminal.streams, terminal=terminal.master)
+            if os.isatty(streams[2]):
+                notify = partial(terminal.between_output, scene.caller.notify)
+                live = replace(scene, caller=replace(scene.caller, notify=notify))
+        workspace, sandbox = launch(grant, scene, partial(_completed, plan, grant, scene, home))
+        stack.callback(sandbox.close)
+        if terminal:
+            terminal.start()
+        _supervise(grant, live, sandbox, workspace, home, connections, result)
+    result.workspace = workspace.kind
+    result.change_set = replace(scan(workspace, scene.survey, scene.rules), touches=result.change_set.touches)
+    return result
+
+
+def _completed(plan: SandboxPlan, grant: Grant, scene: Scene, home: Home, workspace: Workspace) -> SandboxPlan:
+    binds = [Bind(workspace.view, grant.place.repo, True), *scratch_gits(scene, workspace)]
+    plan = replace(plan, overlays=workspace.overlays, heard_calls=calls.heard_calls(workspace))
+    return furnish(plan, grant, scene, home, binds)
+
+
+def _supervise(
+    grant: Grant,
+    scene: Scene,
+    sandbox: Sandbox,
+    workspace: Workspace,
+    home: Home,
+    connections: Connections,
+    result: Attempt,
+) -> None:
+    """Post every watch, release the command, and gather what they saw once every process is gone."""
+    from sandboxrun.pipeline.lookout import Lookout  # loads while bubblewrap builds the sandbox
 
     def found(finding: Finding) -> None:
         result.findings.append(finding)
         scene.caller.notify(finding)
 
+    supervisor = Supervisor(sandbox, grant.request.interrupts)
+    concealed = Latecomers(scene, sandbox.view, supervisor, found).concealed if workspace.overlays else set()
     with ExitStack() as stack:
-        home = stack.enter_context(open_home(grant, scene, connections))
-        streams = stack.enter_context(safe_streams(grant.request.streams, scene.run.scratch))
-        plan = SandboxPlan(grant.request.argv, grant.cwd, connections.variables, (), streams, ports=connections.ports)
-        workspace, sandbox = _start(grant, scene, lambda space: _with_workspace(plan, grant, scene, home, space))
-        stack.callback(sandbox.close)
-
-        from sandboxrun.pipeline.lookout import Lookout  # loads while bubblewrap builds the sandbox
-
-        supervisor = Supervisor(sandbox, grant.request.interrupts)
-        lookout = stack.enter_context(closing(Lookout(scene, sandbox.view, supervisor.loop)))
+        lookout = stack.enter_context(closing(Lookout(scene, sandbox.view, supervisor.loop, concealed)))
         doors = stack.enter_context(closing(Doors(connections.plan, found)))
         for listener in sandbox.listen():
             doors.open(supervisor.loop, listener)
-        save_baseline(scene.run.baseline, workspace, scene.survey)
-        if any(layer.settings.limits != NoLimits() for layer in grant.policy.layers):
+        if any(layer.settings.limits != schema.Limits() for layer in grant.policy.layers):
             from sandboxrun.pipeline.limits import Limits
 
             limits = Limits(grant.policy, supervisor, sandbox.pid, [workspace.files, home.folder], found)
-            scene.notes += stack.enter_context(closing(limits)).notes
+            scene.notes.extend(stack.enter_context(closing(limits)).notes)
+        programs = stack.enter_context(closing(Programs(sandbox.shims)))
+        if sandbox.listener:
+            sandbox.listener.handlers = calls.handlers(programs, sandbox.view, grant.place.repo)
+            supervisor.at_end.append(sandbox.listener.stop)
+        else:
+            programs.gaps.add("the programs that it started: another seccomp listener is in place on this machine")
+        save_baseline(scene.run.baseline, workspace, scene.survey)
         result.ending = supervisor.run()
         result.contacts = doors.close()
         touches, lost_events = lookout.finish()
+    result.change_set = ChangeSet(touches=touches)
+    result.commands = tuple(Program(program.argv, program.exit_code) for program in programs.started)
+    result.not_checked += sorted(programs.gaps)
     if lost_events:
         result.not_checked.append("touches that were undone: some events were lost (see fs.inotify in sysctl)")
-    result.workspace = workspace.kind
-    result.change_set = replace(scan(workspace, scene.survey, scene.rules), touches=touches)
-    return result
-
-
-def _with_workspace(plan: SandboxPlan, grant: Grant, scene: Scene, home: Home, workspace: Workspace) -> SandboxPlan:
-    binds = [Bind(workspace.view, grant.place.repo, True), *scratch_gits(scene, workspace)]
-    return furnish(replace(plan, overlays=workspace.overlays), grant, scene, home, binds)
-
-
-def _start(grant: Grant, scene: Scene, plan_for: Callable[[Workspace], SandboxPlan]) -> tuple[Workspace, Sandbox]:
-    """The overlay where it really works, else the copy."""
-    survey, run, choice = scene.survey, scene.run, grant.request.workspace
-    if survey.is_hidden(grant.cwd[len(survey.repo) + 1 :]):
-        raise UsageError(f"{grant.cwd} is hidden from the command", "start from another folder")
-    program = trusted_program("bwrap", scene.caller.environ, survey.repo)
-    if program and choice != "copy":
-        try:
-            if survey.foreign:
-                raise OverlayRefused(f"an overlay cannot write to {survey.foreign}, which has another owner or group")
-            workspace = make_overlay(survey, scene.rules, run.files, run.scratch)
-            return workspace, Sandbox(program, plan_for(workspace), workspace.view)
-        except OverlayRefused as refusal:
-            if choice == "overlay":
-                raise diagnose(program) or HostError(refusal.message, "use --workspace copy") from None
-            scene.notes.append(f"worked on a copy: {refusal.message}")
-            remove(run.files)
-    if (program is None or choice == "auto") and (problem := diagnose(program)):
-        raise problem
-
-    from sandboxrun.workspace.copy import make_copy
-
-    workspace = make_copy(survey, run.files, lambda folders: counted(scene.caller, "copying", folders))
-    return workspace, Sandbox(str(program), plan_for(workspace), workspace.view)

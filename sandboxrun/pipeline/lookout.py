@@ -1,5 +1,7 @@
 """Watching a live run, and telling of a forbidden touch as it happens."""
 
+from collections.abc import Collection
+
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Touch
 from sandboxrun.judge.paths import Paths
@@ -14,9 +16,9 @@ _MAX_TOLD = 20
 
 
 class Lookout:
-    def __init__(self, scene: Scene, view: int, loop: Loop) -> None:
+    def __init__(self, scene: Scene, view: int, loop: Loop, concealed: Collection[str]) -> None:
         self._scene, self._loop = scene, loop
-        self._watcher = Watcher(view, scene.survey, scene.rules)
+        self._watcher = Watcher(view, scene.survey, scene.rules, concealed)
         self._told = 0
         self._is_due = False
         loop.in_batches(self._watcher.fileno(), self._drain, _REST_SECONDS)

@@ -38,6 +38,8 @@ HELD = frozenset(
 )
 HELD_PARENTS = frozenset(name.partition("/")[0] for name in HELD if "/" in name)
 
+MOVING = ".sandboxrun-moving-"  # starts the name of a folder that we make, for an instant, in a live workspace
+
 MAX_DEPTH = 200
 MAX_PATH_BYTES = 4000
 MAX_CHANGES = 2_000_000

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from sandboxrun.errors import CommandNotRunnable, HostError, UsageError
 from sandboxrun.fs.durable import write_all
 from sandboxrun.fs.mounts import Bind, Link, Scratch
-from sandboxrun.sandbox import namespaces, seccomp
+from sandboxrun.sandbox import listener, namespaces, seccomp
 from sandboxrun.sandbox.child import Child, ChildFailed, Send, prepare_exec
 from sandboxrun.sandbox.plan import SandboxPlan
 
@@ -60,6 +60,15 @@ def _arguments(plan: SandboxPlan, in_memory: Callable[[bytes], int]) -> Iterator
         yield from ("--setenv", name, value)
 
 
+def _shim(plan: SandboxPlan) -> list[str]:
+    """Makes the pty the command's controlling terminal: a session's leader gets the first one that it opens."""
+    if plan.terminal is None:
+        return []
+    stream = next(number for number, fd in enumerate(plan.streams) if os.isatty(fd))
+    setsid = next(filter(os.path.exists, ("/usr/bin/setsid", "/bin/setsid")), None)
+    return [setsid, "/bin/sh", "-c", f': <> /proc/self/fd/{stream}; exec "$@"', "sandboxrun"] if setsid else []
+
+
 class Sandbox:
     """Being set up from the moment that it is made. The command starts at `release`."""
 
@@ -70,6 +79,8 @@ class Sandbox:
         self._program, self._plan = program, plan
         self._init = self._init_fd = -1
         self._was_killed = False
+        self.listener: listener.Listener | None = None
+        self.shims = 2 * bool(_shim(plan))
         self._resources = ExitStack()
         try:
             self._launch(view)
@@ -97,12 +108,19 @@ class Sandbox:
             # Through a descriptor, so that no process list shows the environment.
             options = in_memory(os.fsencode("\0".join(_arguments(self._plan, in_memory)) + "\0"))
             argv = ["bwrap", "--json-status-fd", str(status), "--block-fd", str(passed[1]), "--args", str(options)]
-            self._outer = Child(lambda send: self._become_bwrap([*argv, "--", *self._plan.argv], passed, view, send))
+            self._outer = Child(
+                lambda send: self._become_bwrap([*argv, "--", *_shim(self._plan), *self._plan.argv], passed, view, send)
+            )
         finally:
             for fd in passed:
                 os.close(fd)
         try:
-            self.view = self._own(self._outer.receive()[0])
+            view_fd, *heard = self._outer.receive()
+            self.view = self._own(view_fd)
+            if heard:
+                self.listener = listener.Listener(heard[0], self._plan.heard_calls)
+                self._resources.callback(self.listener.close)
+            self._outer.receive()
         except ChildFailed as failure:
             if failure.stage == "overlay":
                 raise OverlayRefused(f"an overlay cannot be mounted here ({failure.reason})") from None
@@ -120,8 +138,12 @@ class Sandbox:
                 if not self._plan.overlays:
                     namespaces.enter_own_mounts()
                 namespaces.protect_devices()
-        send([os.open(view, os.O_RDONLY | os.O_DIRECTORY)])
         prepare_exec(self._plan.streams, passed)
+        fds = [os.open(view, os.O_RDONLY | os.O_DIRECTORY)]
+        if self._plan.heard_calls:
+            with suppress(OSError):  # a process can have only one listener, and some container runtimes take it
+                fds.append(listener.install(self._plan.heard_calls))
+        send(fds)
         os.execve(self._program, argv, {})  # /proc/1/environ shows what bubblewrap itself was given
 
     def listen(self) -> list[socket.socket]:
@@ -163,7 +185,8 @@ class Sandbox:
                 self._was_killed = True
                 signal.pidfd_send_signal(self._init_fd, number)
             else:
-                os.killpg(self._init, number)
+                job = 0 if self._plan.terminal is None else os.tcgetpgrp(self._plan.terminal)
+                os.killpg(job or self._init, number)
 
     def wait(self) -> int:
         """The command's exit status, once every process of the sandbox is dead."""

@@ -41,21 +41,20 @@ class Child:
             os._exit(0)
 
     def receive(self) -> list[int]:
-        """All that it sent, once it has ended or called exec. A child that failed is reaped."""
-        received: list[int] = []
-        with self._ours:
-            while True:
-                message, fds, _, _ = socket.recv_fds(self._ours, 4096, 250)
-                for fd in fds:
-                    os.set_inheritable(fd, False)
-                received += fds
-                if not message:
-                    return received
-                if message != b"\0":
-                    self.reap()
-                    raise ChildFailed(*os.fsdecode(message).split("\0", 1))
+        """What it sends next. Nothing once it has ended or called exec. A child that failed is reaped."""
+        message, fds, _, _ = socket.recv_fds(self._ours, 4096, 250)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        if message == b"\0":
+            return fds
+        self._ours.close()
+        if message:
+            self.reap()
+            raise ChildFailed(*os.fsdecode(message).split("\0", 1))
+        return []
 
     def reap(self) -> int:
+        self._ours.close()
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 

@@ -37,13 +37,13 @@ class Loop:
         self._count += 1
         heapq.heappush(self._timers, (time.monotonic() + seconds, self._count, callback))
 
-    def every(self, seconds: float, callback: Callback) -> None:
-        """A slow callback stretches the interval, to take no more than a tenth of the time."""
+    def every(self, seconds: float, callback: Callback, share: int = 10) -> None:
+        """A slow callback stretches the interval, to take no more than one part in `share` of the time."""
 
         def tick() -> None:
             began = time.monotonic()
             callback()
-            self.after(max(seconds, 10 * (time.monotonic() - began)), tick)
+            self.after(max(seconds, share * (time.monotonic() - began)), tick)
 
         self.after(seconds, tick)
 

@@ -15,6 +15,8 @@ class SandboxPlan(Struct, frozen=True):
     streams: tuple[int, int, int]
     overlays: tuple[Overlay, ...] = ()  # mounted first, for binds to show
     ports: tuple[int, ...] = ()  # on the sandbox's loopback, answered from outside
+    terminal: int | None = None  # the master of a pty that is among the streams
+    heard_calls: tuple[str, ...] = ()  # system calls that wait for the sandbox's listener
 
 
 class Ending(Struct, frozen=True):

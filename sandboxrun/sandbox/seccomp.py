@@ -19,9 +19,15 @@ _X32_CALLS = 0x40000000
 # Each call's number on x86_64 and on aarch64.
 _NUMBERS: dict[str, tuple[int, int | None]] = {
     "add_key": (248, 217),
+    "execve": (59, 221),
+    "execveat": (322, 281),
     "ioctl": (16, 29),
     "keyctl": (250, 219),
+    "rename": (82, None),
+    "renameat": (264, 38),
+    "renameat2": (316, 276),
     "request_key": (249, 218),
+    "seccomp": (317, 277),
 }
 
 

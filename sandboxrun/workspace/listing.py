@@ -5,11 +5,12 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from msgspec import Struct
 
 from sandboxrun.fs import clock, durable
-from sandboxrun.fs.tree import FOLDER
+from sandboxrun.fs.tree import FOLDER, Tree
 from sandboxrun.policy import builtin
 from sandboxrun.policy.rules import Rules
 
@@ -27,7 +28,7 @@ class Files(Struct, frozen=True):
 class Listing(Struct):
     folders: dict[str, Folder] = {}
     closed: list[str] = []  # cannot be listed, or past the limits, so nobody knows what they hold
-    foreign: str | None = None  # a path of another user or group
+    foreign: str | None = None  # a folder of another user or group
 
 
 def split(names: str) -> list[str]:
@@ -67,7 +68,6 @@ def list_repository(repo: str, rules: Rules, files: Files, started: int, enters:
                 pending += [join(path, name) for name in folder[4].split("/")]
             if folder[5]:
                 pending += filter(enters, [join(path, name) for name in folder[5].split("/")])
-        listing.foreign = listing.foreign or _foreign_file(root, listing, owner)
     finally:
         os.close(root)
     if is_outdated or len(known) != len(listing.folders):
@@ -132,16 +132,17 @@ def _is_hidden(rules: Rules, path: str, entry: os.DirEntry[str]) -> bool:
     return builtin.is_too_deep(path) or rules.hide.match(path, not entry.is_file(follow_symlinks=False)) is not None
 
 
-def _foreign_file(root: int, listing: Listing, owner: tuple[int, int]) -> str | None:
-    """Looks at the files nearest the top only, which in a small repository is all of them."""
-    budget = _SAMPLED_FILES
-    for folder, entry in listing.folders.items():
-        for name in split(entry[3])[:budget]:
-            with suppress(OSError):
-                status = os.stat(join(folder, name), dir_fd=root, follow_symlinks=False)
-                if (status.st_uid, status.st_gid) != owner:
-                    return join(folder, name)
-            budget -= 1
-        if not budget:
-            break
+def foreign_file(repo: str, folders: dict[str, Folder]) -> str | None:
+    """One of another user or group, among the files nearest the top. In a small repository that is all of them."""
+    owner = (os.geteuid(), os.getegid())
+    paths = (join(folder, name) for folder, entry in folders.items() for name in split(entry[3]))
+    with Tree(repo) as tree:
+        root = tree.folder("")
+        for path in islice(paths, _SAMPLED_FILES):
+            try:
+                status = os.stat(path, dir_fd=root, follow_symlinks=False)
+            except OSError:
+                continue
+            if (status.st_uid, status.st_gid) != owner:
+                return path
     return None

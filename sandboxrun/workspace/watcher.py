@@ -1,6 +1,7 @@
 """Sees what the command touches while it runs, including what it later undoes. It can only add findings."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 
 from watchdog.observers.inotify_c import InotifyConstants as In
@@ -9,6 +10,7 @@ from watchdog.observers.inotify_c import InotifyEvent, InotifyFD, inotify_add_wa
 from sandboxrun.fs import clock
 from sandboxrun.judge.changes import Touch
 from sandboxrun.policy import builtin
+from sandboxrun.policy.patterns import is_within
 from sandboxrun.policy.rules import Rules
 from sandboxrun.workspace.listing import join
 from sandboxrun.workspace.survey import Survey
@@ -36,9 +38,10 @@ class _Inotify(InotifyFD):
 
 
 class Watcher:
-    def __init__(self, view: int, survey: Survey, rules: Rules) -> None:
+    def __init__(self, view: int, survey: Survey, rules: Rules, concealed: Collection[str]) -> None:
         """`view` is the command's tree. Events there have symlinks resolved."""
         self._view, self._survey, self._rules = view, survey, rules
+        self._concealed = concealed
         self._inotify = _Inotify()
         self._folders: dict[int, str] = {}
         self._moves: dict[int, str] = {}
@@ -108,6 +111,8 @@ class Watcher:
                     pending += [join(folder, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
 
     def _touch(self, path: str, is_dir: bool, moved_to: str | None = None) -> None:
+        if builtin.MOVING in path or any(is_within(path, top) for top in self._concealed):
+            return  # our own doing
         folder, _, name = path.rpartition("/")
         if folder not in self._at_start:
             self._at_start[folder] = set(self._survey.names(folder))

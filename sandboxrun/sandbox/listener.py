@@ -1,0 +1,126 @@
+"""A seccomp listener: chosen system calls of the sandbox wait here for an answer.
+
+What is read from a caller's memory can be changed by its other threads before the call goes on. So a handler that lets
+a call go on can record it and stop mistakes, but is no boundary.
+"""
+
+import ctypes
+import fcntl
+import os
+import select
+import struct
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+
+from sandboxrun.fs import libc
+from sandboxrun.sandbox import seccomp
+
+_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_NOTICE, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_GO_ON, _WAKE_ON_SAME_CPU = 1, 1
+_PR_SET_NO_NEW_PRIVS, _SET_FILTER, _NEW_LISTENER, _SPEC_ALLOW = 38, 1, 8, 4
+_OPENAT2, _RESOLVE_IN_ROOT = 437, 0x10
+_PAGE = 4096
+AT_CWD = -100
+
+
+class Call:
+    """One waiting call. Its methods raise OSError once the caller is gone."""
+
+    def __init__(self, name: str, pid: int, arguments: tuple[int, ...]) -> None:
+        self.name, self.pid, self.arguments = name, pid, arguments
+        self._memory = -1
+
+    def close(self) -> None:
+        if self._memory >= 0:
+            os.close(self._memory)
+
+    def read(self, address: int, size: int) -> bytes:
+        """Fewer bytes where the caller's memory ends."""
+        if self._memory < 0:
+            self._memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+        return os.pread(self._memory, size, address & (1 << 63) - 1)
+
+    def text(self, address: int) -> str:
+        """Cut at the length of the longest path."""
+        data = self.read(address, 256)
+        return os.fsdecode((data if b"\0" in data else self.read(address, _PAGE)).partition(b"\0")[0])
+
+    def path(self, folder: int, address: int) -> str:
+        """A descriptor and a path from there, as one absolute path of the caller's."""
+        path, fd = self.text(address), ctypes.c_int(folder).value
+        if path.startswith("/"):
+            return path
+        base = os.readlink(f"/proc/{self.pid}/cwd" if fd == AT_CWD else f"/proc/{self.pid}/fd/{fd}")
+        return f"{base}/{path}" if path else base
+
+    def locate(self, path: str, flags: int = 0) -> int:
+        """An O_PATH descriptor, with links resolved as the caller's root would have them."""
+        root = os.open(f"/proc/{self.pid}/root", os.O_PATH)
+        try:
+            how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC | flags, 0, _RESOLVE_IN_ROOT)
+            return libc.call("syscall", _OPENAT2, root, os.fsencode(path), how, len(how))
+        finally:
+            os.close(root)
+
+
+# Returns None to let the call go on, or an error number for it to fail with.
+Handler = Callable[[Call], int | None]
+
+
+def install(calls: Iterable[str]) -> int:
+    """In the process that is to be watched, with all that it starts. Returns the listener's descriptor."""
+    code = seccomp.assemble(seccomp.Case(call, seccomp.NOTIFY) for call in calls)
+    buffer = ctypes.create_string_buffer(code)
+    program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
+    libc.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    return libc.call("syscall", seccomp.number("seccomp"), _SET_FILTER, _NEW_LISTENER | _SPEC_ALLOW, program)
+
+
+class Listener:
+    """Once this is closed, or we die, every such call fails: no program starts unwatched."""
+
+    def __init__(self, fd: int, calls: Iterable[str]) -> None:
+        self.handlers: Mapping[str, Handler] = {}  # until they are set, every call goes on
+        self._fd = fd
+        self._names = {seccomp.number(call): call for call in calls}
+        self._stop = os.eventfd(0)
+        self._poller = select.poll()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        for readable in (fd, self._stop):
+            self._poller.register(readable, select.POLLIN)
+        with suppress(OSError):  # Linux 6.6
+            fcntl.ioctl(fd, _SET_FLAGS, _WAKE_ON_SAME_CPU)
+        self._answer_next()  # the launcher's own exec, which would otherwise wait for a thread to start
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while self._answer_next():
+            pass
+
+    def _answer_next(self) -> bool:
+        if self._poller.poll() != [(self._fd, select.POLLIN)]:
+            return False
+        notice = bytearray(_NOTICE.size)
+        with suppress(OSError):  # the caller was killed or interrupted meanwhile
+            fcntl.ioctl(self._fd, _RECEIVE, notice)
+            ticket, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
+            error: int | None = 1  # a handler that fails must not let the call through
+            call = Call(self._names[number], pid, tuple(arguments))
+            try:
+                error = self.handlers[call.name](call) if call.name in self.handlers else None
+            finally:
+                call.close()
+                fcntl.ioctl(self._fd, _SEND, _ANSWER.pack(ticket, 0, -(error or 0), _GO_ON if error is None else 0))
+        return True
+
+    def stop(self) -> None:
+        """Returns once no handler is at work."""
+        os.eventfd_write(self._stop, 1)
+        self._thread.join()
+
+    def close(self) -> None:
+        self.stop()
+        os.close(self._stop)
+        os.close(self._fd)

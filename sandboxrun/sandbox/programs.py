@@ -1,0 +1,133 @@
+"""The record of every program that the command starts."""
+
+import errno
+import fcntl
+import os
+import select
+import struct
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from sandboxrun.sandbox.listener import AT_CWD, Call
+
+EXEC_CALLS = ("execve", "execveat")
+MAX_RECORDED = 20_000
+_MAX_ARGUMENTS, _RECORDED_CHARACTERS = 8192, 4096
+_GET_INFO, _INFO_SIZE, _INFO_EXIT = 0xC040FF0B, 64, 8
+_SWEEP_AT = 64
+
+
+class Started(Struct, gc=False):
+    argv: tuple[str, ...]
+    exit_code: int | None = None
+
+
+# Given a program's path and arguments, says whether it may start.
+Gate = Callable[[str, tuple[str, ...]], bool]
+
+
+class Programs:
+    def __init__(self, shims: int, gate: Gate | None = None) -> None:
+        """The first `shims` programs are our own way of starting the command."""
+        self.started: list[Started] = []
+        self.missing: dict[str, None] = {}  # paths that were tried in vain
+        self.gaps: set[str] = set()
+        self._shims, self._gate = shims, gate
+        self._waiting: dict[int, Started] = {}
+        self._reaped = select.poll()
+
+    def on_exec(self, call: Call) -> int | None:
+        folder, path_at, argv_at = call.arguments[:3] if call.name == "execveat" else (AT_CWD, *call.arguments[:2])
+        try:
+            path = call.path(folder, path_at)
+            if not self._exists(call, path):
+                return None
+            argv = _arguments(call, argv_at)
+        except OSError:
+            self.gaps.add("programs whose arguments could not be read")
+            return errno.EACCES if self._gate else None
+        if self._shims:
+            self._shims -= 1
+            return None
+        is_allowed = not self._gate or self._gate(path, argv)
+        self._record(call.pid, argv, is_allowed)
+        return None if is_allowed else errno.EACCES
+
+    def _exists(self, call: Call, path: str) -> bool:
+        """A search along PATH tries every folder, and those tries are no programs."""
+        try:
+            os.close(call.locate(path))
+        except (FileNotFoundError, NotADirectoryError):
+            if path.startswith(("/proc/", "/dev/fd/", "/memfd:")) or path.endswith(" (deleted)"):
+                return True  # only the caller can resolve these
+            if len(self.missing) < _SWEEP_AT:
+                self.missing[path] = None
+            return False
+        except OSError:
+            return True
+        return True
+
+    def _record(self, pid: int, argv: tuple[str, ...], is_allowed: bool) -> None:
+        if len(self.started) >= MAX_RECORDED:
+            self.gaps.add(f"programs after the first {MAX_RECORDED:,} are not listed")
+            return
+        self.started.append(Started(_shortened(argv)))
+        if len(self._waiting) % _SWEEP_AT == _SWEEP_AT - 1:
+            self._collect(fd for fd, _ in self._reaped.poll(0))
+        with suppress(OSError):
+            if is_allowed:
+                self._waiting[fd := _open_process(pid)] = self.started[-1]
+                self._reaped.register(fd, select.POLLHUP)
+
+    def _collect(self, fds: Iterable[int]) -> None:
+        for fd in list(fds):
+            program = self._waiting.pop(fd)
+            program.exit_code = _exit_code(fd)
+            if program.exit_code is None:
+                self.gaps.add("the exit codes of programs, which take Linux 6.15")
+            self._reaped.unregister(fd)
+            os.close(fd)
+
+    def close(self) -> None:
+        """Once every process is gone."""
+        self._collect(self._waiting)
+
+
+def _arguments(call: Call, address: int) -> tuple[str, ...]:
+    argv: list[str] = []
+    while address and len(argv) < _MAX_ARGUMENTS:
+        for (pointer,) in struct.iter_unpack("Q", call.read(address + 8 * len(argv), 128)):
+            if not pointer:
+                return tuple(argv)
+            argv.append(call.text(pointer))
+    return tuple(argv)
+
+
+def _shortened(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """By whole arguments, so that no secret is left half there, where it would not be recognised."""
+    room = _RECORDED_CHARACTERS
+    for count, argument in enumerate(argv):
+        room -= len(argument) + 1
+        if room < 0:
+            return (*argv[:count], "…")
+    return argv
+
+
+def _open_process(thread: int) -> int:
+    try:
+        return os.pidfd_open(thread)
+    except OSError:  # not its process's first thread
+        with open(f"/proc/{thread}/status", "rb") as status:
+            return os.pidfd_open(next(int(line[5:]) for line in status if line.startswith(b"Tgid:")))
+
+
+def _exit_code(pidfd: int) -> int | None:
+    info = bytearray(struct.pack("Q", _INFO_EXIT).ljust(_INFO_SIZE, b"\0"))
+    with suppress(OSError):
+        fcntl.ioctl(pidfd, _GET_INFO, info)
+        if info[0] & _INFO_EXIT:
+            code = os.waitstatus_to_exitcode(struct.unpack_from("i", info, 60)[0])
+            return 128 - code if code < 0 else code
+    return None
