@@ -18,3 +18,14 @@ def trusted_program(name: str, environ: Mapping[str, str], repo: str) -> str | N
         if not any(place.startswith(repo + "/") for place in places):
             return path
     return None
+
+
+def head(path: str, size: int) -> bytes:
+    """The start of a regular file; nothing for anything else."""
+    try:
+        if not os.path.isfile(path):
+            return b""
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            return file.read(size) or b""
+    except OSError:
+        return b""

@@ -11,7 +11,7 @@ SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _ETC = (
     "alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "mime.types", "terminfo",
     "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted",
-    "ca-certificates/extracted", "crypto-policies", "fonts", "debian_version",
+    "ca-certificates/extracted", "crypto-policies", "fonts", "debian_version", "maven/m2.conf", "maven/logging",
 )  # fmt: skip
 _COPIED_BYTES = 1 << 17  # copying a small file is cheaper than mounting it
 
@@ -21,6 +21,7 @@ def system_mounts(user: str, home: str) -> list[Mount]:
     accounts = f"{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
     return [
         *(mount for path in (*SYSTEM, *(f"/etc/{name}" for name in _ETC)) for mount in _as_on_host(path)),
+        *_java_settings(),
         Text(os.fsencode(accounts), "/etc/passwd"),
         Text(os.fsencode(f"{user}:x:{gid}:\nnogroup:x:65534:\n"), "/etc/group"),
         Text(b"127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hosts"),
@@ -28,6 +29,14 @@ def system_mounts(user: str, home: str) -> list[Mount]:
         Scratch("/tmp"),
         Scratch("/var/tmp"),
     ]
+
+
+def _java_settings() -> Iterator[Mount]:
+    """A distribution's Java links to these, and does not start without them."""
+    for name in os.listdir("/etc") if os.path.isdir("/usr/lib/jvm") else ():
+        if name.startswith("java") and os.path.isdir(folder := f"/etc/{name}"):
+            yield from _as_on_host(folder)
+            yield from masks([Bind(folder, folder)], [f"{folder}/management/jmxremote.password"])
 
 
 def _as_on_host(path: str) -> Iterator[Mount]:

@@ -1,0 +1,185 @@
+"""Finding the installs behind the command, PATH and the repository's virtualenvs."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from os.path import basename, dirname, exists
+
+from sandboxrun.fs.programs import head
+from sandboxrun.policy.builtin import USUAL_SECRETS, VIRTUALENV_MARK
+from sandboxrun.sandbox.toolchains.view import View, is_credential, is_system, names_in, resolve
+
+NIX_STORE = "/nix/store"
+_CODE = frozenset({"bin", "sbin", "lib", "lib64", "libexec"})
+_PREFIX = _CODE | {"include", "share"}
+# A path that marks a kind of install -> what it needs beside the usual folders of a prefix.
+_KINDS = {
+    VIRTUALENV_MARK: {VIRTUALENV_MARK},
+    "conda-meta": {"conda-meta", "condabin", "compiler_compat", "ssl", f"{os.uname().machine}-conda-linux-gnu"},
+    "Cellar": {"Cellar", "opt", "Homebrew", "etc"},
+    "pkg/tool": {"pkg", "src", "api", "misc", "go.env", "VERSION"},
+    "lib/modules": {"conf", "jmods", "release"},
+    "jre/lib": {"jre", "release"},
+    "bin/m2.conf": {"boot"},
+    "include/node": set(),
+    "lib/node_modules": set(),
+    "lib/rustlib": set(),
+}
+_MANAGER = _CODE | {"shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d", "nodenv.d"}
+_HEAD_BYTES = 4096
+
+
+def show_toolchains(view: View, command: str, environ: Mapping[str, str]) -> None:
+    for entry in dict.fromkeys(environ.get("PATH", "").split(":")):
+        is_windows = entry.startswith("/mnt/") and entry[6:7] == "/"  # under WSL: slow to list, and of no use
+        if entry.startswith("/") and not is_windows and (folder := view.follow(entry)):
+            _show_path_entry(view, folder)
+    if real := view.follow(command):
+        view.show(real)
+        _show_program(view, real)
+    for name in ("JAVA_HOME", "GOROOT"):
+        if environ.get(name, "").startswith("/") and (prefix := view.follow(environ[name])):
+            _show_prefix(view, prefix)
+    if rustup := view.follow(os.path.join(view.home, environ.get("RUSTUP_HOME") or ".rustup")):
+        view.show(rustup, {"toolchains", "settings.toml"}.__contains__)
+    data = os.path.join(view.home, environ.get("XDG_DATA_HOME") or ".local/share")
+    if pythons := view.follow(os.path.join(data, environ.get("UV_PYTHON_INSTALL_DIR") or "uv/python")):
+        _show_versions(view, pythons)
+
+
+def show_base_interpreter(view: View, virtualenv: str) -> None:
+    """A run or a clone may have written the virtualenv, so what it names must prove to be a Python install."""
+    homes = re.findall(rb"(?m)^home *= *(/[^\0\r\n]*)", head(f"{virtualenv}/{VIRTUALENV_MARK}", _HEAD_BYTES))
+    for folder in (f"{virtualenv}/bin", *map(os.fsdecode, homes[:1])):
+        for name in ("python", "python3"):
+            real, links = resolve(f"{folder}/{name}")
+            if real is None or view.is_off_limits(real):
+                continue
+            prefix = dirname(dirname(real))
+            is_python = basename(real).startswith(("python", "pypy")) and head(real, 4) == b"\x7fELF"
+            if is_python and (is_system(real) or _standard_libraries(prefix)):
+                view.links.update(links)
+                if not _show_prefix(view, prefix):
+                    _show_all(view, [real, *_standard_libraries(prefix)])
+                break
+
+
+def _show_path_entry(view: View, folder: str) -> None:
+    parent = dirname(folder)
+    if is_system(folder):
+        if folder.startswith("/usr/local/"):  # where people link what they unpacked elsewhere
+            _follow_links(view, folder)
+    elif basename(folder) == "shims" and (exists(f"{parent}/versions") or exists(f"{parent}/installs")):
+        view.show(parent, _MANAGER.__contains__)
+        _show_versions(view, f"{parent}/versions")
+        for tool in names_in(f"{parent}/installs"):
+            _show_versions(view, f"{parent}/installs/{tool}")
+        _show_all(view, [f"{view.home}/.tool-versions"])
+        for shim in names_in(folder)[:1]:  # the manager itself may be installed elsewhere
+            _show_program(view, f"{folder}/{shim}")
+    elif view.may_show(folder) and not _show_install(view, folder):
+        _show_loose_programs(view, folder)
+
+
+def _show_install(view: View, folder: str) -> bool:
+    """Show the install that a folder of programs is part of, if it is of a known kind."""
+    above, is_package, _ = f"{folder}/".partition("/node_modules/")
+    if folder.startswith(NIX_STORE + "/"):
+        view.show(NIX_STORE)
+    elif is_package:
+        view.show(f"{above}/node_modules", bool)
+    else:
+        above, is_brewed, _ = folder.partition("/Cellar/")
+        return (bool(is_brewed) or basename(folder) in ("bin", "sbin", "condabin")) and _show_prefix(
+            view, above if is_brewed else dirname(folder)
+        )
+    return True
+
+
+def _show_prefix(view: View, prefix: str) -> bool:
+    if is_system(prefix) or f"{prefix}/" in view.searched:
+        return True
+    kinds = [mark for mark in _KINDS if exists(f"{prefix}/{mark}")]
+    if not view.may_show(prefix) or not (kinds or _standard_libraries(prefix)):
+        return False
+    view.searched.add(f"{prefix}/")
+    view.show(prefix, _PREFIX.union(*(_KINDS[mark] for mark in kinds)).__contains__)
+    view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if name.startswith("."))
+    if "conda-meta" in kinds:  # the environment's variables, and command lines with channel tokens
+        view.hidden.update((f"{prefix}/conda-meta/state", f"{prefix}/conda-meta/history"))
+    if "Cellar" in kinds:
+        view.show(f"{prefix}/etc", lambda name: name.startswith(("openssl", "ca-certificates")))
+    if VIRTUALENV_MARK in kinds:
+        show_base_interpreter(view, prefix)
+    return True
+
+
+def _show_versions(view: View, folder: str) -> None:
+    """A version manager's folder of installs."""
+    view.show(folder, bool)
+    for name in names_in(folder):
+        if prefix := view.follow(f"{folder}/{name}"):
+            _show_prefix(view, prefix)
+
+
+def _standard_libraries(prefix: str) -> list[str]:
+    folders = (f"{prefix}/lib/{name}" for name in names_in(f"{prefix}/lib") if name.startswith(("python", "pypy")))
+    return [folder for folder in folders if exists(f"{folder}/os.py")]
+
+
+def _show_loose_programs(view: View, folder: str) -> None:
+    """A folder such as ~/bin, where anything may lie beside the programs."""
+    programs = {name for name in names_in(folder) if _is_program(f"{folder}/{name}")}
+    view.show(folder, programs.__contains__)
+    view.hidden.update(f"{folder}/{name}" for name in USUAL_SECRETS)  # the host may create them during the run
+    for name in programs:
+        path = f"{folder}/{name}"
+        if real := view.follow(path) if os.path.islink(path) else path:
+            _show_program(view, real)
+    if folder == f"{view.home}/.local/bin":  # pip install --user
+        lib = f"{view.home}/.local/lib"
+        _show_all(view, (f"{lib}/{name}" for name in names_in(lib) if name.startswith("python")))
+    elif basename(folder) == "pnpm":
+        view.show(f"{folder}/global", bool)
+
+
+def _follow_links(view: View, folder: str) -> None:
+    for name in names_in(folder):
+        if os.path.islink(path := f"{folder}/{name}") and not is_system(os.path.realpath(path)):
+            _show_named_program(view, path)
+
+
+def _show_named_program(view: View, path: str) -> None:
+    if _is_program(path) and (real := view.follow(path)):
+        if exists(f"{dirname(dirname(path))}/{VIRTUALENV_MARK}") and (folder := view.follow(dirname(path))):
+            _show_install(view, folder)  # a virtualenv's interpreter is a link out of it
+        _show_program(view, real)
+
+
+def _show_program(view: View, real: str) -> None:
+    """With its install, its interpreter, and the program that it hands over to if it is a wrapper."""
+    if real in view.searched or is_credential(basename(real)):
+        return
+    view.searched.add(real)
+    folder = dirname(real)
+    if folder not in view.shown and not is_system(real) and not _show_install(view, folder):
+        view.show(real)
+    if basename(folder) == "bin" and folder + "/.." not in view.searched:
+        view.searched.add(folder + "/..")
+        for name in ("lib", "lib64", "libexec") if view.may_show(dirname(folder)) else ():
+            if not os.path.islink(library := f"{dirname(folder)}/{name}"):
+                view.show(library, bool)
+    if (text := head(real, _HEAD_BYTES)).startswith(b"#!"):
+        for path in re.findall(rb"""(?m)(?:\A#! *|^[ \t']*exec'? +["']?)((?:\$HOME|\$\{HOME\}|~)?/[^\s"'\0]+)""", text):
+            start, _, rest = os.fsdecode(path).partition("/")
+            _show_named_program(view, f"{view.home if start else ''}/{rest}")
+
+
+def _is_program(path: str) -> bool:
+    return os.access(path, os.X_OK) and head(path, 4).startswith((b"#!", b"\x7fELF"))
+
+
+def _show_all(view: View, paths: Iterable[str]) -> None:
+    for path in paths:
+        if not os.path.islink(path):
+            view.show(path)

@@ -1,0 +1,132 @@
+"""From a view to mounts.
+
+A read-only bind leaves the host's sockets and FIFOs usable. An overlay does not, and it also hides entries and takes
+a cache's writes, so one is laid wherever it can be: over the whole home at once, of which only parts are then bound.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+
+from sandboxrun.fs.mounts import Bind, Link, Mount, Overlay, Scratch
+from sandboxrun.policy.patterns import ancestors, is_within
+from sandboxrun.sandbox.root import masks
+from sandboxrun.sandbox.toolchains.installs import NIX_STORE
+from sandboxrun.sandbox.toolchains.view import View, is_system, names_in
+
+_LOWER_FILESYSTEMS = frozenset("ext2 ext3 ext4 xfs btrfs f2fs zfs tmpfs overlay squashfs erofs".split())  # noqa: SIM905
+
+
+class Mounter:
+    def __init__(self, view: View, scratch: str | None) -> None:
+        """`scratch` is where overlays may be made; None where they do not work."""
+        self._view, self._scratch = view, scratch
+        self._filesystems = _mounted_filesystems() if scratch else {}
+        self._hidden = _around(view.hidden, view.shown)
+        self._overlays: dict[str, Overlay] = {}
+
+    @property
+    def overlays(self) -> tuple[Overlay, ...]:
+        return tuple(self._overlays.values())
+
+    def read_only(self, real: str, target: str) -> Iterator[Mount]:
+        if real == NIX_STORE or os.path.isfile(real):  # the store holds only files, folders and links
+            yield Bind(real, target)
+        elif source := self._through_overlay(real):
+            yield Bind(source, target)
+        else:
+            yield from self._piece_by_piece(real, target)
+        yield from masks([Bind(real, target)], [self._view.repo])
+
+    def writable(self, real: str, target: str) -> Bind | None:
+        """None where the writes cannot be kept from the host."""
+        steps = [real, *(folder for folder in ancestors(real) if is_within(folder, self._view.home))]
+        is_ours = all((status.st_uid, status.st_gid) == (os.geteuid(), os.getegid()) for status in map(os.stat, steps))
+        source = self._through_overlay(real) if is_ours else None
+        return Bind(source, target, True) if source else None
+
+    def _through_overlay(self, real: str) -> str | None:
+        for lower in (self._view.home, real):
+            if self._scratch and is_within(real, lower) and self._can_be_lower(lower):
+                if lower not in self._overlays:
+                    self._overlays[lower] = self._overlay(lower, f"{self._scratch}/host-{os.urandom(4).hex()}")
+                return self._overlays[lower].target + real.removeprefix(lower)
+        return None
+
+    def _can_be_lower(self, folder: str) -> bool:
+        if folder == "/" or any(point.startswith(folder + "/") for point in self._filesystems):
+            return False
+        point = next((path for path in (folder, *ancestors(folder)) if path in self._filesystems), "/")
+        return self._filesystems.get(point) in _LOWER_FILESYSTEMS and os.access(folder, os.R_OK | os.X_OK)
+
+    def _overlay(self, lower: str, folder: str) -> Overlay:
+        """The whiteouts lie in the upper layer: a second lower one could not be in the home that is the first."""
+        upper, work, target = (f"{folder}/{name}" for name in ("upper", "work", "view"))
+        for path in (folder, upper, work, target):
+            os.mkdir(path, 0o700)
+        whiteout = f"{folder}/whiteout"
+        os.mknod(whiteout, stat.S_IFCHR, 0)
+        for path in self._hidden:
+            parent = os.path.dirname(path)
+            if is_within(parent, lower) and os.path.isdir(parent) and not os.path.islink(parent):
+                os.makedirs(upper + parent.removeprefix(lower), exist_ok=True)
+                os.link(whiteout, upper + path.removeprefix(lower))  # cheaper than an inode each
+        return Overlay((lower,), upper, work, target)
+
+    def _piece_by_piece(self, real: str, target: str) -> Iterator[Mount]:
+        if any(path.startswith(real + "/") and os.path.lexists(path) for path in self._hidden):
+            for name in names_in(real):
+                if (path := f"{real}/{name}") in self._hidden or path == self._view.repo:
+                    continue
+                if os.path.islink(path):
+                    yield Link(os.readlink(path), f"{target}/{name}")
+                else:
+                    yield from self._piece_by_piece(path, f"{target}/{name}")
+        elif os.path.isfile(real) or os.path.isdir(real):
+            yield Bind(real, target)
+            if not is_system(real):
+                yield from self._covers(real, target)
+
+    def _covers(self, real: str, target: str) -> Iterator[Mount]:
+        """Over each socket and FIFO, and each folder that could hold one unseen."""
+        pending = [real] if os.path.isdir(real) else []
+        while pending:
+            folder = pending.pop()
+            try:
+                with os.scandir(folder) as entries:
+                    for entry in entries:
+                        if entry.is_dir(follow_symlinks=False):
+                            pending += [] if entry.path in (self._view.repo, self._view.state) else [entry.path]
+                        elif not (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
+                            yield Bind("/dev/null", target + entry.path.removeprefix(real))
+            except PermissionError:
+                if os.access(folder, os.X_OK):
+                    yield Scratch(target + folder.removeprefix(real))
+            except OSError:  # gone meanwhile
+                continue
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    found = set(paths)
+    return sorted(path for path in found if found.isdisjoint(ancestors(path)))
+
+
+def _around(hidden: set[str], shown: set[str]) -> set[str]:
+    """A hidden folder that holds something shown gives way to its other entries."""
+    on_the_way = {folder for path in shown for folder in ancestors(path)}
+    pending, found = list(hidden - shown), set()
+    for path in pending:
+        if path in on_the_way:
+            pending += {f"{path}/{name}" for name in names_in(path)} - shown
+        else:
+            found.add(path)
+    return set(outermost(found))
+
+
+def _mounted_filesystems() -> dict[str, str]:
+    """Mount point -> type."""
+    with open("/proc/self/mounts", "rb") as file:
+        rows = [line.split() for line in file]
+    unescaped = (re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), row[1]) for row in rows)
+    return {os.fsdecode(point): os.fsdecode(row[2]) for point, row in zip(unescaped, rows, strict=True)}
