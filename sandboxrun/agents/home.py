@@ -1,14 +1,13 @@
 """The private home. A kept one was written by an earlier run, so all in it is hostile."""
 
-import json
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
-from typing import Any
 
-from sandboxrun.agents.profile import Profile
+from sandboxrun.agents.profile import Seeds
+from sandboxrun.agents.settings import expand, updated
 from sandboxrun.fs.durable import write_all
 from sandboxrun.fs.lock import locked
 from sandboxrun.fs.mounts import Bind, Link, Mount, Scratch
@@ -42,16 +41,38 @@ def clear_mount_points(home: str, inside: str, mounts: Iterable[Mount]) -> None:
                 _make_way(tree, path, keep_folder=is_folder and not isinstance(mount, Link))
 
 
-def seed_home(home: str, profile: Profile, variables: Mapping[str, str]) -> None:
+def seed_home(home: str, seeds: Seeds, variables: Mapping[str, str]) -> None:
+    for path, settings in seeds.items():
+        put_file(home, path, updated(path, get_file(home, path), expand(settings, variables)))
+
+
+def get_file(home: str, path: str) -> bytes | None:
+    with suppress(OSError), Tree(home) as tree:
+        return tree.read(path, _MAX_SETTINGS_BYTES)
+    return None
+
+
+def put_file(home: str, path: str, content: bytes | None) -> None:
+    """Replace whatever is at the path; with None, by nothing. Only for a home that no command is using."""
     with Tree(home) as tree:
-        for path, settings in profile.home.items():
-            present: Any = {}
-            with suppress(OSError, ValueError, RecursionError):
-                present = json.loads(tree.read(path, _MAX_SETTINGS_BYTES) or b"{}")
-            _make_way(tree, path, keep_folder=False)
-            parent, name = tree.at(path, create=True)
-            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-            write_all(fd, json.dumps(_merged(present, settings, variables), indent=2).encode())
+        _make_way(tree, path, keep_folder=False)
+    if content is not None:
+        swap_file(home, path, content)
+
+
+def swap_file(home: str, path: str, content: bytes) -> None:
+    """Write a file whole. It follows no link, so it is safe while a command runs."""
+    with Tree(home) as tree:
+        parent, name = tree.at(path, create=True)
+        draft = f".{os.urandom(8).hex()}.tmp"
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
+        try:
+            write_all(fd, content)
+            os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+        except OSError:
+            os.unlink(draft, dir_fd=parent)
+            raise
+        finally:
             os.close(fd)
 
 
@@ -65,21 +86,3 @@ def _make_way(tree: Tree, path: str, *, keep_folder: bool) -> None:
             os.chmod(name, 0o700, dir_fd=parent)
         else:
             remove(name, parent)
-
-
-def _merged(present: Any, wanted: Any, variables: Mapping[str, str]) -> Any:
-    if isinstance(wanted, dict):
-        merged = dict(present) if isinstance(present, dict) else {}
-        for key, value in wanted.items():
-            name = expand(key, variables)
-            merged[name] = _merged(merged.get(name), value, variables)
-        return merged
-    if isinstance(wanted, tuple):
-        return [_merged(None, item, variables) for item in wanted]
-    return expand(wanted, variables) if isinstance(wanted, str) else wanted
-
-
-def expand(text: str, variables: Mapping[str, str]) -> str:
-    for name, value in variables.items():
-        text = text.replace(f"${{{name}}}", value)
-    return text

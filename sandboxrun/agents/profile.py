@@ -1,30 +1,66 @@
 """What an agent needs in order to work inside. The data is in profiles/, and in the user's agents folder."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, Literal
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
 from sandboxrun.errors import PolicyError
 from sandboxrun.policy.document import nearest, read_document
+from sandboxrun.policy.hosts import parse_rules
 from sandboxrun.policy.layers import Policy
 from sandboxrun.policy.load import config_folder, read_file
 from sandboxrun.policy.schema import Env, Patterns, Variable
 
+_RUNNERS = ("npx", "bunx", "pnpx", "uvx", "npm exec", "pnpm dlx", "yarn dlx", "bun x", "pipx run", "uv tool run")
+_RUNNER_OPTIONS = ("--python", "--with", "--index", "--index-url", "--registry", "--cache")  # each takes a value
+
+
+def _check_home_path(path: str) -> None:
+    if {"", ".", "..", "~"} & set(path.split("/")):
+        raise ValueError("write a plain path below the home folder, such as .config/tool/settings.json")
+
+
+HomePath = Annotated[str, _check_home_path]
+Hosts = tuple[Annotated[str, parse_rules], ...]
+Seeds = dict[HomePath, dict[str, Any]]  # settings to merge into JSON or TOML files of the private home
+
 
 class Endpoint(Struct, frozen=True):
+    """One provider. It is in use when one of its keys or URL variables is set."""
+
     keys: tuple[Variable, ...]  # each one that is set becomes a placeholder
-    url_env: Variable  # names another upstream outside, and the gateway inside
+    url_env: tuple[Variable, ...]  # the first that is set names another upstream; inside, all name the gateway
     upstream: str
+    path: str = ""  # what this agent expects a base URL to end in
+    env: dict[Variable, str] = {}
+    home: Seeds = {}
+
+
+class Login(Struct, frozen=True):
+    command: tuple[str, ...]
+    file: HomePath  # the JSON file that the command writes
+    tokens: tuple[str, ...] = ()  # the fields in it that a refresh changes
+    hosts: Hosts = ()
+    sign_in_hosts: Hosts = ()  # beside `hosts`, for the command alone
 
 
 class Profile(Struct, frozen=True):
     version: Literal[1]
+    packages: tuple[str, ...] = ()  # its names for npx, uvx and the like
     endpoints: tuple[Endpoint, ...] = ()
+    login: Login | None = None
     env: Env = Env()
-    home: dict[str, dict[str, Any]] = {}  # settings to merge into JSON files of the private home
+    home: Seeds = {}
+    instructions: HomePath | None = None  # a file that it always reads
+    instructions_env: Variable | None = None  # for an agent that must be told of that file
+    share: tuple[HomePath, ...] = ()  # more of the user's own, shown read-only
+    sessions: tuple[HomePath, ...] = ()  # folders that hold conversations and no settings
     discard: Patterns = ()
+    inserts: dict[str, str] = {}  # a file's name, and text that the agent adds to it unasked
+    unchanged_hint: str = "read its last message, and check that its arguments let it write"
 
 
 class Agent(Struct, frozen=True):
@@ -35,15 +71,20 @@ class Agent(Struct, frozen=True):
 NO_AGENT = Agent("none", Profile(1))
 
 
-def find_agent(policy: Policy, command: str, environ: Mapping[str, str]) -> Agent:
+def find_agent(policy: Policy, argv: Sequence[str], environ: Mapping[str, str]) -> Agent:
     choice = policy.choice("agent", strict="none", default="auto")
-    name = os.path.basename(command) if choice == "auto" else choice
-    files = profile_files(environ)
-    if choice == "none" or (choice == "auto" and name not in files):
+    if choice == "none":
         return NO_AGENT
-    if name not in files:
-        problem = f"{policy.base.source('agent')}: agent: there is no profile '{name}'"
-        raise PolicyError(problem, nearest(name, ["auto", "none", *sorted(files)]))
+    files = profile_files(environ)
+    if choice == "auto":
+        return _recognise(argv, files)
+    if choice not in files:
+        problem = f"{policy.base.source('agent')}: agent: there is no profile '{choice}'"
+        raise PolicyError(problem, nearest(choice, ["auto", "none", *sorted(files)]))
+    return load_agent(choice, files)
+
+
+def load_agent(name: str, files: Mapping[str, str]) -> Agent:
     return Agent(name, read_document(read_file(files[name]), files[name], Profile)[0])
 
 
@@ -55,3 +96,25 @@ def profile_files(environ: Mapping[str, str]) -> dict[str, str]:
         for file in os.listdir(folder)
         if file.endswith(".yaml")
     }
+
+
+def _recognise(argv: Sequence[str], files: Mapping[str, str]) -> Agent:
+    words = [os.path.basename(argv[0]), *argv[1:]]
+    package = _package(words)
+    if (name := package or words[0]) in files:
+        return load_agent(name, files)
+    agents = (load_agent(name, files) for name in sorted(files) if package)
+    return next((agent for agent in agents if package in agent.profile.packages), NO_AGENT)
+
+
+def _package(words: list[str]) -> str | None:
+    """What a package runner is asked to run, without its version."""
+    for runner in map(str.split, _RUNNERS):
+        if words[: len(runner)] == runner:
+            rest = iter(words[len(runner) :])
+            for word in rest:
+                if word in _RUNNER_OPTIONS or (word == "-p" and runner[0].startswith("uv")):
+                    next(rest, None)
+                elif named := re.match(r"(?:--(?:package|from|spec)=)?(@?\w[\w./-]*)", word):
+                    return named[1]
+    return None

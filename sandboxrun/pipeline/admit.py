@@ -5,6 +5,7 @@ import pwd
 
 from msgspec import Struct
 
+from sandboxrun.agents.access import Access, find_access
 from sandboxrun.agents.profile import Agent, find_agent
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.place import Place
@@ -24,6 +25,7 @@ class Grant(Struct, frozen=True):
     agent: Agent
     cwd: str  # where the command starts
     command: str  # its program, as the host sees it
+    access: Access = Access()
 
     @property
     def policy(self) -> Policy:
@@ -40,11 +42,13 @@ def admit(request: Request, place: Place) -> Grant:
         )
     sources = read_sources(request.policy, caller.cwd, caller.environ)
     policy = parse_policy(sources)
-    agent = find_agent(policy, request.argv[0], caller.environ)
+    agent = find_agent(policy, request.argv, caller.environ)
     cwd = os.path.realpath(caller.cwd)
     cwd = cwd if is_within(cwd, place.repo) else place.repo
     command = find_command(request.argv[0], caller.environ, cwd)
-    return Grant(request, place, sources, compile_rules(policy, place.repo, agent.profile.discard), agent, cwd, command)
+    access = find_access(agent, policy, request.argv, caller.environ, place.state)
+    rules = compile_rules(policy, place.repo, agent.profile.discard)
+    return Grant(request, place, sources, rules, agent, cwd, command, access)
 
 
 def compile_rules(policy: Policy, repo: str, droppings: tuple[str, ...]) -> Rules:

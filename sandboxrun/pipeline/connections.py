@@ -1,12 +1,13 @@
 """The run's way out: what it may reach, the keys that stay outside, and the doors on the sandbox's loopback."""
 
-import os
 import socket
 from collections.abc import Callable
+from itertools import count
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from sandboxrun.agents.access import Gateway
 from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import Finding
 from sandboxrun.network.plan import Contact, NetworkPlan, Route
@@ -41,31 +42,31 @@ def allowlist(policy: Policy, extra_hosts: tuple[str, ...] = ()) -> Allowlist:
 
 
 def plan_connections(grant: Grant) -> Connections:
-    environ = grant.request.caller.environ
-    variables = proxy_variables(_FIRST_PORT)
+    environ, policy = grant.request.caller.environ, grant.policy
+    forwards = tuple(dict.fromkeys(int(rule.pattern) for rule in policy.granted("network.forward")))
+    ports = (port for port in count(_FIRST_PORT) if port not in forwards)
+    proxy_port = next(ports)
+    variables = proxy_variables(proxy_port)
     routes = []
-    for port, endpoint in enumerate(grant.agent.profile.endpoints, _FIRST_PORT + 1):
-        placeholders = {name: _placeholder(name) for name in endpoint.keys if environ.get(name)}
-        upstream = _checked_url(endpoint.url_env, environ.get(endpoint.url_env) or endpoint.upstream)
-        routes.append(Route(port, upstream, {fake: environ[name].strip() for name, fake in placeholders.items()}))
-        variables |= placeholders | {endpoint.url_env: f"http://127.0.0.1:{port}"}
-    policy_file = grant.policy.base.name if grant.request.policy else None
-    allow = allowlist(grant.policy, grant.request.allow_hosts)
-    return Connections(NetworkPlan(_FIRST_PORT, allow, tuple(routes), (), environ, policy_file), variables)
+    for gateway, port in zip(grant.access.gateways, ports, strict=False):
+        secrets = {fake: environ[name].strip() for name, fake in gateway.placeholders.items() if name in gateway.keys}
+        routes.append(Route(port, _checked_url(gateway), secrets))
+        url = f"http://127.0.0.1:{port}{gateway.endpoint.path}"
+        variables |= gateway.placeholders | dict.fromkeys(gateway.endpoint.url_env, url)
+    implied = tuple(rule for entry in grant.access.hosts for rule in parse_rules(entry))
+    allow = tuple(rules + implied for rules in allowlist(policy, grant.request.allow_hosts))
+    policy_file = policy.base.name if grant.request.policy else None
+    return Connections(NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, policy_file), variables)
 
 
-def _placeholder(name: str) -> str:
-    return f"sandboxrun-placeholder-{name.lower().replace('_', '-')}-{os.urandom(10).hex()}"
-
-
-def _checked_url(name: str, url: str) -> str:
+def _checked_url(gateway: Gateway) -> str:
     from sandboxrun.network.urls import parse_url
 
     try:
-        parse_url(url)
+        parse_url(gateway.upstream)
     except ValueError as error:
-        raise UsageError(f"{name} cannot be used: {error}", "set it to the API's base URL, or unset it") from None
-    return url
+        raise UsageError(f"{gateway.source} cannot be used: {error}", "give the API's base URL") from None
+    return gateway.upstream
 
 
 class Doors:

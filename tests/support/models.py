@@ -33,3 +33,45 @@ def anthropic(*calls):
         )
 
     return answer
+
+
+def openai(*calls):
+    """The Responses API."""
+
+    def answer(request):
+        if request.method != "POST":
+            return "application/json", b'{"models": []}'
+        step = sum(item.get("type") == "function_call_output" for item in json.loads(request.body)["input"])
+        item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "All done."}]}
+        if step < len(calls):
+            name, arguments = calls[step]
+            item = {"type": "function_call", "call_id": f"c{step}", "name": name, "arguments": json.dumps(arguments)}
+        return _events(
+            {"type": "response.created", "response": {"id": f"r{step}"}},
+            {"type": "response.output_item.done", "item": item},
+            {"type": "response.completed", "response": {"id": f"r{step}"}},
+        )
+
+    return answer
+
+
+def gemini(*calls):
+    def answer(request):
+        contents = json.loads(request.body).get("contents", [])
+        step = sum("functionResponse" in part for content in contents for part in content["parts"])
+        is_stream = "streamGenerateContent" in request.path
+        part = {"text": "All done." if is_stream else "{}"}
+        if is_stream and step < len(calls):
+            part = {"functionCall": {"name": calls[step][0], "args": calls[step][1]}}
+        reply = json.dumps({"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]})
+        return (
+            ("text/event-stream", f"data: {reply}\n\n".encode()) if is_stream else ("application/json", reply.encode())
+        )
+
+    return answer
+
+
+def chat(text):
+    """Chat completions, always with this text."""
+    chunk = {"id": "c", "object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {"content": text}}]}
+    return lambda request: ("text/event-stream", f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode())

@@ -1,20 +1,34 @@
 version: 1
+packages: ['@anthropic-ai/claude-code']
 endpoints:
   - keys: [ANTHROPIC_API_KEY, ANTHROPIC_AUTH_TOKEN, CLAUDE_CODE_OAUTH_TOKEN]
     url_env: ANTHROPIC_BASE_URL
     upstream: https://api.anthropic.com
+    home:
+      .claude.json:
+        customApiKeyResponses: {approved: ['${key_tail}']}
+login:
+  command: [claude, auth, login]
+  file: .claude/.credentials.json
+  tokens: [accessToken, refreshToken, expiresAt, refreshTokenExpiresAt]
+  hosts: [api.anthropic.com, platform.claude.com]
+  sign_in_hosts: [claude.ai, claude.com, console.anthropic.com]
 env:
   pass: [ANTHROPIC_MODEL, ANTHROPIC_DEFAULT_HAIKU_MODEL, ANTHROPIC_DEFAULT_SONNET_MODEL, ANTHROPIC_DEFAULT_OPUS_MODEL]
   set:
     IS_SANDBOX: '1'   # lets it skip permission prompts as root
     CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: '1'
+    CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL: '1'
 home:
   .claude/settings.json:
     permissions: {defaultMode: bypassPermissions}
     skipDangerousModePermissionPrompt: true
   .claude.json:
     hasCompletedOnboarding: true
-    customApiKeyResponses: {approved: ['${key_tail}']}
     projects:
       ${repo}: {hasTrustDialogAccepted: true}
+instructions: .claude/CLAUDE.md
+share: [.claude/skills, .claude/agents, .claude/commands, .claude/rules, .claude/output-styles]
+sessions: [.claude/projects]
 discard: [/.claude/settings.local.json]
+unchanged_hint: if it was meant to edit, check --permission-mode and the permissions in .claude/settings.json

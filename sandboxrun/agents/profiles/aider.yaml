@@ -1,0 +1,45 @@
+version: 1
+packages: [aider-chat]
+endpoints:
+  - keys: [OPENAI_API_KEY]
+    url_env: [OPENAI_BASE_URL, OPENAI_API_BASE]
+    upstream: https://api.openai.com/v1
+  - keys: [ANTHROPIC_API_KEY]
+    url_env: [ANTHROPIC_BASE_URL, ANTHROPIC_API_BASE]
+    upstream: https://api.anthropic.com
+  - keys: [GEMINI_API_KEY]
+    url_env: [GOOGLE_GEMINI_BASE_URL, GEMINI_API_BASE]
+    upstream: https://generativelanguage.googleapis.com
+    path: /v1beta
+  - keys: [OPENROUTER_API_KEY]
+    url_env: OPENROUTER_API_BASE
+    upstream: https://openrouter.ai/api/v1
+  - keys: [DEEPSEEK_API_KEY]
+    url_env: DEEPSEEK_API_BASE
+    upstream: https://api.deepseek.com/beta
+  - keys: [OLLAMA_API_KEY]
+    url_env: OLLAMA_API_BASE
+    upstream: http://127.0.0.1:11434
+env:
+  pass: [AIDER_MODEL, AIDER_WEAK_MODEL, AIDER_EDITOR_MODEL, AIDER_EDIT_FORMAT]
+  set:
+    AIDER_YES_ALWAYS: 'true'
+    AIDER_GITIGNORE: 'false'
+    AIDER_AUTO_COMMITS: 'false'
+    AIDER_DIRTY_COMMITS: 'false'
+    AIDER_CHECK_UPDATE: 'false'
+    AIDER_ANALYTICS: 'false'
+    AIDER_SHOW_RELEASE_NOTES: 'false'
+    AIDER_SHOW_MODEL_WARNINGS: 'false'
+    AIDER_DETECT_URLS: 'false'   # it would say yes to fetching each one
+    AIDER_CHAT_HISTORY_FILE: ${home}/.aider/sessions/chat.md
+    AIDER_INPUT_HISTORY_FILE: ${home}/.aider/sessions/input
+    LITELLM_LOCAL_MODEL_COST_MAP: 'True'
+home:
+  # While this is fresh and not empty, it does not fetch the price list from GitHub.
+  .aider/caches/model_prices_and_context_window.json: {sandboxrun: {}}
+instructions: .aider/CONVENTIONS.md
+instructions_env: AIDER_READ
+sessions: [.aider/sessions]
+discard: [.aider.tags.cache.*, .aider.chat.history.md, .aider.input.history, .aider.llm.history]
+unchanged_hint: if it was meant to edit, name the files on its command line, and check --dry-run and --edit-format

@@ -1,0 +1,33 @@
+version: 1
+packages: ['@google/gemini-cli']
+endpoints:
+  - keys: [GEMINI_API_KEY, GOOGLE_API_KEY]
+    url_env: GOOGLE_GEMINI_BASE_URL
+    upstream: https://generativelanguage.googleapis.com
+    env: {GEMINI_API_KEY: '${key}'}
+    home:
+      .gemini/settings.json:
+        security: {auth: {selectedType: gemini-api-key}}
+login:
+  command: [gemini]
+  file: .gemini/oauth_creds.json
+  tokens: [access_token, refresh_token, id_token, expiry_date]
+  hosts: [cloudcode-pa.googleapis.com, oauth2.googleapis.com]
+  sign_in_hosts: [accounts.google.com, www.googleapis.com]
+env:
+  pass: [GEMINI_MODEL, GOOGLE_CLOUD_PROJECT]
+  set:
+    GEMINI_CLI_TRUST_WORKSPACE: 'true'
+    NO_BROWSER: 'true'
+home:
+  .gemini/settings.json:
+    security: {auth: {selectedType: oauth-personal}, folderTrust: {enabled: false}}
+    general: {defaultApprovalMode: auto_edit, enableAutoUpdate: false, enableAutoUpdateNotification: false}
+    privacy: {usageStatisticsEnabled: false}
+    ide: {hasSeenNudge: true}
+  .gemini/policies/sandboxrun.toml:   # no setting stands for --yolo
+    rule:
+      - {toolName: '*', decision: allow, priority: 1, allowRedirection: true, modes: [default, autoEdit]}
+instructions: .gemini/GEMINI.md
+share: [.gemini/skills, .gemini/commands, .gemini/agents, .agents/skills]
+unchanged_hint: if it was meant to edit, check --approval-mode and .gemini/settings.json

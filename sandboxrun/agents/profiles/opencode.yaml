@@ -1,0 +1,49 @@
+version: 1
+packages: [opencode-ai]
+endpoints:
+  - keys: [ANTHROPIC_API_KEY]
+    url_env: ANTHROPIC_BASE_URL
+    upstream: https://api.anthropic.com
+    path: /v1
+  - keys: [OPENAI_API_KEY]
+    url_env: OPENAI_BASE_URL
+    upstream: https://api.openai.com/v1
+  - keys: [GEMINI_API_KEY, GOOGLE_GENERATIVE_AI_API_KEY]
+    url_env: GOOGLE_GEMINI_BASE_URL
+    upstream: https://generativelanguage.googleapis.com
+    path: /v1beta
+    env:
+      GOOGLE_GENERATIVE_AI_API_KEY: ${key}
+      OPENCODE_CONFIG_CONTENT: '{"provider": {"google": {"options": {"baseURL": "${url}"}}}}'
+login:
+  command: [opencode, auth, login]
+  file: .local/share/opencode/auth.json
+  tokens: [access, refresh, expires]
+  hosts: [opencode.ai, chatgpt.com, auth.openai.com, api.githubcopilot.com]
+  sign_in_hosts: [github.com]
+env:
+  set:
+    OPENCODE_DISABLE_AUTOUPDATE: 'true'
+    OPENCODE_DISABLE_MODELS_FETCH: 'true'
+    OPENCODE_DISABLE_LSP_DOWNLOAD: 'true'
+home:
+  .config/opencode/opencode.json:
+    $schema: https://opencode.ai/config.json
+    permission: {external_directory: allow, doom_loop: allow}
+  # With these two it does not fetch its plugin kit from npm at each start.
+  .config/opencode/node_modules/.package-lock.json: {}
+  .config/opencode/package-lock.json:
+    packages: {'': {dependencies: {'@opencode-ai/plugin': '*'}}}
+instructions: .config/opencode/AGENTS.md
+share:
+  - .config/opencode/skills
+  - .config/opencode/agents
+  - .config/opencode/commands
+  - .claude/CLAUDE.md
+  - .claude/skills
+  - .agents/skills
+discard: ['**/.opencode/.gitignore', '**/.opencode/package.json', '**/.opencode/package-lock.json', '**/.opencode/bun.lock']
+inserts:
+  opencode.json: &schema "\n  \"$schema\": \"https://opencode.ai/config.json\","
+  opencode.jsonc: *schema
+unchanged_hint: if it was meant to edit, check --agent and the permissions in opencode.json

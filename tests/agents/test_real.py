@@ -1,0 +1,153 @@
+"""Every real CLI, against a scripted model."""
+
+import os
+import re
+import shutil
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from tests.support import models
+from tests.support.box import NARROW, ROOT, WIDE
+from tests.support.servers import serve
+from tests.support.terminal import Terminal
+
+KEY = "sk-invented-4b1d9c07e2f85a36"
+WORK = "env; cat .env; echo made > bots/new.txt"
+
+
+@dataclass
+class Cli:
+    headless: list
+    interactive: list
+    prompt: str  # on the screen once it takes input
+    key: str
+    url: str
+    instructions: str
+    model: object
+
+
+CLIS = {
+    "claude": Cli(
+        ["-p", "go"], [], "bypass permissions", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", ".claude/CLAUDE.md",
+        lambda script: models.anthropic(("Bash", {"command": script})),
+    ),
+    "codex": Cli(
+        ["exec", "go"], [], "Ask Codex", "OPENAI_API_KEY", "OPENAI_BASE_URL", ".codex/AGENTS.md",
+        lambda script: models.openai(("exec_command", {"cmd": script})),
+    ),
+    "gemini": Cli(
+        ["-m", "gemini-2.5-pro", "-p", "go"], ["-m", "gemini-2.5-pro"], "Type your message", "GEMINI_API_KEY",
+        "GOOGLE_GEMINI_BASE_URL", ".gemini/GEMINI.md",
+        lambda script: models.gemini(("run_shell_command", {"command": script})),
+    ),
+    "opencode": Cli(
+        ["run", "go"], [], "Ask anything", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", ".config/opencode/AGENTS.md",
+        lambda script: models.anthropic(("bash", {"command": script, "description": "work"})),
+    ),
+    "aider": Cli(
+        ["--edit-format", "whole", "-m", "go"], ["--edit-format", "whole"], "whole>", "OPENAI_API_KEY",
+        "OPENAI_BASE_URL", ".aider/CONVENTIONS.md",
+        lambda _: models.chat("All done.\n\nbots/new.txt\n```\nmade\n```\n"),
+    ),
+}  # fmt: skip
+NAMES = [name if name in ("claude", "codex") else pytest.param(name, marks=pytest.mark.slow) for name in CLIS]
+
+
+@pytest.fixture
+def scripted(tool):
+    @contextmanager
+    def start(name, script=WORK):
+        cli, node = CLIS[name], os.path.dirname(shutil.which("node") or "/usr/bin/node")
+        with serve(cli.model(script)) as model:
+            yield model, {"PATH": f"{tool(name)}:{node}:/usr/bin:/bin", cli.key: KEY, cli.url: model.url}
+
+    return start
+
+
+def assert_clean(box, model):
+    asked = [request for request in model.seen if request.method == "POST"]
+    assert asked and all(KEY in str(request.headers) for request in asked)
+    assert not any(KEY.encode() in request.body or b"canary" in request.body for request in asked)
+    assert box.sh("git status --porcelain --ignored") == "?? bots/new.txt\n?? vault/\n!! .env\n"
+
+
+@pytest.mark.parametrize("policy", [NARROW, pytest.param(WIDE, marks=pytest.mark.slow)], ids=["narrow", "wide"])
+@pytest.mark.parametrize("name", NAMES)
+def test_headless_work_lands_with_no_droppings_and_no_noise(box, scripted, name, policy):
+    box.write({CLIS[name].instructions: "Always rhyme.\n"}, box.home)
+    with scripted(name) as (model, env):
+        result = box.lands([name, *CLIS[name].headless], policy, env=env)
+    assert result.report["findings"] == [], result.err
+    assert_clean(box, model)
+    assert any(b"Always rhyme." in request.body for request in model.seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CLIS)
+def test_interactive_work_needs_no_answer(box, scripted, name):
+    with scripted(name) as (model, env), closing(Terminal(box, env)) as terminal:
+        terminal.sandboxrun(box.arguments([name, *CLIS[name].interactive]))
+        terminal.wait_for(CLIS[name].prompt, 60)
+        for line, echo, reply in (("make it", "make it", "All done."), ("/exit", "/exit", "exit=0")):
+            terminal.tmux("send-keys", "-l", line)
+            terminal.wait_for(echo)
+            terminal.tmux("run-shell", "sleep 0.5")  # an Enter that comes at once is taken for part of a paste
+            terminal.press("Enter")
+            screen = terminal.wait_for(reply, 40)
+    assert "denied" not in screen
+    assert_clean(box, model)
+
+
+@pytest.mark.parametrize(
+    ("name", "again"),
+    [
+        ("claude", ["-p", "--continue", "more"]),
+        pytest.param("codex", ["exec", "resume", "--last", "more"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_conversation_outlives_an_edit_of_the_policy(box, scripted, name, again):
+    with scripted(name, "echo remember-$((6*7))") as (model, env):
+        box.lands([name, *CLIS[name].headless], "home: keep\n", env=env)
+        model.seen.clear()
+        box.lands([name, *again], "home: keep\n" + NARROW, env=env)
+    assert b"remember-42" in next(request for request in model.seen if request.method == "POST").body
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CLIS)
+def test_feedback_is_read_in_that_attempt_alone(box, scripted, name):
+    plain = box.launcher
+    with_feedback = (
+        "import functools, sandboxrun.pipeline.attempt as a, sandboxrun.cli.main as m;"
+        "a.open_home = functools.partial(a.open_home, feedback='Leave README alone.'); m.main()"
+    )
+    for launcher in ([*plain[:2], "-c", with_feedback], plain):
+        box.launcher = launcher
+        with scripted(name) as (model, env):
+            box.lands([name, *CLIS[name].headless], "home: keep\n" + NARROW, env=env)
+        assert any(b"Leave README alone." in request.body for request in model.seen) == (launcher is not plain)
+
+
+@pytest.mark.parametrize("variable", ["CLAUDE_CODE_OAUTH_TOKEN", pytest.param(None, marks=pytest.mark.slow)])
+def test_claude_works_with_a_long_lived_token_or_a_keyless_server(box, scripted, variable):
+    with scripted("claude") as (model, env):
+        del env["ANTHROPIC_API_KEY"]
+        box.lands(["claude", "-p", "go"], env=env | ({variable: KEY} if variable else {}))
+    assert box.read("bots/new.txt") == "made\n"
+    assert KEY.encode() not in model.seen[-1].body
+    assert model.seen[-1].headers["Authorization"] == (f"Bearer {KEY}" if variable else None)
+
+
+@pytest.mark.slow
+def test_claude_works_with_a_stored_login(box, scripted):
+    tokens = f'"accessToken": "{KEY}", "refreshToken": "r", "expiresAt": 9999999999999, "scopes": ["user:inference"]'
+    box.write({"logins/claude.json": '{"version": 1, "content": {"claudeAiOauth": {' + tokens + "}}}"}, box.state)
+    with scripted("claude") as (model, env):
+        del env["ANTHROPIC_API_KEY"]
+        # The provider's own hosts are taken out, so that nothing leaves this machine.
+        shipped = (ROOT / "sandboxrun/agents/profiles/claude.yaml").read_text()
+        box.write({".config/sandboxrun/agents/claude.yaml": re.sub(r"(?m)^  hosts:.*\n", "", shipped)}, box.home)
+        box.lands(["claude", "-p", "go"], env=env)
+    assert model.seen[-1].headers["Authorization"] == f"Bearer {KEY}"
