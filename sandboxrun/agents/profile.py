@@ -15,7 +15,7 @@ from sandboxrun.policy.load import config_folder, read_file
 from sandboxrun.policy.schema import Env, Patterns, Variable
 
 _RUNNERS = ("npx", "bunx", "pnpx", "uvx", "npm exec", "pnpm dlx", "yarn dlx", "bun x", "pipx run", "uv tool run")
-_RUNNER_OPTIONS = ("--python", "--with", "--index", "--index-url", "--registry", "--cache")  # each takes a value
+_OPTIONS_WITH_VALUE = ("--python", "--with", "--index", "--index-url", "--registry", "--cache", "--prefix")
 
 
 def _check_home_path(path: str) -> None:
@@ -52,6 +52,7 @@ class Profile(Struct, frozen=True):
     packages: tuple[str, ...] = ()  # its names for npx, uvx and the like
     endpoints: tuple[Endpoint, ...] = ()
     login: Login | None = None
+    quiet_hosts: Hosts = ()  # what it tries at each start, whatever its settings
     env: Env = Env()
     home: Seeds = {}
     instructions: HomePath | None = None  # a file that it always reads
@@ -113,7 +114,7 @@ def _package(words: list[str]) -> str | None:
         if words[: len(runner)] == runner:
             rest = iter(words[len(runner) :])
             for word in rest:
-                if word in _RUNNER_OPTIONS or (word == "-p" and runner[0].startswith("uv")):
+                if word in _OPTIONS_WITH_VALUE or (word == "-p" and runner[0].startswith("uv")):
                     next(rest, None)
                 elif named := re.match(r"(?:--(?:package|from|spec)=)?(@?\w[\w./-]*)", word):
                     return named[1]

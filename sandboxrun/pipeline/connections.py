@@ -23,8 +23,12 @@ if TYPE_CHECKING:
 _FIRST_PORT = 61808  # above the ports that the kernel hands out
 
 
+class DoorPlan(NetworkPlan, frozen=True):
+    quiet: tuple[str, ...] = ()  # hosts that the agent always tries: still denied and recorded, but with no warning
+
+
 class Connections(Struct, frozen=True):
-    plan: NetworkPlan
+    plan: DoorPlan
     variables: dict[str, str]  # what tells the command of them
 
     @property
@@ -56,7 +60,8 @@ def plan_connections(grant: Grant) -> Connections:
     implied = tuple(rule for entry in grant.access.hosts for rule in parse_rules(entry))
     allow = tuple(rules + implied for rules in allowlist(policy, grant.request.allow_hosts))
     policy_file = policy.base.name if grant.request.policy else None
-    return Connections(NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, policy_file), variables)
+    plan = DoorPlan(proxy_port, allow, tuple(routes), forwards, environ, policy_file, grant.agent.profile.quiet_hosts)
+    return Connections(plan, variables)
 
 
 def _checked_url(gateway: Gateway) -> str:
@@ -72,7 +77,7 @@ def _checked_url(gateway: Gateway) -> str:
 class Doors:
     """Accepts connections from inside. The proxy's code is loaded at the first, so a run with none never pays."""
 
-    def __init__(self, plan: NetworkPlan, notify: Callable[[Finding], None]) -> None:
+    def __init__(self, plan: DoorPlan, notify: Callable[[Finding], None]) -> None:
         self._plan, self._notify = plan, notify
         self._egress: Egress | None = None
 
@@ -83,12 +88,17 @@ class Doors:
     def _accept(self, listener: socket.socket) -> None:
         from sandboxrun.network.egress import Egress
 
-        self._egress = self._egress or Egress(self._plan, self._notify)
+        self._egress = self._egress or Egress(self._plan, self._tell)
         try:
             connection, _ = listener.accept()
         except OSError:  # the client left first
             return
         self._egress.serve(connection, listener.getsockname()[1])
+
+    def _tell(self, finding: Finding) -> None:
+        expected = tuple(f"denied {host}:443: not in network.allow" for host in self._plan.quiet)
+        if not finding.message.startswith(expected):
+            self._notify(finding)
 
     def close(self) -> tuple[Contact, ...]:
         egress, self._egress = self._egress, None

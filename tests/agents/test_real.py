@@ -151,3 +151,12 @@ def test_claude_works_with_a_stored_login(box, scripted):
         box.write({".config/sandboxrun/agents/claude.yaml": re.sub(r"(?m)^  hosts:.*\n", "", shipped)}, box.home)
         box.lands(["claude", "-p", "go"], env=env)
     assert model.seen[-1].headers["Authorization"] == f"Bearer {KEY}"
+
+
+@pytest.mark.slow
+def test_opencodes_rewrite_of_its_tracked_settings_stays_behind(box, scripted):
+    box.write({"opencode.json": '{"share": "disabled"}\n'})
+    box.sh("git add opencode.json; git commit -qm settings")
+    with scripted("opencode") as (model, env):
+        assert "opencode.json" not in box.lands(["opencode", "run", "go"], env=env).err
+    assert_clean(box, model)

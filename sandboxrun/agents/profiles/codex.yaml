@@ -15,6 +15,9 @@ login:
   file: .codex/auth.json
   tokens: [id_token, access_token, refresh_token, last_refresh]
   hosts: [chatgpt.com, auth.openai.com]
+quiet_hosts: [raw.githubusercontent.com]   # for its announcements
+env:
+  set: {npm_config_update_notifier: 'false'}
 home:
   .codex/config.toml:
     model_provider: openai

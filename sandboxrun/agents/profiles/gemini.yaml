@@ -17,6 +17,7 @@ login:
 env:
   pass: [GEMINI_MODEL, GOOGLE_CLOUD_PROJECT]
   set:
+    npm_config_update_notifier: 'false'
     GEMINI_CLI_TRUST_WORKSPACE: 'true'
     NO_BROWSER: 'true'
 home:

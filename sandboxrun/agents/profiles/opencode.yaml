@@ -23,6 +23,7 @@ login:
   sign_in_hosts: [github.com]
 env:
   set:
+    npm_config_update_notifier: 'false'
     OPENCODE_DISABLE_AUTOUPDATE: 'true'
     OPENCODE_DISABLE_MODELS_FETCH: 'true'
     OPENCODE_DISABLE_LSP_DOWNLOAD: 'true'
