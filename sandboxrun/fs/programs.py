@@ -29,3 +29,7 @@ def head(path: str, size: int) -> bytes:
             return file.read(size) or b""
     except OSError:
         return b""
+
+
+def is_program(path: str) -> bool:
+    return os.access(path, os.X_OK) and head(path, 4).startswith((b"#!", b"\x7fELF"))

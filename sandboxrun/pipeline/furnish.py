@@ -22,12 +22,14 @@ _HOME_SECRETS = (
     ".ssh", ".gnupg", ".aws", ".netrc", ".git-credentials", ".npmrc", ".pypirc", ".docker", ".kube", ".condarc",
     ".cargo/credentials.toml", ".cargo/credentials", ".config/pip/pip.conf", ".config/gh", ".m2/settings.xml",
 )  # fmt: skip
+_SYSTEM_SECRETS = ("/usr/etc/npmrc", "/usr/local/etc/npmrc", "/usr/pip.conf", "/usr/local/pip.conf")
 
 
 def furnish(plan: SandboxPlan, grant: Grant, scene: Scene, home: Home, workspace: list[Bind]) -> SandboxPlan:
     """Complete a plan that holds the command, and the variables of its connections."""
     environ = grant.request.caller.environ
-    credentials = (path for name in _HOME_SECRETS if os.path.exists(path := f"{home_folder(environ)}/{name}"))
+    user_home = home_folder(environ)
+    credentials = filter(os.path.exists, (*_SYSTEM_SECRETS, *(f"{user_home}/{name}" for name in _HOME_SECRETS)))
     private = [grant.place.state, *scene.survey.outside, *map(os.path.realpath, credentials)]
     tools = gather_tools(grant, scene, home.inside, private, use_overlays=bool(plan.overlays))
     files, environment = client_settings(environ, tools.variables | _environment(grant, scene, home))

@@ -21,6 +21,12 @@ _LOCATORS = (
     "JAVA_HOME", "GOROOT", "GOTOOLCHAIN", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "PYENV_ROOT", "PYENV_VERSION",
     "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON_INSTALL_DIR", "ASDF_DATA_DIR",
 )  # fmt: skip
+# npm never frees a connection that the proxy refused, so it would hang once its pool is used up.
+_NPM_WITHOUT_HOSTS = {
+    "npm_config_maxsockets": "9999",
+    "npm_config_audit": "false",
+    "npm_config_update_notifier": "false",
+}
 _GO_DOWNLOADS = "/run/sandboxrun/go-modules"
 
 
@@ -33,13 +39,16 @@ class Tools(Struct, frozen=True):
 def gather_tools(grant: Grant, scene: Scene, home: str, private: Iterable[str], *, use_overlays: bool) -> Tools:
     """`home` is the private home's path inside. `private` are real paths that no mount may show."""
     environ = grant.request.caller.environ
-    view = View(os.path.realpath(home_folder(environ)), grant.place.repo, os.path.realpath(grant.place.state))
+    view = _empty_view(grant)
     show_toolchains(view, grant.command, environ)
     for folder in scene.survey.virtualenvs:
         show_base_interpreter(view, f"{view.repo}/{folder}")
-    caches, listed = find_caches(view, environ), dict(_listed_mounts(grant))
+    caches = find_caches(view, environ)
+    listed = {path: real for path, real in _listed_mounts(grant) if real not in scene.survey.outside}
     variables = {name: environ[name] for name in _LOCATORS if environ.get(name)}
     variables["UV_LINK_MODE"] = "copy"  # its cache and the workspace are different mounts
+    if not (grant.request.allow_hosts or any(grant.policy.granted("network.allow"))):
+        variables |= _NPM_WITHOUT_HOSTS
     mounts: list[Mount] = [
         Link(text, target)
         for path, text in view.links.items()
@@ -56,8 +65,8 @@ def gather_tools(grant: Grant, scene: Scene, home: str, private: Iterable[str], 
 
     from sandboxrun.sandbox.toolchains.mounting import Mounter, outermost
 
-    _keep_private(view, listed.values(), set(private))
-    mounter = Mounter(view, scene.run.scratch if use_overlays else None)
+    _keep_private(view, listed.values(), caches.values(), set(private))
+    mounter = Mounter(view, [*listed.values(), *caches.values()], scene.run.scratch if use_overlays else None)
     shown = {target: real for real in outermost(view.shown) for target in _places(real, view, home)}
     for target, real in (shown | listed).items():
         mounts += mounter.read_only(real, target)
@@ -73,13 +82,25 @@ def gather_tools(grant: Grant, scene: Scene, home: str, private: Iterable[str], 
     return Tools(mounts, variables, mounter.overlays)
 
 
+def missing_note(grant: Grant, failed: Iterable[str]) -> str | None:
+    """For the summary, from the absolute paths that the command tried to start and did not find."""
+    from sandboxrun.sandbox.toolchains.missing import mounts_hint
+
+    return mounts_hint(_empty_view(grant), failed)
+
+
+def _empty_view(grant: Grant) -> View:
+    home = home_folder(grant.request.caller.environ)
+    return View(os.path.realpath(home), grant.place.repo, os.path.realpath(grant.place.state))
+
+
 def _places(real: str, view: View, home: str) -> set[str]:
     """Where HOME is a link, what is in it goes by two names."""
     is_at_home = view.home != "/" and is_within(real, view.home) and os.path.realpath(home) == view.home
     return {real, home + real.removeprefix(view.home)} if is_at_home else {real}
 
 
-def _keep_private(view: View, listed: Iterable[str], private: set[str]) -> None:
+def _keep_private(view: View, listed: Iterable[str], caches: Iterable[str], private: set[str]) -> None:
     """A listed folder is shown whole, but for the credentials at its top. One that is itself listed is shown."""
     folders = set(listed)
     view.hidden = {
@@ -87,11 +108,7 @@ def _keep_private(view: View, listed: Iterable[str], private: set[str]) -> None:
     }
     view.hidden.update(f"{folder}/{name}" for folder in folders for name in names_in(folder) if is_secret_name(name))
     view.shown = {path for path in view.shown if not is_within_any(path, *private)}
-    view.hidden.update(
-        path
-        for path in private
-        if not any(is_within(folder, path) for folder in folders) and is_within_any(path, *view.shown, *folders)
-    )
+    view.hidden.update(path for path in private if is_within_any(path, *view.shown, *folders, *caches))
 
 
 def _listed_mounts(grant: Grant) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ _NODE_PRELOAD = "/run/sandboxrun/proxy.cjs"
 _BUNDLE = "/run/sandboxrun/certificates.pem"
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
-    "PIP_CERT", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO",
+    "PIP_CERT", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "npm_config_cafile",
 )  # fmt: skip
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _MAX_BYTES = 1 << 23
@@ -26,6 +26,7 @@ def client_settings(environ: Mapping[str, str], inside: Mapping[str, str]) -> tu
     """Files, and the variables `inside` with ours added."""
     files = [Text(head(f"{os.path.dirname(__file__)}/node_proxy.cjs", _MAX_BYTES), _NODE_PRELOAD)]
     variables = {"NODE_USE_ENV_PROXY": "1", "GIT_SSH_COMMAND": f"echo '{_SSH_HINT}' >&2; false"}
+    variables["GIT_SSH_VARIANT"] = "ssh"  # or git gives up on a port before it runs the command
     if bundle := _trusted_certificates(environ):
         files.append(Text(bundle, _BUNDLE))
         variables |= dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE)

@@ -11,7 +11,8 @@ SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _ETC = (
     "alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "mime.types", "terminfo",
     "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted",
-    "ca-certificates/extracted", "crypto-policies", "fonts", "debian_version", "maven/m2.conf", "maven/logging",
+    "ca-certificates/extracted", "crypto-policies", "fonts", "debian_version", "maven/m2.conf",
+    "maven/logging/simplelogger.properties",
 )  # fmt: skip
 _COPIED_BYTES = 1 << 17  # copying a small file is cheaper than mounting it
 

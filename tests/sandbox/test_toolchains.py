@@ -6,6 +6,8 @@ import socket
 
 import pytest
 
+from sandboxrun.sandbox.toolchains.missing import mounts_hint
+from sandboxrun.sandbox.toolchains.view import View
 from tests.support.box import NARROW, SECRET, snapshot
 
 PYTHON = os.path.realpath("/usr/bin/python3")
@@ -72,6 +74,12 @@ def test_a_tool_in_a_virtualenv_runs_on_its_base_interpreter(each):
     each.sh(f"{python} -m venv --without-pip ~/tools/a; mkdir -p ~/.local/bin; ln -s ~/tools/a/bin/a ~/.local/bin")
     script = f"#!{each.home}/tools/a/bin/python\nimport sys\nprint(sys.prefix, sys.base_prefix)"
     install(each, {"tools/a/bin/a": script, "tools/a/pip.conf": SECRET, "tools/key": SECRET}, ".local/bin")
+    assert (
+        each.lands(
+            [f"{each.home}/tools/a/bin/python", "-c", "import sys; print(sys.prefix)"], env={"PATH": "/usr/bin"}
+        ).out
+        == f"{each.home}/tools/a\n"
+    )
     assert output(each, "a") == f"{each.home}/tools/a {each.home}/pythons/3\n"
 
 
@@ -106,7 +114,8 @@ LAYOUTS = {
     ),
     "rustup": (
         ".cargo/bin",
-        {".cargo/bin/tool": "#!/bin/sh\n~/.rustup/toolchains/a/bin/tool", ".rustup/toolchains/a/bin/tool": SAYS_RAN},
+        {".cargo/bin/tool": "#!/bin/sh\nmkdir ~/.rustup/tmp && ~/.rustup/toolchains/a/bin/tool",
+         ".rustup/toolchains/a/bin/tool": SAYS_RAN},
         [".cargo/credentials.toml", ".cargo/config.toml"],
     ),
     "conda": (
@@ -204,3 +213,32 @@ def test_a_listed_folder_that_holds_the_repository_shows_only_the_workspace(each
 @pytest.mark.skipif(not os.path.exists("/usr/bin/java"), reason="Java is not installed")
 def test_the_systems_java_finds_its_settings(box):
     assert "keystore.type" in output(box, "cat $(dirname $(readlink -f /usr/bin/java))/../conf/security/java.security")
+
+
+def test_the_hint_names_a_mounts_line_that_is_enough(box):
+    install(box, {"sdk/bin/tool": SHOWS_LIB, "sdk/lib/data": "ran\n", "lone": SAYS_RAN, ".ssh/rc": SAYS_RAN})
+    box.write({"script": f"#!{box.home}/lone\n"})
+    view = View(str(box.home), str(box.repo), str(box.state))
+    assert mounts_hint(view, ["/usr/bin/env", f"{box.home}/gone", f"{box.home}/.ssh/rc", "/a\0", "/" * 9000]) is None
+    line = mounts_hint(view, [f"{box.home}/sdk/bin/tool", f"{box.repo}/script"]).partition("policy: ")[2]
+    assert line == 'mounts: ["~/sdk", "~/lone"]'
+    assert output(box, "~/sdk/bin/tool; ~/lone", f"{NARROW}{line}\n") == "ran\nran\n"
+
+
+def test_a_listed_file_or_a_cache_may_lie_in_what_a_path_entry_leaves_out(each):
+    pnpm = ".local/share/pnpm"
+    files = {f"{pnpm}/tool": SAYS_RAN, f"{pnpm}/store/a": "", f"{pnpm}/more/a": "a\n", f"{pnpm}/more/b": SECRET}
+    install(each, files, pnpm)
+    assert output(each, f"tool; cat ~/{pnpm}/more/a", NARROW + f"mounts: [~/{pnpm}/more/a]\n") == "ran\na\n"
+
+
+def test_a_listed_folder_never_shows_the_state(each):
+    install(each, {".local/a": "", ".local/state/other": ""})
+    env = {"SANDBOXRUN_STATE_DIR": f"{each.home}/.local/state/sandboxrun"}
+    assert output(each, "ls ~/.local/state", NARROW + "mounts: [~/.local]\n", env=env) == "other\n"
+
+
+def test_go_reads_its_downloads_without_an_overlay(make_box):
+    box = make_box("--workspace", "copy")
+    install(box, {"go/pkg/mod/cache/download/a": "warm\n"})
+    assert output(box, 'first=${GOPROXY%%,*}; cat "${first#file://}/a"; mkdir -p ~/go/pkg/mod/b') == "warm\n"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from os.path import basename, dirname, exists
 
-from sandboxrun.fs.programs import head
+from sandboxrun.fs.programs import head, is_program
 from sandboxrun.policy.builtin import USUAL_SECRETS, VIRTUALENV_MARK
 from sandboxrun.sandbox.toolchains.view import View, is_credential, is_system, names_in, resolve
 
@@ -36,12 +36,13 @@ def show_toolchains(view: View, command: str, environ: Mapping[str, str]) -> Non
             _show_path_entry(view, folder)
     if real := view.follow(command):
         view.show(real)
-        _show_program(view, real)
+        _show_named_program(view, command)
     for name in ("JAVA_HOME", "GOROOT"):
         if environ.get(name, "").startswith("/") and (prefix := view.follow(environ[name])):
             _show_prefix(view, prefix)
     if rustup := view.follow(os.path.join(view.home, environ.get("RUSTUP_HOME") or ".rustup")):
-        view.show(rustup, {"toolchains", "settings.toml"}.__contains__)
+        # One by one: rustup makes folders beside them.
+        _show_all(view, (f"{rustup}/{name}" for name in ("toolchains", "settings.toml", "update-hashes")))
     data = os.path.join(view.home, environ.get("XDG_DATA_HOME") or ".local/share")
     if pythons := view.follow(os.path.join(data, environ.get("UV_PYTHON_INSTALL_DIR") or "uv/python")):
         _show_versions(view, pythons)
@@ -97,14 +98,14 @@ def _show_install(view: View, folder: str) -> bool:
 
 
 def _show_prefix(view: View, prefix: str) -> bool:
-    if is_system(prefix) or f"{prefix}/" in view.searched:
+    if is_system(prefix) or ("prefix", prefix) in view.searched:
         return True
     kinds = [mark for mark in _KINDS if exists(f"{prefix}/{mark}")]
     if not view.may_show(prefix) or not (kinds or _standard_libraries(prefix)):
         return False
-    view.searched.add(f"{prefix}/")
+    view.searched.add(("prefix", prefix))
     view.show(prefix, _PREFIX.union(*(_KINDS[mark] for mark in kinds)).__contains__)
-    view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if name.startswith("."))
+    view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if is_credential(name))
     if "conda-meta" in kinds:  # the environment's variables, and command lines with channel tokens
         view.hidden.update((f"{prefix}/conda-meta/state", f"{prefix}/conda-meta/history"))
     if "Cellar" in kinds:
@@ -129,7 +130,7 @@ def _standard_libraries(prefix: str) -> list[str]:
 
 def _show_loose_programs(view: View, folder: str) -> None:
     """A folder such as ~/bin, where anything may lie beside the programs."""
-    programs = {name for name in names_in(folder) if _is_program(f"{folder}/{name}")}
+    programs = {name for name in names_in(folder) if is_program(f"{folder}/{name}")}
     view.show(folder, programs.__contains__)
     view.hidden.update(f"{folder}/{name}" for name in USUAL_SECRETS)  # the host may create them during the run
     for name in programs:
@@ -150,7 +151,7 @@ def _follow_links(view: View, folder: str) -> None:
 
 
 def _show_named_program(view: View, path: str) -> None:
-    if _is_program(path) and (real := view.follow(path)):
+    if is_program(path) and (real := view.follow(path)):
         if exists(f"{dirname(dirname(path))}/{VIRTUALENV_MARK}") and (folder := view.follow(dirname(path))):
             _show_install(view, folder)  # a virtualenv's interpreter is a link out of it
         _show_program(view, real)
@@ -158,28 +159,20 @@ def _show_named_program(view: View, path: str) -> None:
 
 def _show_program(view: View, real: str) -> None:
     """With its install, its interpreter, and the program that it hands over to if it is a wrapper."""
-    if real in view.searched or is_credential(basename(real)):
+    if is_credential(basename(real)) or not view.is_new("program", real):
         return
-    view.searched.add(real)
     folder = dirname(real)
     if folder not in view.shown and not is_system(real) and not _show_install(view, folder):
         view.show(real)
-    if basename(folder) == "bin" and folder + "/.." not in view.searched:
-        view.searched.add(folder + "/..")
-        for name in ("lib", "lib64", "libexec") if view.may_show(dirname(folder)) else ():
-            if not os.path.islink(library := f"{dirname(folder)}/{name}"):
-                view.show(library, bool)
+    if basename(folder) == "bin" and view.is_new("libraries", folder) and view.may_show(dirname(folder)):
+        _show_all(view, (f"{dirname(folder)}/{name}" for name in ("lib", "lib64", "libexec")))
     if (text := head(real, _HEAD_BYTES)).startswith(b"#!"):
         for path in re.findall(rb"""(?m)(?:\A#! *|^[ \t']*exec'? +["']?)((?:\$HOME|\$\{HOME\}|~)?/[^\s"'\0]+)""", text):
             start, _, rest = os.fsdecode(path).partition("/")
             _show_named_program(view, f"{view.home if start else ''}/{rest}")
 
 
-def _is_program(path: str) -> bool:
-    return os.access(path, os.X_OK) and head(path, 4).startswith((b"#!", b"\x7fELF"))
-
-
 def _show_all(view: View, paths: Iterable[str]) -> None:
     for path in paths:
         if not os.path.islink(path):
-            view.show(path)
+            view.show(path, bool)

@@ -19,11 +19,11 @@ _LOWER_FILESYSTEMS = frozenset("ext2 ext3 ext4 xfs btrfs f2fs zfs tmpfs overlay 
 
 
 class Mounter:
-    def __init__(self, view: View, scratch: str | None) -> None:
-        """`scratch` is where overlays may be made; None where they do not work."""
+    def __init__(self, view: View, others: Iterable[str], scratch: str | None) -> None:
+        """`others` will be mounted too. `scratch` is where overlays may be made; None where they do not work."""
         self._view, self._scratch = view, scratch
         self._filesystems = _mounted_filesystems() if scratch else {}
-        self._hidden = _around(view.hidden, view.shown)
+        self._hidden = _around(view.hidden, view.shown.union(others))
         self._overlays: dict[str, Overlay] = {}
 
     @property

@@ -24,7 +24,13 @@ class View(Struct):
     shown: set[str] = set()
     hidden: set[str] = set()
     links: dict[str, str] = {}  # path -> the link's text
-    searched: set[str] = set()
+    searched: set[tuple[str, str]] = set()
+
+    def is_new(self, role: str, path: str) -> bool:
+        """True once, so that nothing is searched twice and wrappers that name each other end."""
+        was_searched = (role, path) in self.searched
+        self.searched.add((role, path))
+        return not was_searched
 
     def is_off_limits(self, path: str) -> bool:
         """Whether a run can write there, or it is no place for a tool."""
@@ -38,7 +44,7 @@ class View(Struct):
         return not (path == "/" or self.is_off_limits(path) or any(is_within(folder, path) for folder in broad))
 
     def show(self, path: str, keeps: Callable[[str], bool] | None = None) -> None:
-        """With `keeps`, only the entries whose names it accepts."""
+        """With `keeps`, only the entries whose names it accepts (`bool` for any), and no credential."""
         if is_system(path) or not self.may_show(path) or not os.access(path, os.R_OK):
             return
         self.shown.add(path)
