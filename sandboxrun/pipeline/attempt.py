@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sandboxrun.agents.aftermath import without_inserts
 from sandboxrun.fs.mounts import Bind
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
@@ -20,6 +21,7 @@ from sandboxrun.pipeline.home import Home, open_home
 from sandboxrun.pipeline.latecomers import Latecomers
 from sandboxrun.pipeline.launch import launch
 from sandboxrun.pipeline.scene import Scene
+from sandboxrun.pipeline.tools import missing_note
 from sandboxrun.policy import schema
 from sandboxrun.sandbox.bwrap import Sandbox
 from sandboxrun.sandbox.plan import Ending, SandboxPlan
@@ -63,9 +65,10 @@ def attempt(grant: Grant, scene: Scene) -> Attempt:
         stack.callback(sandbox.close)
         if terminal:
             terminal.start()
-        _supervise(grant, live, sandbox, workspace, home, connections, result)
+        _supervise(grant, live, sandbox, workspace, connections, result)
     result.workspace = workspace.kind
-    result.change_set = replace(scan(workspace, scene.survey, scene.rules), touches=result.change_set.touches)
+    change_set = replace(scan(workspace, scene.survey, scene.rules), touches=result.change_set.touches)
+    result.change_set = without_inserts(grant.agent, change_set, grant.place.repo, workspace.files)
     return result
 
 
@@ -80,7 +83,6 @@ def _supervise(
     scene: Scene,
     sandbox: Sandbox,
     workspace: Workspace,
-    home: Home,
     connections: Connections,
     result: Attempt,
 ) -> None:
@@ -94,14 +96,16 @@ def _supervise(
     supervisor = Supervisor(sandbox, grant.request.interrupts)
     concealed = Latecomers(scene, sandbox.view, supervisor, found).concealed if workspace.overlays else set()
     with ExitStack() as stack:
-        lookout = stack.enter_context(closing(Lookout(scene, sandbox.view, supervisor.loop, concealed)))
+        lookout = stack.enter_context(
+            closing(Lookout(scene, sandbox.view, supervisor.loop, concealed, grant.agent.profile.inserts))
+        )
         doors = stack.enter_context(closing(Doors(connections.plan, found)))
         for listener in sandbox.listen():
             doors.open(supervisor.loop, listener)
         if any(layer.settings.limits != schema.Limits() for layer in grant.policy.layers):
             from sandboxrun.pipeline.limits import Limits
 
-            limits = Limits(grant.policy, supervisor, sandbox.pid, [workspace.files, home.folder], found)
+            limits = Limits(grant.policy, supervisor, sandbox.pid, sandbox.plan.written_folders(), found)
             scene.notes.extend(stack.enter_context(closing(limits)).notes)
         programs = stack.enter_context(closing(Programs(sandbox.shims)))
         if sandbox.listener:
@@ -116,5 +120,7 @@ def _supervise(
     result.change_set = ChangeSet(touches=touches)
     result.commands = tuple(Program(program.argv, program.exit_code) for program in programs.started)
     result.not_checked += sorted(programs.gaps)
+    if result.ending.exit_code and programs.missing and (note := missing_note(grant, programs.missing)):
+        scene.notes.append(note)
     if lost_events:
         result.not_checked.append("touches that were undone: some events were lost (see fs.inotify in sysctl)")

@@ -16,7 +16,11 @@ _MAX_TOLD = 20
 
 
 class Lookout:
-    def __init__(self, scene: Scene, view: int, loop: Loop, concealed: Collection[str]) -> None:
+    def __init__(
+        self, scene: Scene, view: int, loop: Loop, concealed: Collection[str], unsure: Collection[str]
+    ) -> None:
+        """Files with a name in `unsure` can be judged only by their content, at the end."""
+        self._unsure = unsure
         self._scene, self._loop = scene, loop
         self._watcher = Watcher(view, scene.survey, scene.rules, concealed)
         self._told = 0
@@ -33,7 +37,7 @@ class Lookout:
     def _tell(self, batch: list[str]) -> None:
         self._watcher.drain()
         touches = self._watcher.touches()
-        recent = [touches[path] for path in batch]
+        recent = [touches[path] for path in batch if path.rpartition("/")[2] not in self._unsure]
         with Tree(self._scene.survey.repo) as repo:
             paths = Paths(self._scene.rules, self._scene.facts(repo, (), recent), self._watcher.virtualenvs())
             for finding in judge_touches(paths, recent, touches):

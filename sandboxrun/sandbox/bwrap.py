@@ -76,7 +76,7 @@ class Sandbox:
         """`view` is the workspace's host path. Afterwards `self.view` is open on it, overlay and all."""
         if len(plan.argv) > MAX_ARGUMENTS:
             raise UsageError(f"the command has more than {MAX_ARGUMENTS} arguments", "pass them in a file or on stdin")
-        self._program, self._plan = program, plan
+        self._program, self.plan = program, plan
         self._init = self._init_fd = -1
         self._was_killed = False
         self.listener: listener.Listener | None = None
@@ -106,10 +106,10 @@ class Sandbox:
 
         try:
             # Through a descriptor, so that no process list shows the environment.
-            options = in_memory(os.fsencode("\0".join(_arguments(self._plan, in_memory)) + "\0"))
+            options = in_memory(os.fsencode("\0".join(_arguments(self.plan, in_memory)) + "\0"))
             argv = ["bwrap", "--json-status-fd", str(status), "--block-fd", str(passed[1]), "--args", str(options)]
             self._outer = Child(
-                lambda send: self._become_bwrap([*argv, "--", *_shim(self._plan), *self._plan.argv], passed, view, send)
+                lambda send: self._become_bwrap([*argv, "--", *_shim(self.plan), *self.plan.argv], passed, view, send)
             )
         finally:
             for fd in passed:
@@ -118,7 +118,7 @@ class Sandbox:
             view_fd, *heard = self._outer.receive()
             self.view = self._own(view_fd)
             if heard:
-                self.listener = listener.Listener(heard[0], self._plan.heard_calls)
+                self.listener = listener.Listener(heard[0], self.plan.heard_calls)
                 self._resources.callback(self.listener.close)
             self._outer.receive()
         except ChildFailed as failure:
@@ -128,21 +128,21 @@ class Sandbox:
         self._resources.callback(self._destroy)
 
     def _become_bwrap(self, argv: list[str], passed: list[int], view: str, send: Send) -> None:
-        if self._plan.overlays:
+        if self.plan.overlays:
             with _stage("overlay"):
                 namespaces.enter_own_mounts()
-                for overlay in self._plan.overlays:
+                for overlay in self.plan.overlays:
                     namespaces.mount_overlay(overlay)
         if os.geteuid() == 0:
             with _stage("protecting /dev"):
-                if not self._plan.overlays:
+                if not self.plan.overlays:
                     namespaces.enter_own_mounts()
                 namespaces.protect_devices()
-        prepare_exec(self._plan.streams, passed)
+        prepare_exec(self.plan.streams, passed)
         fds = [os.open(view, os.O_RDONLY | os.O_DIRECTORY)]
-        if self._plan.heard_calls:
+        if self.plan.heard_calls:
             with suppress(OSError):  # a process can have only one listener, and some container runtimes take it
-                fds.append(listener.install(self._plan.heard_calls))
+                fds.append(listener.install(self.plan.heard_calls))
         send(fds)
         os.execve(self._program, argv, {})  # /proc/1/environ shows what bubblewrap itself was given
 
@@ -150,7 +150,7 @@ class Sandbox:
         """A listening socket for each of the plan's ports. Call it once, before `release`."""
         try:
             self._find_init()
-            helper = Child(lambda send: send(namespaces.listen_inside(self._init, self._plan.ports)))
+            helper = Child(lambda send: send(namespaces.listen_inside(self._init, self.plan.ports)))
             fds = helper.receive()
         except (ChildFailed, ProcessLookupError) as error:
             raise self._setup_failure() from error
@@ -185,7 +185,7 @@ class Sandbox:
                 self._was_killed = True
                 signal.pidfd_send_signal(self._init_fd, number)
             else:
-                job = 0 if self._plan.terminal is None else os.tcgetpgrp(self._plan.terminal)
+                job = 0 if self.plan.terminal is None else os.tcgetpgrp(self.plan.terminal)
                 os.killpg(job or self._init, number)
 
     def wait(self) -> int:
@@ -200,7 +200,7 @@ class Sandbox:
         if _is_readable(self._gate, 0):  # it never came to read the byte that released it
             raise self._setup_failure()
         hint = "if it needs files outside the repository, list their folder under `mounts` in the policy"
-        raise CommandNotRunnable(f"{self._plan.argv[0]} cannot be run inside the sandbox", hint)
+        raise CommandNotRunnable(f"{self.plan.argv[0]} cannot be run inside the sandbox", hint)
 
     def _kill_all(self) -> None:
         """bubblewrap exits before the sandbox is dead. Its pid 1 goes last of all."""

@@ -62,7 +62,7 @@ class Programs:
         except (FileNotFoundError, NotADirectoryError):
             if path.startswith(("/proc/", "/dev/fd/", "/memfd:")) or path.endswith(" (deleted)"):
                 return True  # only the caller can resolve these
-            if len(self.missing) < _SWEEP_AT:
+            if len(self.missing) < MAX_RECORDED:
                 self.missing[path] = None
             return False
         except OSError:
