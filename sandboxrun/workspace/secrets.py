@@ -1,33 +1,68 @@
-"""What the hidden env files define."""
+"""What the hidden env files define, and whether the command could have read a value elsewhere."""
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from sandboxrun.fs.tree import Tree
-from sandboxrun.workspace.survey import Survey
+from sandboxrun.policy.builtin import is_git, is_secret_name
+from sandboxrun.workspace.listing import join
+from sandboxrun.workspace.survey import Survey, files_below
 
 _MAX_BYTES = 1 << 20
+_MAX_VISIBLE_BYTES = 1 << 24
+_MAX_FILES_BELOW = 200  # of one hidden folder, which may be a large store of data
 
 
 def env_entries(data: bytes) -> Iterator[tuple[str, str]]:
     """Names and values, with nothing expanded. Lines that are neither are passed over."""
+    text = data.decode("utf-8-sig", "surrogateescape")
+    if (plain := _plain_entries(text)) is not None:
+        yield from plain
+        return
     from dotenv.parser import parse_stream
 
-    for binding in parse_stream(io.StringIO(data.decode("utf-8-sig", "surrogateescape"))):
+    for binding in parse_stream(io.StringIO(text)):
         if binding.key and binding.value is not None:
             yield binding.key, binding.value
 
 
+def _plain_entries(text: str) -> list[tuple[str, str]] | None:
+    """None where it takes a real parser, whose import costs more than a whole scan."""
+    entries = []
+    for line in map(str.strip, text.replace("\r", "\n").split("\n")):
+        if not line or line[0] == "#":
+            continue
+        name, equals, value = map(str.strip, line.removeprefix("export ").partition("="))
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+            value = value[1:-1]
+        if not (equals and name.isidentifier()) or any(mark in value for mark in "'\"\\#"):
+            return None
+        entries.append((name, value))
+    return entries
+
+
 def hidden_entries(survey: Survey) -> list[tuple[str, str, str]]:
     """Each as file, name and value."""
-    entries = []
     with Tree(survey.repo) as repo:
-        for path in survey.secrets:
-            if "env" in path.rpartition("/")[2].lower() and "node_modules/" not in path:
-                with suppress(OSError):
-                    entries += [(path, *entry) for entry in env_entries(_read_through_link(repo, path))]
+        tops = (top for top in survey.secrets if "node_modules/" not in top and not is_git(top.rpartition("/")[2]))
+        return _entries(repo, [path for top in tops for path, _ in islice(files_below(repo, top), _MAX_FILES_BELOW)])
+
+
+def top_entries(folder: str) -> list[tuple[str, str, str]]:
+    """The same for a repository's top alone, before there is a policy or a survey."""
+    with Tree(folder) as repo:
+        return _entries(repo, [name for name in repo.names("") if "env" in name.lower() and is_secret_name(name)])
+
+
+def _entries(repo: Tree, paths: Iterable[str]) -> list[tuple[str, str, str]]:
+    entries = []
+    for path in paths:
+        if "env" in path.rpartition("/")[2].lower():
+            with suppress(OSError):
+                entries += [(path, *entry) for entry in env_entries(_read_through_link(repo, path))]
     return entries
 
 
@@ -35,3 +70,21 @@ def _read_through_link(repo: Tree, path: str) -> bytes:
     folder, name = os.path.split(os.path.realpath(f"{repo.root}/{path}"))
     with Tree(folder) as tree:
         return tree.read(name, _MAX_BYTES) or b""
+
+
+def is_visible(survey: Survey, value: bytes) -> bool:
+    """Whether a file that the command was shown holds it. This may read the whole repository."""
+    with Tree(survey.repo) as repo:
+        for folder in survey.folders:
+            with suppress(OSError):
+                for name in repo.names(folder):
+                    path = join(folder, name)
+                    if not is_secret_name(name) and not survey.is_hidden(path) and _holds(repo, path, value):
+                        return True
+    return False
+
+
+def _holds(repo: Tree, path: str, value: bytes) -> bool:
+    with suppress(OSError):
+        return value in (repo.read(path, _MAX_VISIBLE_BYTES) or b"")
+    return False
