@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from sandboxrun.cli.text import Screen, count, escape
 from sandboxrun.judge.findings import Finding
 from sandboxrun.policy.patterns import ancestors
-from sandboxrun.store.report import ChangedPath, Report
+from sandboxrun.store.report import ChangedPath, NewCommit, Report
 
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
 _COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held": "yellow"}
@@ -44,10 +44,17 @@ def summary(screen: Screen, report: Report, *, whole: bool = False) -> Iterator[
     if report.discarded:
         shown = ", ".join(map(escape, report.discarded[:limit]))
         yield f"  left behind: {shown}{', …' if limit and len(report.discarded) > limit else ''}"
+    commits = [_commit_line(commit) for commit in report.commits[:limit]]
+    yield from _shortened(commits, len(report.commits), report)
     yield from (f"  note: {escape(note)}" for note in report.notes)
     yield from (f"  not checked: {escape(gap)}" for gap in report.not_checked)
     if steps := _next_steps(report, bool(passed)):
         yield "  next: " + " · ".join(f"sandboxrun {step}" for step in steps)
+
+
+def _commit_line(commit: NewCommit) -> str:
+    fate = f"landed on {commit.branch}" if commit.branch else f"made on {commit.made_on}, kept with the run"
+    return escape(f"commit {commit.id[:7]}{commit.checkout and f' in {commit.checkout}'}  {commit.subject} ({fate})")
 
 
 def _headline(screen: Screen, report: Report) -> str:
@@ -60,6 +67,8 @@ def _headline(screen: Screen, report: Report) -> str:
         "held": f"waiting for you, {_UNTOUCHED}",
         "denied": "the command never started",
     }.get(report.outcome, _UNTOUCHED)
+    if report.outcome == "promoted" and not report.changes:
+        detail = f"{count(len(report.commits), 'commit')} landed"
     origin = [escape(os.path.basename(report.policy or "")), f"run {report.run}" if report.run else ""]
     outcome = screen.paint(report.outcome, _COLOURS.get(report.outcome, "red"))
     return f"sandboxrun: {outcome}, {detail} ({', '.join(filter(None, origin))})"
@@ -89,12 +98,18 @@ def _grouped(changes: Sequence[ChangedPath]) -> list[str]:
 
 
 def _next_steps(report: Report, has_permitted: bool) -> list[str]:
-    if not report.changes:
-        return []
     run = report.run
+    is_waiting = report.outcome != "refused" and any(not commit.branch for commit in report.commits)
+    commits = [f"apply {run} --commits"] * is_waiting
+    if not report.changes:
+        return commits
     last = {
         "promoted": f"undo {run}",
         "refused": f"apply {run} --only-allowed" if has_permitted else f"drop {run}",
         "conflict": f"apply {run} --overwrite",
     }
-    return [f"diff {run}", last.get(report.outcome, f"apply {run}")]
+    return [
+        f"diff {run}",
+        last.get("refused" if report.step == "escalate" else report.outcome, f"apply {run}"),
+        *commits,
+    ]

@@ -20,6 +20,7 @@ def record(state: str, event: str, report: Report) -> None:
             "command": report.command,
             "changes": report.changes,
             "discarded": report.discarded,
+            "commits": report.commits,
             "findings": report.findings,
             "network": report.network,
             "error": report.error,

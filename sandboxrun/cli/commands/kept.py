@@ -75,11 +75,14 @@ def apply(
     only: Annotated[list[str] | None, Option(metavar="PATH", help="Take this part, also a discarded one.")] = None,
     only_allowed: Annotated[bool, Option("--only-allowed", help="Take the permitted part of a refused run.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Win a conflict; `undo` brings the loser back.")] = False,
+    commits: Annotated[bool, Option("--commits", help="Also land its commits, as sandboxrun/RUN.")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> int:
     """Judge a kept run again, and land it."""
-    choice = applying.Choice(policy=policy, only=only or (), only_allowed=only_allowed, overwrite=overwrite)
+    choice = applying.Choice(
+        policy=policy, only=only or (), only_allowed=only_allowed, overwrite=overwrite, commits=commits
+    )
     return conclude(applying.apply(this_process(repo), run, choice), as_json)
 
 

@@ -1,64 +1,97 @@
-"""The command's .git: built from a short list of the user's, with their objects shared read-only."""
+"""The command's .git: built from a short list of the user's, with the objects that it may see mounted read-only."""
 
 import os
-import re
-import shutil
+from collections.abc import Mapping
+
+from msgspec import Struct
 
 from sandboxrun.fs.mounts import Bind
-from sandboxrun.fs.tree import Tree
-from sandboxrun.policy.patterns import ancestors
-from sandboxrun.workspace.git.host import Checkout
+from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.policy.patterns import ancestors, is_within
+from sandboxrun.policy.rules import Rules
+from sandboxrun.workspace.git import refs
+from sandboxrun.workspace.git.host import Checkout, as_lines, read_file, write_files
+from sandboxrun.workspace.git.settings import config_text, rule_files
+from sandboxrun.workspace.git.view import Question, View, cache_folder, copy_index, open_view
 from sandboxrun.workspace.listing import join
 from sandboxrun.workspace.overlay import copy_folder_modes
-from sandboxrun.workspace.space import Workspace
 from sandboxrun.workspace.survey import Survey
 
-_PER_WORKTREE = ("HEAD", "index", "info/sparse-checkout")
-_COMMON = ("refs", "packed-refs", "reftable", "shallow", "info/exclude", "info/attributes")
-_SETTINGS = (
-    r"user\.(name|email)|extensions\.(objectformat|refstorage)|branch\..*\.merge"
-    r"|core\.(repositoryformatversion|filemode|symlinks|ignorecase|autocrlf|eol|sparsecheckout|sparsecheckoutcone)"
-)
-# The workspace's files have other inodes and ctimes than the index knows, and nothing is worth packing.
-_FIXED = [("core.checkstat", "minimal"), ("core.trustctime", "false"), ("gc.auto", "0")]
+
+class Site(Struct, frozen=True):
+    survey: Survey
+    rules: Rules
+    checkouts: list[Checkout]
+    environ: Mapping[str, str]
+    files: str  # the workspace's
+    scratch: str  # the run's
+    repo_folder: str
 
 
-def make_scratch_gits(workspace: Workspace, survey: Survey, checkouts: list[Checkout]) -> list[Bind]:
-    """Returns the mounts that the scratch folders need."""
-    visible = [checkout for checkout in checkouts if not survey.is_hidden(join(checkout.path, ".git"))]
-    mounts = []
-    for number, checkout in enumerate(visible):
-        mounts.append(Bind(f"{checkout.common_dir}/objects", f"/run/sandboxrun/objects/{number}"))
-        _make(checkout, os.path.join(workspace.files, checkout.path, ".git"), mounts[-1].target)
-    with Tree(workspace.files) as tree:
-        copy_folder_modes(survey, tree, {folder for c in visible for folder in ancestors(join(c.path, ".git"))})
-    return mounts
+class Outset(Struct, frozen=True):
+    """How one scratch .git began."""
+
+    path: str  # of its checkout
+    head: str | None  # the user's
+    refs: refs.RefFiles
+    view: View
+    packs: str  # the folder of our own
+
+    @property
+    def base(self) -> str | None:
+        return self.view.stand_in or self.head
 
 
-def _make(checkout: Checkout, scratch: str, objects: str) -> None:
-    for folder in ("objects/info", "info"):
-        os.makedirs(f"{scratch}/{folder}")
-    for source, names in ((checkout.git_dir, _PER_WORKTREE), (checkout.common_dir, _COMMON)):
-        for name in names:
-            if os.path.isdir(f"{source}/{name}"):
-                shutil.copytree(f"{source}/{name}", f"{scratch}/{name}", copy_function=shutil.copyfile)
-            elif os.path.isfile(f"{source}/{name}"):
-                shutil.copy2(f"{source}/{name}", f"{scratch}/{name}")
-    settings = [(key, value) for key, value in checkout.config if re.fullmatch(_SETTINGS, key)]
-    for name, text in (("config", _config_text(settings + _FIXED)), ("objects/info/alternates", objects + "\n")):
-        with open(f"{scratch}/{name}", "wb") as file:
-            file.write(os.fsencode(text))
+def make_scratch_gits(site: Site) -> tuple[list[Outset], list[Bind]]:
+    outsets: list[Outset] = []
+    mounts: list[Bind] = []
+    for checkout in site.checkouts:
+        if not _is_hidden(site.survey, checkout):
+            outsets.append(_make(site, checkout, f"{site.scratch}/objects/{len(outsets)}/pack", mounts))
+    with Tree(site.files) as tree:
+        copy_folder_modes(site.survey, tree, {folder for o in outsets for folder in ancestors(join(o.path, ".git"))})
+    return outsets, mounts
 
 
-def _config_text(settings: list[tuple[str, str]]) -> str:
-    lines = []
-    for key, value in settings:
-        section, _, name = key.rpartition(".")
-        section, _, subsection = section.partition(".")
-        header = f"{section} {_quoted(subsection)}" if subsection else section
-        lines.append(f"[{header}]\n\t{name} = {_quoted(value)}\n")
-    return "".join(lines)
+def _is_hidden(survey: Survey, checkout: Checkout) -> bool:
+    return survey.is_hidden(join(checkout.path, ".git")) or _lies_hidden(survey, checkout.common_dir)
 
 
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+def _lies_hidden(survey: Survey, place: str) -> bool:
+    return is_within(place, survey.repo) and survey.is_hidden(place[len(survey.repo) + 1 :])
+
+
+def _make(site: Site, checkout: Checkout, packs: str, mounts: list[Bind]) -> Outset:
+    scratch = os.path.join(site.files, checkout.path, ".git")
+    os.makedirs(f"{scratch}/refs")
+    remove(packs)  # of an overlay that was refused
+    # These come before the search, which then covers all that they name.
+    references = refs.host_refs(checkout)
+    copy_index(f"{checkout.git_dir}/index", f"{scratch}/index")
+    head = refs.tips(references).get("HEAD")
+    view = open_view(_question(site, checkout, head, f"{scratch}/index"), packs)
+    files = {"info/sparse-checkout": read_file(f"{checkout.git_dir}/info/sparse-checkout")}
+    if view.is_cut:
+        branch = refs.current_branch(references)
+        references = {"HEAD": references["HEAD"]} | ({branch or "HEAD": f"{view.stand_in}\n"} if head else {})
+    else:
+        files["shallow"] = read_file(f"{checkout.common_dir}/shallow")
+        for name in os.listdir(checkout.git_dir):
+            if name.startswith("sharedindex.") or name == "MERGE_HEAD":
+                files[name] = read_file(f"{checkout.git_dir}/{name}")
+    stores = [f"/run/sandboxrun/objects/{len(mounts) + number}" for number in range(1 + len(view.shared))]
+    mounts += [Bind(source, f"{store}/pack") for source, store in zip((packs, *view.shared), stores, strict=True)]
+    files |= {name: os.fsencode(text) for name, text in references.items()} | rule_files(checkout, site.environ)
+    files |= {"config": config_text(checkout, site.environ), "objects/info/alternates": as_lines(stores)}
+    write_files(scratch, {name: content for name, content in files.items() if content})
+    os.utime(f"{scratch}/config", (0, 0))  # so that it shows whether git was used at all
+    return Outset(checkout.path, head, references, view, packs)
+
+
+def _question(site: Site, checkout: Checkout, head: str | None, index: str) -> Question:
+    survey = site.survey
+    sharing = [other for other in site.checkouts if other.stores[0] in checkout.stores]
+    is_withheld = any(_is_hidden(survey, c) for c in sharing) or any(_lies_hidden(survey, s) for s in checkout.stores)
+    withheld = "it shares its objects with a hidden repository" if is_withheld else ""
+    places, folder = sorted(c.path for c in sharing), cache_folder(site.repo_folder, checkout, site.rules)
+    return Question(checkout, site.rules, survey, head, index, places, withheld, folder)

@@ -1,0 +1,71 @@
+"""What becomes of what the command did with git."""
+
+import pytest
+
+from tests.support.box import NARROW, WIDE
+
+COMMITS = WIDE + "git: commits\n"
+ADD = "echo x > a; git add a; git commit -qm added"
+
+
+def test_commits_anywhere_are_named_and_land_later(box):
+    script = f"git switch -qc side; {ADD}; git switch -q --detach main; git commit -q --allow-empty -m loose"
+    result = box.lands(f"{script}; git switch -q main; echo y >> main.go; git stash -q", WIDE)
+    assert result.report["outcome"] == "unchanged"
+    assert all(word in result.err for word in ("added", "loose", "WIP on main", "--commits"))
+    box.sh("printf '#!/bin/sh\\ntouch ../ran' > .git/hooks/reference-transaction; chmod +x .git/hooks/*")
+    assert box.cli("apply", "last", "--commits").code == 0
+    assert box.sh(f"git show sandboxrun/{result.report['run']}:a; git fsck --no-dangling") == "x\n"
+    assert len(box.sh("git branch").splitlines()) == 4 and not box.has("../ran")
+    assert box.cli("show", "--json").json["status"] == "promoted"
+
+
+def test_a_cut_history_is_replayed_onto_the_moved_head(box):
+    box.sh("git add -f .env; git commit -qm oops")
+    result = box.during(ADD, "echo 2 >> main.go; git commit -qam mine", policy=COMMITS)
+    branch = result.report["commits"][0]["branch"]
+    assert box.sh(f"git log --format=%s {branch}; git diff --name-status HEAD {branch}").split() == (
+        ["added", "mine", "oops", "start", "A", "a"]
+    )
+    assert box.sh("git status -s a") == "?? a\n"
+
+
+@pytest.mark.parametrize("path", ["other", "bots/a.env", "dist/x"])
+def test_a_path_that_only_a_commit_holds_is_judged(box, path):
+    add = f"git update-index --add --cacheinfo 100644,$(echo x | git hash-object -w --stdin),{path}; git commit -qm a"
+    result = box.stays_out(f"{add}; git rm -q --cached {path}; git commit -qm b", NARROW + "git: commits\n")
+    assert path in result.blamed and box.cli("apply", "last", "--commits").code == 120
+    assert box.sh("git branch") == "* main\n"
+
+
+def test_commits_outlive_a_killed_sandboxrun(box):
+    process = box.paused(ADD, policy=WIDE)
+    process.kill()
+    process.communicate()
+    assert box.cli("apply", "last", "--commits").code == 0
+    assert box.sh("git log -1 --format=%s --branches='sandboxrun/*'") == "added\n"
+
+
+def test_nothing_in_the_scratch_git_is_obeyed(box):
+    spoil = "rm .git/config .git/objects/info/alternates; mkfifo .git/config .git/objects/info/alternates .git/refs/x"
+    result = box.lands(f"{ADD}; {spoil}; chmod 0 .git/refs .git", COMMITS)
+    assert result.report["commits"][0]["branch"]
+
+
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        ("git reset -q --hard", 121),
+        ("git checkout -q .", 121),
+        ("git stash -q; echo more >> README.md", 121),
+        ("git restore .; echo more >> README.md", 121),
+        ("git clean -fq", 121),
+        ("git commit -q --amend -m other", 121),
+        ("git status; echo new > README.md; rm draft", 0),
+        ("git stash -qu; git stash pop -q; echo new > README.md; rm draft", 0),
+    ],
+)
+def test_undoing_is_held_and_editing_is_not(box, script, code):
+    box.write({"README.md": "readme\nmine\n", "draft": "mine\n"})
+    result = box.run(script, WIDE + "hide: [/vault/]\n")
+    assert result.code == code, result.err
