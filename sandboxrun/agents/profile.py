@@ -12,7 +12,8 @@ from sandboxrun.policy.document import nearest, read_document
 from sandboxrun.policy.hosts import parse_rules
 from sandboxrun.policy.layers import Policy
 from sandboxrun.policy.load import config_folder, read_file
-from sandboxrun.policy.schema import Env, Patterns, Variable
+from sandboxrun.policy.schema import Env
+from sandboxrun.policy.values import Patterns, Variable
 
 _RUNNERS = ("npx", "bunx", "pnpx", "uvx", "npm exec", "pnpm dlx", "yarn dlx", "bun x", "pipx run", "uv tool run")
 _OPTIONS_WITH_VALUE = ("--python", "--with", "--index", "--index-url", "--registry", "--cache", "--prefix")

@@ -4,6 +4,8 @@ import os
 import time
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from sandboxrun.cli.summary import finding_line
 from sandboxrun.cli.text import Screen
 from sandboxrun.judge.findings import Finding
@@ -51,5 +53,5 @@ def this_process(repo: str | None = None, *, quiet: bool = False) -> Caller:
     def notify(finding: Finding) -> None:
         screen.say(f"sandboxrun: {finding_line(screen, finding)}")
 
-    bar = {"progress": _ProgressBar()} if screen.is_terminal and not quiet else {}
-    return Caller(cwd=os.getcwd(), environ=dict(os.environ), repo=repo, notify=notify, **bar)
+    caller = Caller(cwd=os.getcwd(), environ=dict(os.environ), repo=repo, notify=notify)
+    return replace(caller, progress=_ProgressBar()) if screen.is_terminal and not quiet else caller

@@ -11,14 +11,21 @@ from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.request import Request
-from sandboxrun.pipeline.run import run, with_error
+from sandboxrun.pipeline.run import run
 from sandboxrun.sandbox.supervisor import Interrupts
-from sandboxrun.store.report import Program, Report
+from sandboxrun.store.report import Program, Report, with_error
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, "options come first, then `--`, then the command; see `sandboxrun run --help`")
+
+
+def _label(text: str) -> tuple[str, str]:
+    key, has_value, value = text.partition("=")
+    if not (key and has_value):
+        raise argparse.ArgumentTypeError("write KEY=VALUE")
+    return key, value
 
 
 def parser() -> argparse.ArgumentParser:
@@ -34,6 +41,12 @@ def parser() -> argparse.ArgumentParser:
     add("--repo", metavar="DIR", help="default: the git top level, else the current folder")
     add("--review", action="store_true", help="hold the changes for a person, even when they pass")
     add("--report", metavar="FILE", help="write the JSON report, on every outcome")
+    add("--user", metavar="ID", help="on whose behalf (default: your login name)")
+    add("--profile", metavar="NAME", help="narrow the policy by one of its profiles")
+    add("--task", metavar="NAME", help="a security finding locks this task until `sandboxrun unlock`")
+    add("--parent", metavar="RUN", help="run as its delegate, under no more than its policy")
+    add("--label", metavar="KEY=VALUE", type=_label, action="append", default=[], help="for the report and the audit")
+    add("--env-file", metavar="FILE", help="adds to sandboxrun's own environment, not to the command's")
     add("--workspace", choices=("auto", "overlay", "copy"), default="auto")
     add("--isolation", choices=("auto", "bwrap"), default="auto")
     add("--quiet", action="store_true", help="print nothing when the run lands or changes nothing")
@@ -57,6 +70,12 @@ def run_form(arguments: list[str]) -> int:
         policy=options.policy,
         allow_hosts=tuple(options.allow_host),
         review=options.review,
+        user=options.user,
+        profile=options.profile,
+        task=options.task,
+        parent=options.parent,
+        labels=dict(options.label),
+        env_file=options.env_file,
         workspace=options.workspace,
         isolation=options.isolation,
         interrupts=interrupts,

@@ -24,6 +24,9 @@ class Verdict(Struct, frozen=True):
     discarded: tuple[Change, ...]  # kept with the run
     litter: tuple[Change, ...]  # not even kept
     findings: tuple[Finding, ...]
+    undone: tuple[str, ...] = ()  # touched, with no change left
+    checked: tuple[str, ...] = ()
+    not_checked: tuple[str, ...] = ()
 
 
 def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
@@ -53,6 +56,7 @@ def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
         discarded=tuple(c for c in change_set.changes if c.path in left and standings[c.path].discard != "litter"),
         litter=tuple(c for c in change_set.changes if c.path in left and standings[c.path].discard == "litter"),
         findings=(*change_set.findings, *findings.values(), *faults, *Result(paths, landing).faults(), *undone),
+        undone=tuple(path for path in touches if path not in standings),
     )
 
 

@@ -17,15 +17,17 @@ from sandboxrun.judge.verdict import Verdict
 from sandboxrun.pipeline import settle
 from sandboxrun.pipeline.admit import compile_rules
 from sandboxrun.pipeline.kept import Kept, open_kept, waiting_changes
+from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.recovery import recover_first
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.scene import Scene, open_scene
+from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.pipeline.trail import record
-from sandboxrun.policy.load import parse_policy, read_sources
+from sandboxrun.policy.load import fingerprint, named_path, parse_policy, read_sources
 from sandboxrun.policy.patterns import ancestors, is_within
 from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.undo import undo as reverse
-from sandboxrun.store.report import ChangedPath, Report
+from sandboxrun.store.report import ChangedPath, Report, with_outcome
 from sandboxrun.workspace.listing import join
 
 
@@ -34,6 +36,7 @@ class Choice(Struct, frozen=True, kw_only=True):
     only: Sequence[str] = ()
     only_allowed: bool = False
     overwrite: bool = False
+    commits: bool = False
 
 
 def apply(caller: Caller, reference: str, choice: Choice) -> Report:
@@ -43,21 +46,36 @@ def apply(caller: Caller, reference: str, choice: Choice) -> Report:
         sources = read_sources(choice.policy, caller.cwd, caller.environ) if choice.policy else kept.start.sources
         scene = open_scene(caller, kept.run, repo, compile_rules(parse_policy(sources), repo, kept.start.droppings))
         try:
-            verdict = _verdict(scene, _sparing_hidden(scene, waiting_changes(kept)), choice)
-            report = replace(kept.report, policy=sources[0].path, notes=(), error=None)
-            report = settle.with_verdict(report, verdict)
-            if settle.has(report, "refuse"):
-                report = settle.with_outcome(report, "refused")
-            elif not verdict.changes:
-                report = settle.with_outcome(report, "unchanged")
-            else:
-                approved = replace(report, findings=tuple(f for f in report.findings if f.action != "hold"))
-                report = settle.land(scene, approved, verdict.changes, "apply", overwrite=choice.overwrite)
+            report = replace(kept.report, policy=named_path(sources), policy_hash=fingerprint(sources))
+            report = _apply(scene, kept, _afresh(report), choice)
         finally:
             remove(kept.run.scratch)
-        if report.outcome != "promoted":
-            record(kept.run.state, "apply", report)
-        return report
+    settle.announce(caller, kept.run.state, repo, scene.rules.policy)
+    return report
+
+
+def _afresh(report: Report) -> Report:
+    """Without what belonged to the run's own ending."""
+    return replace(report, uid=os.getuid(), step="finish", notes=(), not_checked=(), error=None)
+
+
+def _apply(scene: Scene, kept: Kept, report: Report, choice: Choice) -> Report:
+    verdict = _verdict(scene, _sparing_hidden(scene, waiting_changes(kept)), choice)
+    with_commits = choice.commits or (settle.lands_commits(scene) and not (choice.only or choice.only_allowed))
+    report = redacted(scene, settle.with_commits(scene, settle.with_verdict(report, verdict), judged=with_commits))
+    approved = replace(report, findings=tuple(finding for finding in report.findings if finding.action != "hold"))
+    if settle.has(report, "refuse"):
+        report = with_outcome(report, "refused")
+    elif not verdict.changes:
+        report = with_outcome(approved, "unchanged")
+    else:
+        report = land(scene, approved, verdict.changes, "apply", overwrite=choice.overwrite)
+    if report.outcome != "promoted":
+        record(kept.run.state, "apply", report)
+    if with_commits and report.commits:
+        report = land_commits(scene, report)
+        kept.run.save_report(replace(kept.report, commits=report.commits))
+    return report
 
 
 def _verdict(scene: Scene, change_set: ChangeSet, choice: Choice) -> Verdict:
@@ -127,12 +145,13 @@ def undo(caller: Caller, reference: str) -> Report:
             progress = partial(caller.progress, "undoing")
             reverse(kept.site, record=lambda: record(kept.run.state, "undo", report), progress=progress)
         except Conflict as conflict:
-            report = settle.with_outcome(replace(report, findings=tuple(conflict.findings)), "conflict")
+            report = with_outcome(replace(report, findings=tuple(conflict.findings)), "conflict")
             record(kept.run.state, "undo", report)
-        return report
+    settle.announce(caller, kept.run.state, kept.start.repo, parse_policy(kept.start.sources))
+    return report
 
 
 def _undone_report(kept: Kept) -> Report:
     changes = tuple(ChangedPath(change.path, change.op, change.kind) for change in kept.landed)
-    report = Report(run=kept.run.id, command=kept.report.command, repo=kept.start.repo, policy=kept.report.policy)
-    return settle.with_outcome(replace(report, changes=changes), "undone")
+    report = replace(_afresh(kept.report), findings=(), commands=(), network=(), discarded=(), creations=())
+    return with_outcome(replace(report, changes=changes), "undone")

@@ -8,7 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun.agents.aftermath import without_inserts
-from sandboxrun.fs.mounts import Bind
+from sandboxrun.errors import CommandNotRunnable, HostError
+from sandboxrun.fs.mounts import Bind, Text
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
 from sandboxrun.network.plan import Contact
@@ -20,6 +21,7 @@ from sandboxrun.pipeline.history import scratch_gits
 from sandboxrun.pipeline.home import Home, open_home
 from sandboxrun.pipeline.latecomers import Latecomers
 from sandboxrun.pipeline.launch import launch
+from sandboxrun.pipeline.retry import FEEDBACK_FILE, Retry
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.tools import missing_note
 from sandboxrun.policy import schema
@@ -45,11 +47,15 @@ class Attempt(Struct, kw_only=True):
     not_checked: list[str] = []
 
 
-def attempt(grant: Grant, scene: Scene) -> Attempt:
+def attempt(grant: Grant, scene: Scene, retry: Retry | None = None) -> Attempt:
     result = Attempt()
     connections = plan_connections(grant)
     with ExitStack() as stack:
-        home = stack.enter_context(open_home(grant, scene, connections))
+        home = stack.enter_context(open_home(grant, scene, connections, retry.feedback if retry else ""))
+        if retry:
+            feedback = Text(os.fsencode(retry.feedback), FEEDBACK_FILE)
+            variables = home.variables | {"SANDBOXRUN_FEEDBACK": FEEDBACK_FILE}
+            home = replace(home, variables=variables, mounts=(*home.mounts, feedback))
         streams = stack.enter_context(safe_streams(grant.request.streams, scene.run.scratch))
         plan = SandboxPlan(grant.request.argv, grant.cwd, connections.variables, (), streams, ports=connections.ports)
         live, terminal = scene, None
@@ -63,12 +69,18 @@ def attempt(grant: Grant, scene: Scene) -> Attempt:
                 live = replace(scene, caller=replace(scene.caller, notify=notify))
         workspace, sandbox = launch(grant, scene, partial(_completed, plan, grant, scene, home))
         stack.callback(sandbox.close)
+        if retry:
+            from sandboxrun.workspace.lay import lay_changes
+
+            lay_changes(sandbox.view, retry.files, retry.changes)
         if terminal:
             terminal.start()
         _supervise(grant, live, sandbox, workspace, connections, result)
     result.workspace = workspace.kind
     change_set = replace(scan(workspace, scene.survey, scene.rules), touches=result.change_set.touches)
-    result.change_set = without_inserts(grant.agent, change_set, grant.place.repo, workspace.files)
+    result.change_set = without_inserts(
+        grant.agent, retry.still_fresh(change_set) if retry else change_set, grant.place.repo, workspace.files
+    )
     return result
 
 
@@ -107,14 +119,23 @@ def _supervise(
 
             limits = Limits(grant.policy, supervisor, sandbox.pid, sandbox.plan.written_folders(), found)
             scene.notes.extend(stack.enter_context(closing(limits)).notes)
-        programs = stack.enter_context(closing(Programs(sandbox.shims)))
+        gate = calls.command_gate(grant.policy, supervisor, found)
+        programs = stack.enter_context(closing(Programs(sandbox.shims, gate)))
         if sandbox.listener:
             sandbox.listener.handlers = calls.handlers(programs, sandbox.view, grant.place.repo)
             supervisor.at_end.append(sandbox.listener.stop)
+        elif gate:
+            problem = "programs cannot be controlled here: another seccomp listener is in place"
+            raise HostError(problem, "run elsewhere, or take `commands` and `limits.commands` out of the policy")
         else:
             programs.gaps.add("the programs that it started: another seccomp listener is in place on this machine")
         save_baseline(scene.run.baseline, workspace, scene.survey)
-        result.ending = supervisor.run()
+        try:
+            result.ending = supervisor.run()
+        except CommandNotRunnable as error:
+            if not result.findings:  # else we denied it ourselves
+                raise
+            result.ending = Ending(error.exit_code)
         result.contacts = doors.close()
         touches, lost_events = lookout.finish()
     result.change_set = ChangeSet(touches=touches)

@@ -59,7 +59,7 @@ def plan_connections(grant: Grant) -> Connections:
         variables |= gateway.placeholders | dict.fromkeys(gateway.endpoint.url_env, url)
     implied = tuple(rule for entry in grant.access.hosts for rule in parse_rules(entry))
     allow = tuple(rules + implied for rules in allowlist(policy, grant.request.allow_hosts))
-    policy_file = policy.base.name if grant.request.policy else None
+    policy_file = policy.base.name if grant.request.policy or grant.parents else None
     plan = DoorPlan(proxy_port, allow, tuple(routes), forwards, environ, policy_file, grant.agent.profile.quiet_hosts)
     return Connections(plan, variables)
 

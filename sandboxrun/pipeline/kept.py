@@ -10,16 +10,17 @@ from msgspec.structs import replace
 from sandboxrun.errors import SandboxrunError, UsageError
 from sandboxrun.fs.lock import locked
 from sandboxrun.judge.changes import Change, ChangeSet
-from sandboxrun.pipeline import settle
+from sandboxrun.pipeline import history, settle
 from sandboxrun.pipeline.admit import compile_rules
 from sandboxrun.pipeline.place import find_repository, refuse_nesting
 from sandboxrun.pipeline.recovery import recover_if_needed
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.scene import Scene, open_scene
-from sandboxrun.policy.load import parse_policy
+from sandboxrun.pipeline.secrets import redacted
+from sandboxrun.policy.load import named_path, parse_policy
 from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.site import Site
-from sandboxrun.store.report import Program, Report
+from sandboxrun.store.report import Program, Report, with_outcome
 from sandboxrun.store.runs import Run, Start, find_run, list_runs
 from sandboxrun.store.state import repository_folder, state_path
 from sandboxrun.workspace.baseline import load_baseline
@@ -43,13 +44,15 @@ class Kept(Struct, frozen=True):
         if self.landed:
             waiting = {change.path for change in self.report.changes} - {change.path for change in self.landed}
             return "partly applied" if waiting else "promoted"
+        if not self.report.changes and any(commit.branch for commit in self.report.commits):
+            return "promoted"
         return "undone" if self.report.outcome == "promoted" else self.report.outcome
 
     @property
     def current_report(self) -> Report:
         if self.status not in ("promoted", "undone"):
             return self.report
-        return replace(settle.with_outcome(self.report, "promoted" if self.landed else "held"), error=None)
+        return replace(with_outcome(self.report, "promoted" if self.status == "promoted" else "held"), error=None)
 
 
 class Listed(Struct, frozen=True):
@@ -116,7 +119,7 @@ def _salvage(caller: Caller, run: Run, start: Start) -> Report:
         run=run.id,
         command=Program(start.argv),
         repo=start.repo,
-        policy=start.sources[0].path,
+        policy=named_path(start.sources),
         notes=("sandboxrun was interrupted before it could finish this run",),
     )
     rules = compile_rules(parse_policy(start.sources), start.repo, start.droppings)
@@ -127,12 +130,13 @@ def _salvage(caller: Caller, run: Run, start: Start) -> Report:
     else:
         workspace, survey = load_baseline(run.baseline, run.listing)
         scene = Scene(caller, run, rules, survey, open_checkouts(start.repo, survey.checkouts, caller.environ))
-        change_set = scan(workspace, survey, rules)
-        verdict = settle.appraise(scene, change_set)
+        change_set = history.conclude(scene, scan(workspace, survey, rules))
+        verdict = settle.appraise(scene, change_set, thorough=False)
         settle.save_changes(scene, change_set, verdict, for_later=True)
         report = replace(report, not_checked=("touches that were undone",))
     settle.tidy(scene, () if landed(run.folder) and not verdict.discarded else verdict.changes + verdict.discarded)
-    return settle.with_outcome(settle.with_verdict(report, verdict), "failed")
+    report = settle.with_commits(scene, settle.with_verdict(report, verdict), judged=False)
+    return redacted(scene, with_outcome(report, "failed"))
 
 
 def waiting_changes(kept: Kept) -> ChangeSet:

@@ -21,7 +21,7 @@ from sandboxrun.pipeline.scene import open_scene
 from sandboxrun.policy.document import nearest
 from sandboxrun.policy.load import Source, parse_policy
 from sandboxrun.sandbox.toolchain import find_command
-from sandboxrun.store.runs import Start, create_run, new_id
+from sandboxrun.store.runs import create_run, new_id
 from sandboxrun.store.state import open_state, state_path
 
 
@@ -39,7 +39,7 @@ def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: 
         rules, access = compile_rules(policy, place.repo, ()), Access(hosts=login.hosts + login.sign_in_hosts)
         grant = Grant(request, place, sources, rules, agent, place.repo, command, access)
         try:
-            with create_run(place.folder, new_id(), Start(place.repo, argv, sources, ())) as run:
+            with create_run(place.folder, new_id()) as run:
                 scene = open_scene(caller, run, place.repo, rules)
                 code = attempt(grant, scene).ending.exit_code
                 content = read_login(fresh_home(scene), login)

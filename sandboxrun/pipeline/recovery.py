@@ -21,6 +21,10 @@ def recover_first(caller: Caller, repo: str, repo_folder: str) -> None:
     if not (recovery := recover(repo, repo_folder)):
         return
     run = Run(recovery.run)
+    if not (recovery.undoing or recovery.finished):
+        from sandboxrun.pipeline.quotas import refund
+
+        refund(run)
     work, end = "undo" if recovery.undoing else "promotion", "finished" if recovery.finished else "rolled back"
     message = f"recovered from a crash: the {work} of run {run.id} was {end}"
     caller.notify(Finding("builtin.recovery", "warn", message))

@@ -21,6 +21,7 @@ class Caller(Struct, frozen=True, kw_only=True):
     cwd: str
     environ: Mapping[str, str]
     repo: str | None = None
+    env_file: dict[str, str] = {}  # the part of `environ` that came from --env-file
     notify: Callable[[Finding], None] = _ignore  # may be called from any thread
     progress: Callable[[str, int, int], None] = _ignore  # the task, how much is done, and of how much
 
@@ -31,6 +32,12 @@ class Request(Struct, frozen=True, kw_only=True):
     policy: str | None = None
     allow_hosts: tuple[str, ...] = ()
     review: bool = False
+    user: str | None = None  # the caller's claim; the uid is the fact
+    profile: str | None = None
+    task: str | None = None
+    parent: str | None = None
+    labels: dict[str, str] = {}
+    env_file: str | None = None
     workspace: Literal["auto", "overlay", "copy"] = "auto"
     isolation: Literal["auto", "bwrap"] = "auto"
     streams: tuple[int, int, int] = (0, 1, 2)

@@ -1,107 +1,174 @@
 """A run: admit, confine, judge, then land or keep, and record."""
 
+import os
 from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
-from sandboxrun.errors import SandboxrunError, explained
+from sandboxrun.agents.aftermath import unchanged_notes
+from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.tree import remove
-from sandboxrun.pipeline import settle
-from sandboxrun.pipeline.admit import Grant, admit
+from sandboxrun.judge import ladder, selection
+from sandboxrun.judge.changes import ChangeSet
+from sandboxrun.pipeline import history, settle
+from sandboxrun.pipeline.admit import Grant, admit, claimed_user
 from sandboxrun.pipeline.attempt import Attempt, attempt
-from sandboxrun.pipeline.place import open_place
+from sandboxrun.pipeline.entry import enter, lock_task
+from sandboxrun.pipeline.landing import land, land_commits
+from sandboxrun.pipeline.place import Place, open_place
 from sandboxrun.pipeline.recovery import recover_if_needed
-from sandboxrun.pipeline.request import Request
+from sandboxrun.pipeline.request import Caller, Request
 from sandboxrun.pipeline.retention import sweep_if_due
+from sandboxrun.pipeline.retry import Retry
 from sandboxrun.pipeline.scene import Scene, open_scene
+from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.pipeline.trail import record
-from sandboxrun.store.report import Outcome, Problem, Program, Report
+from sandboxrun.policy.load import fingerprint, named_path
+from sandboxrun.store.report import Outcome, Program, Report, with_error, with_outcome
 from sandboxrun.store.runs import Run, Start, create_run, new_id
 
 
 def run(request: Request) -> Report:
     """Every outcome is a report, errors too."""
-    report = Report(command=Program(request.argv))
-    place = None
+    report = Report(
+        command=Program(request.argv),
+        uid=os.getuid(),
+        user=claimed_user(request),
+        labels=request.labels,
+        task=request.task,
+    )
+    place = grant = None
     try:
+        if request.env_file:
+            from sandboxrun.pipeline.env_file import with_env_file
+
+            request = replace(request, caller=with_env_file(request.caller, request.env_file))
         place = open_place(request.caller)
         report = replace(report, repo=place.repo)
         recover_if_needed(request.caller, place.repo, place.folder)
-        grant = admit(request, place)
-        report = replace(report, policy=grant.policy.base.path)
-        start = Start(place.repo, request.argv, grant.sources, grant.agent.profile.discard)
-        with create_run(place.folder, new_id(), start) as kept:
-            report = _run(grant, kept, report)
+        grant, denials = enter(admit(request, place))
+        report = replace(report, policy=named_path(grant.sources), parents=grant.parents, required=grant.required)
+        report = replace(report, policy_hash=fingerprint(grant.sources))
+        if denials:
+            report = _never_ran(request.caller, place, with_outcome(replace(report, findings=tuple(denials)), "denied"))
+        elif (rungs := ladder.rungs(grant.policy)) == ["finish"]:
+            report = _attempt(grant, report, "finish", None)
+        else:
+            from sandboxrun.pipeline.ladder import climb
+
+            report = climb(grant, report, rungs, _attempt)
     except (SandboxrunError, OSError) as error:
-        report = with_error(report, error)
-    if place and report.outcome != "promoted":
-        try:
-            record(place.state, "run", report)
-        except SandboxrunError as error:
-            return report if report.error else with_error(report, error)
+        report = _never_ran(request.caller, place, with_error(report, error))
+    if grant:
+        settle.announce(request.caller, grant.place.state, grant.place.repo, grant.policy)
     return report
 
 
-def with_error(report: Report, error: SandboxrunError | OSError) -> Report:
-    cause = explained(error)
-    return replace(report, outcome="error", exit_code=cause.exit_code, error=Problem(cause.message, cause.hint))
+def _never_ran(caller: Caller, place: Place | None, report: Report) -> Report:
+    report = redacted(caller, report)
+    return _recorded(place, report) if place else report
 
 
-def _run(grant: Grant, kept: Run, report: Report) -> Report:
+def _recorded(place: Place, report: Report) -> Report:
     try:
-        scene = open_scene(grant.request.caller, kept, grant.place.repo, grant.rules)
-        result = attempt(grant, scene)
-    except BaseException as error:
-        if not kept.has_begun() or getattr(error, "exit_code", None) in (126, 127):
-            remove(kept.folder)
-        raise
-    report = replace(
+        record(place.state, "run", report)
+    except SandboxrunError as error:
+        return report if report.error else with_error(report, error)
+    return report
+
+
+def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | None) -> Report:
+    """Each attempt is a run of its own, kept and recorded as such."""
+    place, caller = grant.place, grant.request.caller
+    with create_run(place.folder, new_id()) as kept:
+        try:
+            scene = open_scene(caller, kept, place.repo, grant.rules)
+            argv = redacted(scene, grant.request.argv)
+            kept.save_start(Start(place.repo, argv, grant.sources, grant.agent.profile.discard, grant.parents))
+            result = attempt(grant, scene, retry and _permitted(scene, retry))
+        except BaseException as error:
+            if not kept.has_begun() or getattr(error, "exit_code", None) in (126, 127):
+                remove(kept.folder)
+            raise
+        report = _with_attempt(report, kept, result)
+        try:
+            report = _settle(grant, scene, result, report, rung)
+        except (SandboxrunError, OSError) as error:
+            return _recorded(place, redacted(scene, with_error(report, error)))  # listed as interrupted, with its work
+        with suppress(OSError):
+            kept.save_report(report)
+    return report
+
+
+def _permitted(scene: Scene, retry: Retry) -> Retry:
+    """The policy may be narrower than it was for the attempt before."""
+    findings = settle.verdict_on(scene, ChangeSet(retry.changes)).findings
+    refused = {finding.path for finding in findings if finding.action == "refuse" and finding.path}
+    return replace(retry, changes=selection.without(retry.changes, refused))
+
+
+def _with_attempt(report: Report, kept: Run, result: Attempt) -> Report:
+    return replace(
         report,
         run=kept.id,
-        command=Program(grant.request.argv, result.ending.exit_code),
+        command=Program(report.command.argv, result.ending.exit_code),
         isolation=result.isolation,
         workspace=result.workspace,
         network=tuple(msgspec.to_builtins(result.contacts)),
         commands=result.commands,
         not_checked=tuple(result.not_checked),
     )
-    try:
-        report = _settle(grant, scene, result, report)
-    except (SandboxrunError, OSError) as error:
-        report = with_error(report, error)
-    with suppress(OSError):  # on a full disk the run is listed as interrupted, with all its work
-        kept.save_report(report)
-    return report
 
 
-def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report) -> Report:
-    verdict = settle.appraise(scene, result.change_set)
-    report = settle.with_verdict(replace(report, notes=tuple(scene.notes)), verdict, result.findings)
-    report = settle.with_outcome(report, _outcome(report, result, grant.request.review))
-    if verdict.changes or verdict.discarded:
-        settle.save_changes(scene, result.change_set, verdict, for_later=report.outcome != "promoted")
+def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: ladder.Step) -> Report:
+    change_set = history.conclude(scene, result.change_set, [program.argv for program in result.commands])
+    lasting = (redacted(scene, finding) for finding in result.findings if finding.action != "warn")
+    change_set = replace(change_set, findings=(*change_set.findings, *lasting))  # `apply` must meet them too
+    verdict = settle.appraise(scene, change_set, thorough=result.ending.exit_code == 0)
+    with_commits = settle.lands_commits(scene)
+    report = settle.with_verdict(report, verdict, [finding for finding in result.findings if finding.action == "warn"])
+    report = settle.with_commits(scene, report, judged=with_commits)
+    report = with_outcome(report, _outcome(report, result, grant.request.review, with_commits))
+    report = _with_step(grant, report, rung)
+    notes = unchanged_notes(grant.agent, grant.request.argv) if report.outcome == "unchanged" else ()
+    report = redacted(scene, replace(report, notes=(*report.notes, *scene.notes, *notes)))
+    if verdict.changes or verdict.discarded or change_set.findings:
+        settle.save_changes(scene, change_set, verdict, for_later=report.outcome != "promoted")
     if report.outcome == "promoted":
-        try:
-            report = settle.land(scene, report, verdict.changes, "run")
-        except SandboxrunError as error:
-            report = with_error(report, error)
-        if report.outcome == "conflict":
-            settle.save_changes(scene, result.change_set, verdict, for_later=True)
+        report = land(scene, report, verdict.changes, "run")
+        if report.outcome != "promoted":
+            settle.save_changes(scene, change_set, verdict, for_later=True)
+    if report.outcome != "promoted":
+        report = _recorded(grant.place, report)
     with suppress(OSError):
         settle.tidy(scene, verdict.discarded + (() if report.outcome == "promoted" else verdict.changes))
         if report.outcome == "promoted":
             sweep_if_due(scene.run)
-    return report
+    return land_commits(scene, report) if with_commits else report
 
 
-def _outcome(report: Report, result: Attempt, review: bool) -> Outcome:
+def _outcome(report: Report, result: Attempt, review: bool, with_commits: bool) -> Outcome:
     if result.ending.cause == "limit":
         return "stopped"
     if settle.has(report, "refuse"):
         return "refused"
     if result.ending.exit_code:
         return "failed"
-    if not report.changes:
-        return "unchanged"
-    return "held" if review or settle.has(report, "hold") else "promoted"
+    if settle.has(report, "hold") or (review and (report.changes or (with_commits and report.commits))):
+        return "held"
+    return "promoted" if report.changes else "unchanged"
+
+
+def _with_step(grant: Grant, report: Report, rung: ladder.Step) -> Report:
+    is_retriable = report.outcome == "refused" and (report.command.exit_code or 0) <= 128  # not ended by a signal
+    step = ladder.next_step(ladder.grade(report.findings), rung if is_retriable else "finish")
+    report = replace(report, step=step)
+    if step == "escalate":
+        note = "escalated: every attempt was refused, so a person must decide"
+        return with_outcome(replace(report, notes=(*report.notes, note)), "held")
+    if step == "terminate" and (task := grant.request.task):
+        lock_task(grant.place, task, report.run)
+        note = f"terminated by a security finding: the task stays locked until `sandboxrun unlock {task}`"
+        return replace(report, notes=(*report.notes, note))
+    return report

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
 
@@ -24,6 +25,7 @@ class Scene(Struct, frozen=True):
     rules: Rules
     survey: Survey
     checkouts: list[Checkout]
+    memo: dict[str, Any] = {}  # what a stage has worked out, and another would only work out again
     notes: list[str] = []  # for the summary, from any stage
 
     def facts(self, repo: Tree, changes: Iterable[Change], touches: Iterable[Touch]) -> Facts:

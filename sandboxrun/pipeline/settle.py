@@ -1,24 +1,23 @@
-"""What follows the command, for a new run and a kept one alike: the verdict, then landing or keeping."""
+"""What follows the command, for a new run and a kept one alike: the verdict, and what is kept."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from msgspec.structs import replace
 
-from sandboxrun.fs.lock import locked
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, ChangeSet, tree_order
 from sandboxrun.judge.deletes import deletion_limit, is_deletion, judge_deletes
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict, judge
-from sandboxrun.pipeline.recovery import recover_first
-from sandboxrun.pipeline.request import counted
+from sandboxrun.pipeline.request import Caller, counted
 from sandboxrun.pipeline.scene import Scene
-from sandboxrun.pipeline.trail import record
+from sandboxrun.pipeline.secrets import read_changes
+from sandboxrun.policy.layers import Policy
 from sandboxrun.policy.patterns import ancestors
-from sandboxrun.store.report import EXIT_CODES, ChangedPath, Outcome, Report
-from sandboxrun.workspace.keep import keep_only, remember_base, with_digests
+from sandboxrun.store.report import ChangedPath, Report
+from sandboxrun.workspace.keep import keep_only, remember_base
 
 CHECKED = ("write rules", "hidden paths", "links, special files and names", "files that the host or CI runs")
 
@@ -32,18 +31,29 @@ def verdict_on(scene: Scene, change_set: ChangeSet, fetched: frozenset[str] = fr
         return judge(scene.rules, replace(facts, fetched=fetched), change_set)
 
 
-def appraise(scene: Scene, change_set: ChangeSet, fetched: frozenset[str] = frozenset()) -> Verdict:
-    """By paths and content."""
+def appraise(
+    scene: Scene, change_set: ChangeSet, fetched: frozenset[str] = frozenset(), *, thorough: bool = True
+) -> Verdict:
+    """By paths and content. Without `thorough`, or after a refusal, checks that run a command are passed over."""
     verdict = verdict_on(scene, change_set, fetched)
     if not verdict.changes:
         return verdict
+    changes, findings = read_changes(scene, verdict.changes)
     limit = deletion_limit(scene.rules.policy)
-    with Tree(scene.survey.repo) as repo, Tree(scene.run.files) as files:
-        changes = with_digests(files, counted(scene.caller, "reading", verdict.changes))
-        if sum(map(is_deletion, changes)) > limit.value:
-            sizes = {change.after.size for change in changes if change.after}
+    if sum(map(is_deletion, changes)) > limit.value:
+        sizes = {change.after.size for change in changes if change.after}
+        with Tree(scene.survey.repo) as repo:
             changes = tuple(remember_base(repo, c) if c.before and c.before.size in sizes else c for c in changes)
-    return replace(verdict, changes=changes, findings=(*verdict.findings, *judge_deletes(limit, changes)))
+        findings += judge_deletes(limit, changes)
+    verdict = replace(verdict, changes=changes, findings=(*verdict.findings, *findings), checked=("secrets",))
+    if not any(layer.settings.checks for layer in scene.rules.policy.layers):
+        return verdict
+    from sandboxrun.pipeline.checks import run_checks
+
+    is_refused = any(finding.action == "refuse" for finding in verdict.findings)
+    done = run_checks(scene, changes, thorough=thorough and not is_refused)
+    findings = [*verdict.findings, *done.findings]
+    return replace(verdict, findings=tuple(findings), checked=("secrets", *done.checked), not_checked=done.not_checked)
 
 
 def with_verdict(report: Report, verdict: Verdict, others: Iterable[Finding] = ()) -> Report:
@@ -51,40 +61,45 @@ def with_verdict(report: Report, verdict: Verdict, others: Iterable[Finding] = (
     return replace(
         report,
         changes=tuple(ChangedPath(change.path, change.op, change.kind) for change in verdict.changes),
+        digest=_digest(verdict.changes),
+        touched=verdict.undone,
         discarded=tuple(sorted(path for path in left if left.isdisjoint(ancestors(path)))),
         findings=(*verdict.findings, *others),
-        checked=CHECKED,
+        checked=(*CHECKED, *verdict.checked),
+        not_checked=(*report.not_checked, *verdict.not_checked),
     )
 
 
-def with_outcome(report: Report, outcome: Outcome) -> Report:
-    return replace(report, outcome=outcome, exit_code=EXIT_CODES.get(outcome, report.command.exit_code or 1))
+def _digest(changes: Iterable[Change]) -> str:
+    lines = (
+        f"{c.path}\0{c.after.kind} {c.after.mode:o} {c.after.content}" if c.after else f"{c.path}\0" for c in changes
+    )
+    return hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()
+
+
+def lands_commits(scene: Scene) -> bool:
+    return scene.rules.policy.choice("git", strict="scratch", default="scratch") == "commits"
+
+
+def with_commits(scene: Scene, report: Report, *, judged: bool) -> Report:
+    if not os.path.isdir(scene.run.commits):
+        return report
+    from sandboxrun.pipeline import commits
+
+    findings = (*report.findings, *(commits.findings(scene) if judged else ()))
+    return replace(report, commits=report.commits or commits.named(scene.run), findings=findings)
 
 
 def has(report: Report, action: str) -> bool:
     return any(finding.action == action for finding in report.findings)
 
 
-def land(scene: Scene, report: Report, changes: Sequence[Change], event: str, *, overwrite: bool = False) -> Report:
-    """Promote, unless there is a conflict. Only a promotion writes its own audit record."""
-    from sandboxrun.promotion.apply import promote
-    from sandboxrun.promotion.conflicts import Conflict
-    from sandboxrun.promotion.site import Site
+def announce(caller: Caller, state: str, repo: str, policy: Policy) -> None:
+    """Once the last record is written."""
+    if any(layer.settings.audit.sinks for layer in policy.layers):
+        from sandboxrun.pipeline.sinks import tell_sinks
 
-    run, promoted = scene.run, with_outcome(report, "promoted")
-    with locked(run.repo_folder):
-        recover_first(scene.caller, scene.survey.repo, run.repo_folder)
-        try:
-            promote(
-                Site(scene.survey.repo, run.repo_folder, run.folder),
-                changes,
-                record=lambda: record(run.state, event, promoted),
-                overwrite=overwrite,
-                progress=partial(scene.caller.progress, "applying"),
-            )
-        except Conflict as conflict:
-            return with_outcome(replace(report, findings=(*report.findings, *conflict.findings)), "conflict")
-    return promoted
+        tell_sinks(caller, state, repo, policy)
 
 
 def save_changes(scene: Scene, change_set: ChangeSet, verdict: Verdict, *, for_later: bool) -> None:

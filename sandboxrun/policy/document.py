@@ -121,6 +121,8 @@ class _Reader:
             values[fields[key.value]] = self.read(value, types[fields[key.value]], inner)
         try:
             return kind(**values)
+        except ValueError as error:  # from __post_init__, about the keys taken together
+            self.fail(node, where, str(error))
         except TypeError:
             missing = next(f.encode_name for f in msgspec.structs.fields(kind) if f.required and f.name not in values)
             self.fail(node, where, f"'{missing}' is missing", "add `version: 1`" if missing == "version" else "add it")

@@ -1,7 +1,11 @@
 """Finding policy files and reading them into layers."""
 
+import hashlib
+import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -10,6 +14,8 @@ from sandboxrun.policy.document import nearest, read_document
 from sandboxrun.policy.layers import Layer, Policy
 from sandboxrun.policy.schema import PolicyFile
 
+REPOSITORY_FILE = ".sandboxrun.yaml"
+_NO_FOLDER = "/dev/null/"
 MAX_FILE_BYTES = 1 << 20
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -19,6 +25,7 @@ class Source(Struct, frozen=True):
 
     path: str
     data: bytes
+    profile: str | None = None  # the layer is this section of the file, and not its top
 
 
 def config_folder(environ: Mapping[str, str]) -> str:
@@ -59,14 +66,76 @@ def read_file(path: str) -> bytes:
     return data
 
 
-def read_sources(name: str | None, cwd: str, environ: Mapping[str, str]) -> tuple[Source, ...]:
-    path = find_policy(name or "default", cwd, environ)
-    return (Source(path, read_file(path)),)
+def read_sources(name: str | None, cwd: str, environ: Mapping[str, str], repo: str | None = None) -> tuple[Source, ...]:
+    """The base first. With no name: the default, narrowed by the repository's own file."""
+    sources: list[Source] = []
+    path: str | None = find_policy(name or "default", cwd, environ)
+    while path:
+        if any(os.path.realpath(path) == os.path.realpath(source.path) for source in sources):
+            raise PolicyError(f"{sources[0].path}: extends: it leads back to {path}", "extend another file")
+        sources.insert(0, Source(path, read_file(path)))
+        base = _document(sources[0].path, sources[0].data)[0].extends
+        path = base and find_policy(base, os.path.dirname(path), environ)
+    if name is None and repo and os.path.lexists(own := f"{repo}/{REPOSITORY_FILE}"):
+        sources.append(_repository_source(own))
+    return tuple(sources)
+
+
+def _repository_source(path: str) -> Source:
+    """It came with a clone, so it may name nothing on this machine."""
+    if os.path.islink(path) or not os.path.isfile(path):
+        raise PolicyError(f"{path} is not a plain file", "replace it with one, or name a policy with --policy")
+    source = Source(path, read_file(path))
+    for key, line in _document(path, source.data)[1].items():
+        if re.fullmatch(r"(profiles\..*\.)?(extends|audit|recovery)", key):
+            raise PolicyError(f"{REPOSITORY_FILE}:{line}: {key}: a repository's own file can only narrow", "remove it")
+    return source
+
+
+def with_profile(sources: tuple[Source, ...], name: str) -> tuple[Source, ...]:
+    """Every file's section of that name becomes a further layer."""
+    profiles = {source: _document(source.path, source.data)[0].profiles for source in sources if not source.profile}
+    layers = tuple(Source(source.path, source.data, name) for source in profiles if name in profiles[source])
+    if not layers:
+        known = sorted({known for sections in profiles.values() for known in sections})
+        raise PolicyError(f"{os.path.basename(named_path(sources))} has no profile '{name}'", nearest(name, known))
+    return sources + layers
+
+
+def literal_layer(name: str, key: str, paths: Iterable[str]) -> Source:
+    """A layer that the run's own circumstances add, with these paths in one forbidding list.
+
+    Characters that a pattern cannot hold plainly become a wildcard, which errs on the safe side.
+    """
+    value: object = ["/" + re.sub(r"(?:[][*?{}\\]|[^!-~])+", "*", path) for path in paths]
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return Source(f"{_NO_FOLDER}{name}", json.dumps(value).replace("{", '{"version": 1, ', 1).encode())
+
+
+def named_path(sources: tuple[Source, ...]) -> str:
+    """The file that the user chose."""
+    files = [source.path for source in sources if not (source.profile or source.path.startswith(_NO_FOLDER))]
+    return next((path for path in reversed(files) if not path.endswith(f"/{REPOSITORY_FILE}")), files[0])
+
+
+@lru_cache(32)
+def _document(path: str, data: bytes) -> tuple[PolicyFile, dict[str, int]]:
+    return read_document(data, os.path.basename(path), PolicyFile)
 
 
 def parse_policy(sources: tuple[Source, ...]) -> Policy:
     layers = []
     for source in sources:
-        name = os.path.basename(source.path)
-        layers.append(Layer(source.path, name, *read_document(source.data, name, PolicyFile)))
+        document, lines = _document(source.path, source.data)
+        settings, prefix = document.profiles.get(source.profile or "", document), f"profiles.{source.profile}."
+        if source.profile:
+            lines = {key.removeprefix(prefix): line for key, line in lines.items() if key.startswith(prefix)}
+        layers.append(
+            Layer(source.path, os.path.basename(source.path), settings if source.profile else document, lines)
+        )
     return Policy(tuple(layers))
+
+
+def fingerprint(sources: tuple[Source, ...]) -> str:
+    return hashlib.sha256(repr([(source.data, source.profile) for source in sources]).encode()).hexdigest()

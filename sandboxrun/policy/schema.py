@@ -1,51 +1,25 @@
-"""The keys of a policy file. An Annotated function checks the value, and raises ValueError with the fix."""
+"""The keys of a policy file."""
 
-import re
 from typing import Annotated, Literal
 
 from msgspec import Struct, field
 
+from sandboxrun.policy.checks import Check, Requirement
 from sandboxrun.policy.hosts import parse_rules
-from sandboxrun.policy.patterns import check_pattern
-from sandboxrun.policy.units import parse_size, parse_time
-
-
-def _check_exact_path(path: str) -> None:
-    check_pattern(path)
-    if "*" in path:
-        raise ValueError("this key takes exact paths; list each one")
-
-
-def _check_variable(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError("a variable's name has only letters, digits and _")
-
-
-def _check_variable_pattern(name: str) -> None:
-    _check_variable(name.replace("*", "_"))
-
-
-def _check_host_path(path: str) -> None:
-    if not path.startswith(("/", "~/")):
-        raise ValueError("a host path starts with / or ~/")
-
-
-def _check_count(number: int) -> None:
-    if number < 0:
-        raise ValueError("it cannot be negative")
-
-
-def _check_port(port: int) -> None:
-    if not 1024 <= port <= 65535:
-        raise ValueError("a forwarded port is between 1024 and 65535; list others under network.allow")
-
-
-Count = Annotated[int, _check_count]
-Size = Annotated[str, parse_size]
-Time = Annotated[str, parse_time]
-Pattern = Annotated[str, check_pattern]
-Patterns = tuple[Pattern, ...]
-Variable = Annotated[str, _check_variable]
+from sandboxrun.policy.sinks import Audit
+from sandboxrun.policy.values import (
+    Command,
+    Count,
+    Pattern,
+    Patterns,
+    Size,
+    Time,
+    Variable,
+    check_exact_path,
+    check_host_path,
+    check_port,
+    check_variable_pattern,
+)
 
 
 class Write(Struct, frozen=True):
@@ -59,13 +33,13 @@ class Write(Struct, frozen=True):
 
 
 class Env(Struct, frozen=True):
-    pass_: tuple[Annotated[str, _check_variable_pattern], ...] | None = field(default=None, name="pass")
+    pass_: tuple[Annotated[str, check_variable_pattern], ...] | None = field(default=None, name="pass")
     set: dict[Variable, str] = {}
 
 
 class Network(Struct, frozen=True):
     allow: tuple[Annotated[str, parse_rules], ...] | None = None
-    forward: tuple[Annotated[int, _check_port], ...] | None = None
+    forward: tuple[Annotated[int, check_port], ...] | None = None
 
 
 class Credential(Struct, frozen=True):
@@ -79,6 +53,32 @@ class Limits(Struct, frozen=True):
     memory: Size | None = None
     processes: Count | None = None
     disk: Size | None = None
+    commands: Count | None = None
+
+
+class Users(Struct, frozen=True):
+    allow: tuple[str, ...] = ()
+    from_env: Variable | None = None
+
+
+class Quota(Struct, frozen=True):
+    name: str
+    max: Count
+    per: Time
+    creates: Pattern | None = None  # without it, the quota counts runs
+    field: str | None = None  # of each created file, for the audit trail
+    max_from_env: Variable | None = None
+    per_user: bool = False
+
+
+class Commands(Struct, frozen=True):
+    allow: tuple[Command, ...] | None = None
+    deny: tuple[Command, ...] = ()
+
+
+class Recovery(Struct, frozen=True):
+    reprompt: Literal[0, 1, 2] | None = None
+    reduce_to: str | None = None
 
 
 class Settings(Struct, frozen=True):
@@ -86,16 +86,25 @@ class Settings(Struct, frozen=True):
 
     write: Write = Write()
     hide: Patterns = ()
-    reveal: tuple[Annotated[str, _check_exact_path], ...] | None = None
+    reveal: tuple[Annotated[str, check_exact_path], ...] | None = None
     env: Env = Env()
-    mounts: tuple[Annotated[str, _check_host_path], ...] | None = None
+    mounts: tuple[Annotated[str, check_host_path], ...] | None = None
     network: Network = Network()
     credentials: tuple[Credential, ...] | None = None
     git: Literal["scratch", "commits"] | None = None
     limits: Limits = Limits()
     agent: str | None = None
     home: Literal["fresh", "keep"] | None = None
+    users: Users | None = None
+    requires: tuple[Requirement, ...] = ()
+    quotas: tuple[Quota, ...] = ()
+    checks: tuple[Check, ...] = ()
+    commands: Commands = Commands()
+    recovery: Recovery = Recovery()
+    audit: Audit = Audit()
 
 
 class PolicyFile(Settings, frozen=True, kw_only=True):
     version: Literal[1]
+    extends: str | None = None
+    profiles: dict[str, Settings] = {}

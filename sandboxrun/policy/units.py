@@ -30,3 +30,8 @@ def show_size(size: float) -> str:
             return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:.1f} GiB"
+
+
+def show_time(seconds: int) -> str:
+    parts = zip((seconds // 86400, seconds // 3600 % 24, seconds // 60 % 60, seconds % 60), "dhms", strict=True)
+    return " ".join(f"{amount}{unit}" for amount, unit in parts if amount) or "0s"

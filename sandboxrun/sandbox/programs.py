@@ -24,8 +24,9 @@ class Started(Struct, gc=False):
     exit_code: int | None = None
 
 
-# Given a program's path and arguments, says whether it may start.
-Gate = Callable[[str, tuple[str, ...]], bool]
+# Says whether a program may start, given its path, its arguments, and whether it is the command itself or the
+# interpreter of a script that has just been let start.
+Gate = Callable[[str, tuple[str, ...], bool], bool]
 
 
 class Programs:
@@ -35,6 +36,7 @@ class Programs:
         self.missing: dict[str, None] = {}  # paths that were tried in vain
         self.gaps: set[str] = set()
         self._shims, self._gate = shims, gate
+        self._last = (0, "", True)
         self._waiting: dict[int, Started] = {}
         self._reaped = select.poll()
 
@@ -51,8 +53,12 @@ class Programs:
         if self._shims:
             self._shims -= 1
             return None
-        is_allowed = not self._gate or self._gate(path, argv)
-        self._record(call.pid, argv, is_allowed)
+        pid, previous, was_allowed = self._last
+        is_implied = not pid or (pid == call.pid and was_allowed and any(w and previous.endswith(w) for w in argv[1:2]))
+        is_allowed = not self._gate or self._gate(path, argv, is_implied)
+        if is_allowed or was_allowed or pid != call.pid:  # else the same search along PATH, going on
+            self._record(call.pid, argv, is_allowed)
+        self._last = (call.pid, path, is_allowed)
         return None if is_allowed else errno.EACCES
 
     def _exists(self, call: Call, path: str) -> bool:

@@ -50,10 +50,11 @@ class Supervisor:
         self.loop.after(GRACE_SECONDS, lambda: self._sandbox.signal(signal.SIGKILL))
 
     def stop(self, *, gently: bool) -> None:
-        """End the command because of a limit."""
+        """End the command because of a limit. Without `gently`, from any thread."""
         self._is_stopped = True
         self._sandbox.signal(signal.SIGTERM if gently else signal.SIGKILL)
-        self.loop.after(GRACE_SECONDS, lambda: self._sandbox.signal(signal.SIGKILL))
+        if gently:
+            self.loop.after(GRACE_SECONDS, lambda: self._sandbox.signal(signal.SIGKILL))
 
     def run(self) -> Ending:
         """Returns only once every process is gone."""

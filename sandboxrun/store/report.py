@@ -3,7 +3,9 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from sandboxrun.errors import SandboxrunError, explained
 from sandboxrun.judge.changes import Kind, Op
 from sandboxrun.judge.findings import Finding
 
@@ -34,6 +36,21 @@ class ChangedPath(Struct, frozen=True, gc=False):
     kind: Kind
 
 
+class NewCommit(Struct, frozen=True):
+    id: str  # as it was inside
+    subject: str
+    made_on: str  # a branch, `detached` or `stash`
+    checkout: str  # "" for the top
+    branch: str | None = None  # where it has landed
+
+
+class Creation(Struct, frozen=True):
+    quota: str
+    path: str
+    id: str
+    field: str | None
+
+
 class Problem(Struct, frozen=True):
     message: str
     hint: str
@@ -47,10 +64,23 @@ class Report(Struct, frozen=True, kw_only=True):
     command: Program
     repo: str | None = None
     policy: str | None = None
+    policy_hash: str | None = None
+    uid: int | None = None
+    user: str | None = None
+    labels: dict[str, str] = {}
+    task: str | None = None
+    parents: tuple[str, ...] = ()  # the nearest first
+    required: dict[str, str] = {}  # each file that `requires` froze, with its SHA-256
+    attempt: int = 1
+    step: str = "finish"  # what the recovery ladder does next
     isolation: str | None = None
     workspace: str | None = None
     changes: tuple[ChangedPath, ...] = ()
+    digest: str | None = None  # of the changes, with their content
+    creations: tuple[Creation, ...] = ()
+    touched: tuple[str, ...] = ()  # and undone
     discarded: tuple[str, ...] = ()
+    commits: tuple[NewCommit, ...] = ()
     findings: tuple[Finding, ...] = ()
     commands: tuple[Program, ...] = ()
     network: tuple[dict[str, Any], ...] = ()
@@ -58,3 +88,12 @@ class Report(Struct, frozen=True, kw_only=True):
     not_checked: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     error: Problem | None = None
+
+
+def with_outcome(report: Report, outcome: Outcome) -> Report:
+    return replace(report, outcome=outcome, exit_code=EXIT_CODES.get(outcome, report.command.exit_code or 1))
+
+
+def with_error(report: Report, error: SandboxrunError | OSError) -> Report:
+    cause = explained(error)
+    return replace(report, outcome="error", exit_code=cause.exit_code, error=Problem(cause.message, cause.hint))

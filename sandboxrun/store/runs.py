@@ -25,6 +25,7 @@ class Start(Struct, frozen=True):
     argv: tuple[str, ...]
     sources: tuple[Source, ...]
     droppings: tuple[str, ...]
+    parents: tuple[str, ...] = ()
 
 
 class Run(Struct, frozen=True):
@@ -63,6 +64,15 @@ class Run(Struct, frozen=True):
     def baseline(self) -> str:
         return f"{self.scratch}/baseline.json"
 
+    @property
+    def outsets(self) -> str:
+        return f"{self.scratch}/outsets.json"
+
+    @property
+    def commits(self) -> str:
+        """Exists only if the command changed a reference."""
+        return f"{self.folder}/commits"
+
     def has_begun(self) -> bool:
         """Whether the command was let start. It is so until the run is tidied."""
         return os.path.exists(self.baseline)
@@ -90,8 +100,13 @@ class Run(Struct, frozen=True):
     def load_changes(self) -> ChangeSet:
         return stored.load(self.changes_file, ChangeSet) if os.path.exists(self.changes_file) else ChangeSet()
 
+    def save_start(self, start: Start) -> None:
+        stored.save(f"{self.folder}/start.json", start, sync=False)
+
     def save_report(self, report: Report) -> None:
-        stored.save(f"{self.folder}/report.json", report, sync=bool(report.changes or report.discarded))
+        stored.save(
+            f"{self.folder}/report.json", report, sync=bool(report.changes or report.discarded or report.commits)
+        )
 
     def save_changes(self, change_set: ChangeSet) -> None:
         """From here on the run can be applied, also after a power loss."""
@@ -106,12 +121,11 @@ def new_id() -> str:
 
 
 @contextmanager
-def create_run(repo_folder: str, run_id: str, start: Start) -> Iterator[Run]:
+def create_run(repo_folder: str, run_id: str) -> Iterator[Run]:
     """The run counts as live for as long as this is held."""
     run = Run(f"{repo_folder}/runs/{time.time_ns():020}-{run_id}")
     os.makedirs(run.folder, 0o700)
     with locked(run.folder):
-        stored.save(f"{run.folder}/start.json", start, sync=False)
         yield run
 
 

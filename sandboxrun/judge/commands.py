@@ -1,0 +1,86 @@
+"""`commands.deny` and `commands.allow`. A rule is a program, its subcommand, then flags anywhere."""
+
+from collections.abc import Iterator, Sequence
+
+from sandboxrun.judge.findings import Finding
+from sandboxrun.policy.layers import Policy
+
+# Flags that take the next word. For a program that is not listed, any flag before the subcommand might.
+_TAKES_VALUE = {
+    "git": frozenset("-C -c --git-dir --work-tree --namespace --config-env -m --message -F --file".split()),  # noqa: SIM905
+}
+_SAME_FLAGS = {
+    "": (("--force", "-f"),),
+    "git commit": (("--no-verify", "-n"),),
+}
+
+
+def judge_command(policy: Policy, path: str, argv: Sequence[str], *, is_wrapped: bool = False) -> Finding | None:
+    """`is_wrapped`: this is the command that sandboxrun was given, which an allowlist need not name."""
+    program = path.rpartition("/")[2]
+    claimed = argv[0].rpartition("/")[2] if argv else program
+    for rule in policy.forbidding("commands.deny"):
+        if any(matches(rule.pattern, name, argv[1:]) for name in {program, claimed}):
+            return Finding(rule.key, "refuse", f"'{rule.pattern}' is denied, and did not start", None, rule.source)
+    for layer in () if is_wrapped else policy.layers:
+        allowed = layer.get("commands.allow")
+        if allowed is not None and not any(matches(pattern, program, argv[1:]) for pattern in allowed):
+            message = f"{program} is not in commands.allow, and did not start"
+            return Finding("commands.allow", "refuse", message, None, layer.source("commands.allow"))
+    return None
+
+
+def matches(pattern: str, program: str, arguments: Sequence[str]) -> bool:
+    name, *words = pattern.split()
+    name = name.rpartition("/")[2]
+    if name == "git" and program.startswith("git-"):
+        program, arguments = "git", [program[4:], *arguments]
+    if program != name:
+        return False
+    subcommand = [word for word in words if not word.startswith("-")]
+    same = (*_SAME_FLAGS[""], *_SAME_FLAGS.get(" ".join([name, *subcommand]), ()))
+    given = list(_flags(name, arguments))
+    return _begins_with(name, arguments, subcommand) and all(
+        any(_is_spelling(word, spelling) for word in given for spelling in next((s for s in same if flag in s), [flag]))
+        for wanted in words
+        if wanted.startswith("-")
+        for flag in (
+            [f"-{letter}" for letter in wanted[1:]] if _is_cluster(wanted) and wanted not in given else [wanted]
+        )
+    )
+
+
+def _begins_with(name: str, arguments: Sequence[str], subcommand: Sequence[str]) -> bool:
+    rest, previous = list(subcommand), ""
+    for word in arguments:
+        is_value = previous in _TAKES_VALUE.get(name, ())
+        may_be_value = name not in _TAKES_VALUE and previous.startswith(("-", "+")) and "=" not in previous
+        previous = "" if is_value else word
+        if rest and not is_value and not word.startswith(("-", "+")):
+            if word == rest[0]:
+                del rest[0]
+            elif not may_be_value:
+                return False
+    return not rest
+
+
+def _flags(name: str, arguments: Sequence[str]) -> Iterator[str]:
+    words = iter(arguments)
+    for word in words:
+        if word == "--":
+            return
+        if word.startswith("-"):
+            yield word
+        if word in _TAKES_VALUE.get(name, ()):
+            next(words, None)
+
+
+def _is_cluster(word: str) -> bool:
+    return word[1:].isalpha()
+
+
+def _is_spelling(word: str, flag: str) -> bool:
+    """Short flags come in clusters, and long ones with a value or cut short."""
+    if flag.startswith("--"):
+        return word == flag or (len(stem := word.partition("=")[0]) > 3 and flag.startswith(stem))
+    return word == flag or (len(flag) == 2 and _is_cluster(word) and flag[1] in word)

@@ -1,0 +1,55 @@
+"""Whether a granted run may start: its user, its task, its preconditions and its quota."""
+
+import os
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from sandboxrun.errors import UsageError
+from sandboxrun.judge.admission import judge_user
+from sandboxrun.judge.findings import Finding
+from sandboxrun.pipeline.admit import Grant, claimed_user, narrowed
+from sandboxrun.pipeline.place import Place, open_place
+from sandboxrun.pipeline.request import Caller
+from sandboxrun.policy.load import literal_layer
+from sandboxrun.store import audit
+from sandboxrun.store.ledger import Ledger
+
+
+def enter(grant: Grant) -> tuple[Grant, list[Finding]]:
+    """The grant, with what it requires frozen; and every reason to deny it."""
+    request, policy = grant.request, grant.policy
+    denials = [*judge_user(policy, claimed_user(request), request.caller.environ), *_task_lock(grant)]
+    if not denials and any(layer.settings.requires for layer in policy.layers):
+        from sandboxrun.pipeline.checks import check_requirements
+
+        required = check_requirements(policy, grant.place.repo)
+        denials += required.findings
+        frozen = literal_layer("requires", "write.deny", required.frozen)
+        grant = replace(narrowed(grant, (*grant.sources, frozen)), required=required.frozen)
+    if not denials and any(layer.settings.quotas for layer in policy.layers):
+        from sandboxrun.pipeline.quotas import charge_run
+
+        denials += charge_run(request.caller, grant.place, policy, claimed_user(request))
+    return grant, denials
+
+
+def _task_lock(grant: Grant) -> list[Finding]:
+    task = grant.request.task
+    with closing(Ledger(grant.place.state)) as ledger:
+        reason = task and ledger.why_locked(grant.place.repo, task)
+    return [Finding("task", "refuse", f"{reason}; release it with `sandboxrun unlock {task}`")] if reason else []
+
+
+def lock_task(place: Place, task: str, run: str | None) -> None:
+    with closing(Ledger(place.state)) as ledger:
+        ledger.lock(place.repo, task, f"task '{task}' was terminated by a security finding in run {run}")
+
+
+def unlock_task(caller: Caller, task: str) -> None:
+    place = open_place(caller)
+    with closing(Ledger(place.state)) as ledger:
+        if not ledger.why_locked(place.repo, task):
+            raise UsageError(f"task '{task}' is not locked in {place.repo}", "check its name, and the repository")
+        audit.append(place.state, {"event": "unlock", "task": task, "uid": os.getuid(), "repo": place.repo})
+        ledger.unlock(place.repo, task)

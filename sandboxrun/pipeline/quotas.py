@@ -1,0 +1,81 @@
+"""Charging quotas."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge.changes import Change
+from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.quotas import Allowance, allowances, judge_quota
+from sandboxrun.pipeline.place import Place
+from sandboxrun.pipeline.request import Caller
+from sandboxrun.pipeline.scene import Scene
+from sandboxrun.policy.layers import Policy
+from sandboxrun.store.ledger import Ledger
+from sandboxrun.store.report import Creation
+from sandboxrun.store.runs import Run
+
+
+def charge_run(caller: Caller, place: Place, policy: Policy, user: str) -> list[Finding]:
+    """A run counts from its start, or else any number could start at once."""
+    wanted = {one: 1 for one in allowances(policy, caller.environ) if not one.quota.creates}
+    with closing(Ledger(place.state)) as ledger:
+        return _charge(ledger, place.repo, wanted, user, "") if wanted else []
+
+
+@contextmanager
+def charged_creations(scene: Scene, changes: Sequence[Change], user: str) -> Iterator[list[Finding]]:
+    """Under the promotion lock. With no finding the charge is made, and it is refunded if the block raises."""
+    counting = (one for one in allowances(scene.rules.policy, scene.caller.environ) if one.quota.creates)
+    wanted = {one: amount for one in counting if (amount := len(one.created(changes)))}
+    with closing(Ledger(scene.run.state)) as ledger:
+        charge = _receipt(scene.run)
+        findings = _charge(ledger, scene.survey.repo, wanted, user, charge) if wanted else []
+        try:
+            yield findings
+        except BaseException:
+            ledger.refund(charge)
+            raise
+
+
+def refund(run: Run) -> None:
+    """For a promotion that a crash cut short."""
+    with closing(Ledger(run.state)) as ledger:
+        ledger.refund(_receipt(run))
+
+
+def _receipt(run: Run) -> str:
+    """Names the run's next promotion. It stays the same until one commits, so recovery can refund one that did not."""
+    record = f"{run.folder}/landed.json"
+    return f"{run.id}:{os.stat(record).st_mtime_ns if os.path.exists(record) else 0}"
+
+
+def _charge(ledger: Ledger, scope: str, wanted: dict[Allowance, int], user: str, charge: str) -> list[Finding]:
+    findings: list[Finding] = []
+    with ledger.transaction():
+        now = time.time()
+        for one, amount in wanted.items():
+            earlier = ledger.charges(scope, one.account, user if one.quota.per_user else None, now - one.seconds)
+            findings += filter(None, [judge_quota(one, earlier, amount, now)])
+        for account, amount in ({} if findings else {one.account: amount for one, amount in wanted.items()}).items():
+            ledger.charge(scope, account, user, charge, amount)
+    return findings
+
+
+def creations(scene: Scene, changes: Sequence[Change]) -> Iterator[Creation]:
+    for one in allowances(scene.rules.policy, scene.caller.environ):
+        for path in one.created(changes) if one.quota.creates else ():
+            *_, folder, name = f"/{path}".split("/")
+            is_named_by_folder = "*" not in str(one.quota.creates).rpartition("/")[2]
+            yield Creation(one.quota.name, path, (is_named_by_folder and folder) or name, _field(scene, one, path))
+
+
+def _field(scene: Scene, allowance: Allowance, path: str) -> str | None:
+    if not allowance.quota.field:
+        return None
+    from sandboxrun.pipeline.checks import field_of
+
+    with Tree(scene.run.files) as files:
+        return field_of(files, path, allowance.quota.field)
