@@ -12,6 +12,7 @@ from sandboxrun.judge.changes import Change, ChangeSet, Entry, tree_order
 from sandboxrun.judge.deletes import deletion_limit, judge_deletes
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import judge
+from sandboxrun.pipeline.commit_secrets import secrets_in
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.trail import record
 from sandboxrun.policy.patterns import ancestors
@@ -44,7 +45,6 @@ def findings(scene: Scene) -> Iterator[Finding]:
 def _appraise(
     scene: Scene, git: Git, harvest: Harvest, commit: Commit, earlier: dict[str, Entry | None]
 ) -> Iterator[Finding]:
-    """Checks of content belong here: `git.contents` gives the message by the commit's id, and each edit's blob."""
     edits = edits_of(git, harvest, commit)
     changes = sorted((_change(git, harvest.path, edit) for edit in edits), key=tree_order)
     with Tree(scene.survey.repo) as repo:
@@ -57,6 +57,7 @@ def _appraise(
         )
         verdict = judge(scene.rules, as_committed, ChangeSet(tuple(changes)))
     yield from verdict.findings
+    yield from secrets_in(scene, git, harvest.path, commit, edits)
     yield from judge_deletes(deletion_limit(scene.rules.policy), changes)
     for change in (*verdict.discarded, *verdict.litter):
         yield Finding("write.discard", "refuse", "a path that is never promoted", change.path)

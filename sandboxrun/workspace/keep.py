@@ -17,15 +17,6 @@ from sandboxrun.workspace.listing import join
 _MAX_REMEMBERED_BYTES = 1 << 28
 
 
-def with_digests(files: Tree, changes: Iterable[Change]) -> tuple[Change, ...]:
-    return tuple(
-        Change(c.path, c.before, replace(c.after, content=files.digest(c.path)), c.stale)
-        if c.after and c.after.kind == "file"
-        else c
-        for c in changes
-    )
-
-
 def remember_base(repo: Tree, change: Change) -> Change:
     """With a digest of the repository's file, so that saving it again unchanged is no conflict days later."""
     before = change.before

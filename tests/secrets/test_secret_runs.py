@@ -62,8 +62,9 @@ def test_warnings_land_and_are_given_once(box):
     [
         f"echo {SECRET} > bots/a; git add bots; git commit -qm one; echo x > bots/a; git commit -qam two",
         f"echo x > bots/a; git add bots; git commit -qm {SECRET}",
+        f"(seq 300000; echo {SECRET}) > bots/a; git add bots; git commit -qm one; git rm -q bots/a; git commit -qm two",
     ],
-    ids=["taken back", "message"],
+    ids=["taken back", "message", "large"],
 )
 def test_a_commit_that_holds_a_secret_stays_out(box, script):
     assert_refused_quietly(box, box.stays_out(script, NARROW + "git: commits\n"), SECRET)
