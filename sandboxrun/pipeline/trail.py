@@ -2,27 +2,36 @@
 
 import os
 
+from msgspec.structs import asdict
+
 from sandboxrun.store import audit
 from sandboxrun.store.report import Report
 
+_LEFT_OUT = ("schema", "notes")
+# By the longest prefix of a finding's rule. Every other rule is about paths.
+_PRODUCERS = {
+    "admission": ("users", "requires", "builtin.task", "builtin.lockdown"),
+    "quota": ("quotas",),
+    "check": ("checks",),
+    "content scan": ("builtin.secret", "builtin.eval", "builtin.instructions"),
+    "program listener": ("commands", "limits.commands"),
+    "network": ("network", "credentials", "builtin.network", "limits.turns"),
+    "supervisor": ("limits", "builtin.limit"),
+    "git": ("git", "builtin.history", "builtin.uncommitted"),
+    "promotion": ("builtin.conflict", "builtin.recovery"),
+    "recovery ladder": ("recovery",),
+}
+
+
+def producer(rule: str) -> str:
+    """The part of sandboxrun that makes such findings."""
+    matches = [(len(start), name) for name, starts in _PRODUCERS.items() for start in starts if rule.startswith(start)]
+    return max(matches)[1] if matches else "path judge"
+
 
 def record(state: str, event: str, report: Report) -> None:
-    audit.append(
-        state,
-        {
-            "event": event,
-            "run": report.run,
-            "outcome": report.outcome,
-            "exit_code": report.exit_code,
-            "uid": os.getuid(),
-            "repo": report.repo,
-            "policy": report.policy,
-            "command": report.command,
-            "changes": report.changes,
-            "discarded": report.discarded,
-            "commits": report.commits,
-            "findings": report.findings,
-            "network": report.network,
-            "error": report.error,
-        },
-    )
+    fields = {key: value for key, value in asdict(report).items() if key not in _LEFT_OUT}
+    producers = {rule: producer(rule) for rule in {finding.rule for finding in report.findings}}
+    findings = [asdict(finding) | {"producer": producers[finding.rule]} for finding in report.findings]
+    # The uid is that of whoever acts now, who for an apply or an undo need not be the one who ran.
+    audit.append(state, {"event": event, **fields, "uid": os.getuid(), "findings": findings})

@@ -1,5 +1,6 @@
 """The audit trail: one JSON line a record, each ending in a hash that covers the record before it."""
 
+import _thread
 import hashlib
 import os
 import time
@@ -10,8 +11,8 @@ from sandboxrun.fs import durable, stored
 from sandboxrun.fs.lock import locked
 
 FIRST = "0" * 64
-_SEAL = len(',"hash":""}\n') + 64
-_BLOCK = 1 << 16
+SEAL = len(',"hash":""}\n') + 64
+BLOCK = 1 << 16
 
 
 def trail_path(state: str) -> str:
@@ -34,10 +35,11 @@ def append(state: str, record: Mapping[str, object]) -> str:
 
 
 def _append(fd: int, state: str, record: Mapping[str, object]) -> str:
-    end = _drop_torn_line(fd)
-    previous = os.pread(fd, 64, end - 67).decode(errors="replace") if end >= _SEAL else FIRST
+    end = _mend_last_line(fd)
+    previous = head_at(fd, end)
     moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    body = stored.to_json({"version": 1, "time": moment, **record, "previous": previous})[:-1].encode()
+    stamp = {"version": 1, "time": moment, "pid": _thread.get_native_id()}
+    body = stored.to_json({**stamp, **record, "previous": previous})[:-1].encode()
     head = hashlib.sha256(body).hexdigest()
     durable.write_all(fd, b'%s,"hash":"%s"}\n' % (body, head.encode()))
     os.fdatasync(fd)
@@ -46,12 +48,32 @@ def _append(fd: int, state: str, record: Mapping[str, object]) -> str:
     return head
 
 
-def _drop_torn_line(fd: int) -> int:
-    """A crash can leave half a line, which never counted as a record. Returns the size without it."""
-    size = end = os.fstat(fd).st_size
-    while end and (newline := os.pread(fd, min(end, _BLOCK), max(end - _BLOCK, 0)).rfind(b"\n")) < 0:
-        end = max(end - _BLOCK, 0)
-    end = max(end - _BLOCK, 0) + newline + 1 if end else 0
-    if end < size:
+def head_at(fd: int, end: int) -> str:
+    """The hash of the record that ends there."""
+    return os.pread(fd, 64, end - 67).decode(errors="replace") if end >= SEAL else FIRST
+
+
+def line_start(fd: int, end: int) -> int:
+    """Just past the last newline before `end`."""
+    while end:
+        start = max(end - BLOCK, 0)
+        if (newline := os.pread(fd, end - start, start).rfind(b"\n")) >= 0:
+            return start + newline + 1
+        end = start
+    return 0
+
+
+def records_end(fd: int) -> int:
+    """A crash can leave half a line, which never counted as a record. One that lacks only its newline does count."""
+    size = os.fstat(fd).st_size
+    seal = os.pread(fd, SEAL - 1, max(size - SEAL + 1, 0))
+    return size if seal.startswith(b',"hash":"') and seal.endswith(b'"}') else line_start(fd, size)
+
+
+def _mend_last_line(fd: int) -> int:
+    end = records_end(fd)
+    if end < os.fstat(fd).st_size:
         os.ftruncate(fd, end)
+    if end and os.pread(fd, 1, end - 1) != b"\n":
+        end += os.write(fd, b"\n")
     return end

@@ -1,0 +1,190 @@
+"""Reading, verifying and delivering the audit trail."""
+
+import itertools
+import os
+import re
+import select
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Annotated, get_args
+
+import typer
+from typer import Option
+
+from sandboxrun.cli.caller import this_process
+from sandboxrun.cli.commands.common import Json, out, parsed, print_json
+from sandboxrun.cli.text import Screen, count, escape
+from sandboxrun.errors import UsageError
+from sandboxrun.fs import stored
+from sandboxrun.pipeline.place import find_repository, refuse_nesting
+from sandboxrun.policy.document import nearest
+from sandboxrun.policy.units import parse_time
+from sandboxrun.store import audit_reader, outbox
+from sandboxrun.store.audit import trail_path
+from sandboxrun.store.audit_reader import Record, open_trail
+from sandboxrun.store.audit_search import Query, search, start_of_last
+from sandboxrun.store.audit_text import describe
+from sandboxrun.store.report import Outcome
+from sandboxrun.store.state import state_path
+
+audit = typer.Typer(rich_markup_mode=None)
+_SHOWN = 20
+_BATCH = 100
+_POLL_MILLISECONDS = 200
+
+
+@audit.callback(invoke_without_command=True)
+def show(
+    context: typer.Context,
+    run: Annotated[str, Option("--run", metavar="RUN", help="An id, a prefix, or `last`.")] = "",
+    parent: Annotated[str, Option(metavar="RUN", help="This run's delegates, at any depth.")] = "",
+    user: Annotated[str | None, Option(metavar="ID")] = None,
+    outcome: Annotated[str | None, Option(metavar="NAME", help="Such as promoted, refused or denied.")] = None,
+    event: Annotated[str | None, Option(metavar="NAME", help="Such as run, apply or undo.")] = None,
+    task: Annotated[str | None, Option(metavar="NAME")] = None,
+    since: Annotated[str, Option(metavar="TIME", help="Such as 2h, 2030-01-31 or 2030-01-31T09:00Z.")] = "",
+    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE")] = None,
+    path: Annotated[str, Option("--path", metavar="PATH", help="A file or folder, from the repository's top.")] = "",
+    repo: Annotated[str | None, Option(metavar="DIR", help="Default: every repository.")] = None,
+    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Default: 20, and all with --json.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing; --json is then a line a record.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the end of the audit trail, or verify it."""
+    if context.invoked_subcommand:
+        return
+    if not all("=" in pair for pair in label or ()):
+        raise UsageError("--label takes KEY=VALUE", "for example: --label room=ops")
+    fields = {"user": user, "outcome": outcome, "event": event, "task": task, "repo": repo and os.path.realpath(repo)}
+    query = Query(
+        fields={key: value for key, value in fields.items() if value is not None},
+        labels=dict(pair.split("=", 1) for pair in label or ()),
+        run=_run_id(run, repo),
+        parent=_run_id(parent, repo),
+        since=since and parsed(_moment, "--since", since),
+        path=os.path.normpath(f"/{path}").strip("/"),
+    )
+    limit = _SHOWN if limit is None and (follow or not as_json) else limit
+    batches = _batches(query, limit, follow)
+    if as_json and not follow:
+        _print_array(batches)
+    elif not _print_lines(batches, as_json) and not follow:
+        advice = f" For --outcome, {nearest(outcome, [*get_args(Outcome)])}" if outcome else ""
+        out().say("No records match." + advice * (outcome not in get_args(Outcome)))
+
+
+def _state() -> str:
+    refuse_nesting()
+    return state_path(os.environ, os.getcwd())
+
+
+def _run_id(name: str, repo: str | None) -> str:
+    if name != "last":
+        return name
+    query = Query(fields={"repo": find_repository(this_process(repo)), "event": "run"})
+    with open_trail(_state()) as trail:
+        for _, _, record in search(trail.lines_backwards(), query):
+            if record.get("run"):
+                return str(record["run"])
+    raise UsageError("this repository has no recorded run", "leave `last` out, or name a repository with --repo")
+
+
+def _moment(text: str) -> str:
+    try:
+        if re.match(r"\d{4}-", text):
+            moment = datetime.fromisoformat(text).astimezone(UTC)
+        else:
+            moment = datetime.fromtimestamp(max(time.time() - parse_time(text), 0), UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("write an age such as 2h, or a date such as 2030-01-31 or 2030-01-31T09:00Z") from None
+    return moment.isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
+def _batches(query: Query, limit: int | None, follow: bool) -> Iterator[list[tuple[bytes, Record]]]:
+    state, bookmark, reader = _state(), None, select.poll()
+    reader.register(1, 0)  # reports only that whoever reads our output has left
+
+    def warn() -> None:
+        Screen(2, os.environ).say("sandboxrun: passed over a damaged line; `sandboxrun audit verify` finds it")
+
+    while True:
+        with open_trail(state) as trail:
+            start = trail.resume(bookmark) if bookmark else 0 if limit is None else start_of_last(trail, query, limit)
+            found = ((line, record) for _, line, record in search(trail.lines(start), query, warn))
+            while not reader.poll(0) and (batch := list(itertools.islice(found, _BATCH))):
+                yield batch
+            bookmark = trail.bookmark(trail.end)
+        if not follow or reader.poll(_POLL_MILLISECONDS):
+            return
+
+
+def _json(line: bytes, record: Record) -> str:
+    with suppress(UnicodeDecodeError):
+        return line.decode("ascii").strip().replace("\r", "")
+    return stored.to_json(record)
+
+
+def _print_array(batches: Iterator[list[tuple[bytes, Record]]]) -> None:
+    screen = out()
+    screen.say("[", end="")
+    for number, batch in enumerate(batches):
+        screen.say(",\n" * bool(number) + ",\n".join(_json(*found) for found in batch), end="")
+    screen.say("]")
+
+
+def _print_lines(batches: Iterator[list[tuple[bytes, Record]]], as_json: bool) -> bool:
+    """Whether there were any."""
+    screen, batch = out(), None
+    for batch in batches:
+        if as_json:
+            screen.say(*(_json(*found) for found in batch))
+        else:
+            screen.say(*(escape(line) for _, record in batch for line in describe(record)))
+    return batch is not None
+
+
+@audit.command()
+def verify(
+    context: typer.Context,
+    head: Annotated[str | None, Option(metavar="HASH", help="From a sink's latest message.")] = None,
+    as_json: Json = False,
+) -> int:
+    """Find an edited, removed or reordered record. With --head, also a cut-off end."""
+    if head is not None and not re.fullmatch("[0-9a-fA-F]{64}", head):
+        raise UsageError("--head takes a record's whole hash", "copy its 64 digits from a sink's latest message")
+    with open_trail(state := _state()) as trail:
+        result = audit_reader.verify(trail, head and head.lower())
+    if as_json or _wants_json(context):
+        print_json(result)
+    elif result.ok:
+        out().say(f"The audit trail is intact: {count(result.records, 'record')}. Its head is {result.head}.")
+        if trail.is_torn:
+            out().say("It ends in half a line, as a crash leaves one. The next record replaces that.")
+    else:
+        out().say(escape(f"{trail_path(state)}: line {result.line}: {result.problem}"))
+    return 0 if result.ok else 1
+
+
+@audit.command()
+def flush(context: typer.Context, as_json: Json = False) -> int:
+    """Send every sink the records that it still lacks, and wait for that."""
+    from sandboxrun.pipeline.delivery import deliver
+
+    state = _state()
+    deliveries = [deliver(state, folder, os.environ) for folder in outbox.outboxes(state)]
+    if as_json or _wants_json(context):
+        print_json(deliveries)
+    else:
+        out().say(*[escape(_delivery_line(each)) for each in deliveries] or ["No run has named a sink yet."])
+    return int(any(each.problem for each in deliveries))
+
+
+def _delivery_line(delivery: outbox.Delivery) -> str:
+    status = f"{delivery.waiting:,} waiting: {delivery.problem}" if delivery.problem else "up to date"
+    return f"{delivery.sink}, for {delivery.repo}: sent {count(delivery.sent, 'record')}; {status}"
+
+
+def _wants_json(context: typer.Context) -> bool:
+    return bool(context.parent and context.parent.params["as_json"])
