@@ -41,14 +41,20 @@ def _copy_entry(source: int, target: int, name: str) -> None:
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
     elif stat.S_ISREG(status.st_mode):
-        reader = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=source)
+        copy_file((source, name), (target, name), status.st_mode & 0o777)
+
+
+def copy_file(source: tuple[int, str], target: tuple[int, str], mode: int) -> None:
+    """Each place is a folder's descriptor and a name. The target must not exist."""
+    reader = os.open(source[1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=source[0])
+    try:
+        status = os.fstat(reader)
+        writer = os.open(target[1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target[0])
         try:
-            writer = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target)
-            try:
-                copy_content(reader, writer, status)
-                os.fchmod(writer, status.st_mode & 0o777)
-                os.utime(writer, ns=(status.st_atime_ns, status.st_mtime_ns))  # build tools go by it
-            finally:
-                os.close(writer)
+            copy_content(reader, writer, status)
+            os.fchmod(writer, mode)
+            os.utime(writer, ns=(status.st_atime_ns, status.st_mtime_ns))  # build tools go by it
         finally:
-            os.close(reader)
+            os.close(writer)
+    finally:
+        os.close(reader)

@@ -1,0 +1,1 @@
+"""Judging files by what they say."""
