@@ -22,10 +22,10 @@ _CONCURRENT_RECORDS = 10_000
 
 def tell_sinks(caller: Caller, state: str, repo: str, policy: Policy) -> None:
     """A sink's trouble is a warning, and changes no outcome."""
-    environ, policy_hash = host_environment(caller.environ, repo), _recorded_hash(state, repo, policy)
+    policy_hash = _recorded_hash(state, repo, policy)
     for layer in policy.layers:
         for number, sink in enumerate(layer.settings.audit.sinks):
-            if policy_hash and (problem := _tell(state, outbox.Address(sink, repo), policy_hash, environ)):
+            if policy_hash and (problem := _tell(state, outbox.Address(sink, repo), policy_hash, caller.environ)):
                 source = layer.source(f"audit.sinks[{number}]")
                 caller.notify(Finding("audit.sinks", "warn", f"{sink.name} {problem}", source=source))
 
@@ -42,6 +42,8 @@ def _recorded_hash(state: str, repo: str, policy: Policy) -> str | None:
 
 
 def _tell(state: str, address: outbox.Address, policy_hash: str, environ: Mapping[str, str]) -> str:
+    secrets = {name: environ.get(name, "") for name in address.sink.variables}
+    environ = host_environment(environ, address.repo) | secrets
     try:
         folder = outbox.subscribe(state, address, policy_hash)
         _check_usable(address.sink, environ, address.repo)

@@ -28,6 +28,7 @@ class Progress(Struct):
 class Delivery(Struct):
     sink: str
     repo: str
+    outbox: str
     sent: int = 0
     waiting: int = 0
     problem: str | None = None
@@ -73,7 +74,7 @@ def _drain(trail: Trail, folder: str, send: Callable[[bytes, Record], None]) -> 
     address, progress = address_of(folder), progress_of(folder)
     policies = os.listdir(f"{folder}/policies")
     starts = {policy: trail.resume(progress.bookmarks.get(policy, (0, FIRST))) for policy in policies}
-    delivery, done = Delivery(address.sink.name, address.repo), 0
+    delivery, done = Delivery(address.sink.name, address.repo, folder), 0
 
     def save() -> None:
         bookmarks = {policy: trail.bookmark(max(start, done)) for policy, start in starts.items()}

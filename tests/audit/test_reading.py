@@ -71,3 +71,5 @@ def test_a_run_is_recorded_in_full_and_an_edit_is_found(box):
     trail.write_text(trail.read_text().replace("bots/a", "bots/b"))
     result = box.cli("audit", "verify")
     assert result.code == 1 and "line 2" in result.out
+    trail.unlink()
+    assert box.cli("audit", "verify").code == 1

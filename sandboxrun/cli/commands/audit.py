@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from typing import Annotated, get_args
 
 import typer
+from msgspec.structs import replace
 from typer import Option
 
 from sandboxrun.cli.caller import this_process
@@ -27,7 +28,8 @@ from sandboxrun.store.audit_reader import Record, open_trail
 from sandboxrun.store.audit_search import Query, search, start_of_last
 from sandboxrun.store.audit_text import describe
 from sandboxrun.store.report import Outcome
-from sandboxrun.store.state import state_path
+from sandboxrun.store.runs import list_runs
+from sandboxrun.store.state import repository_folders, state_path
 
 audit = typer.Typer(rich_markup_mode=None)
 _SHOWN = 20
@@ -156,6 +158,8 @@ def verify(
         raise UsageError("--head takes a record's whole hash", "copy its 64 digits from a sink's latest message")
     with open_trail(state := _state()) as trail:
         result = audit_reader.verify(trail, head and head.lower())
+    if result.ok and not result.records and _has_runs(state):
+        result = replace(result, ok=False, line=1, problem="it is empty although runs are kept: it was removed")
     if as_json or _wants_json(context):
         print_json(result)
     elif result.ok:
@@ -165,6 +169,10 @@ def verify(
     else:
         out().say(escape(f"{trail_path(state)}: line {result.line}: {result.problem}"))
     return 0 if result.ok else 1
+
+
+def _has_runs(state: str) -> bool:
+    return any(run.has_report() for folder in repository_folders(state) for run in list_runs(state, folder))
 
 
 @audit.command()
@@ -182,7 +190,8 @@ def flush(context: typer.Context, as_json: Json = False) -> int:
 
 
 def _delivery_line(delivery: outbox.Delivery) -> str:
-    status = f"{delivery.waiting:,} waiting: {delivery.problem}" if delivery.problem else "up to date"
+    stuck = f"{delivery.waiting:,} waiting: {delivery.problem}. To give it up, delete {delivery.outbox}"
+    status = stuck if delivery.problem else "up to date"
     return f"{delivery.sink}, for {delivery.repo}: sent {count(delivery.sent, 'record')}; {status}"
 
 
