@@ -61,7 +61,7 @@ def _confine(check: Check, grant: Grant, scene: Scene, files: str, changes: Sequ
     tail = bytearray()
     stops: list[Finding] = []
     with ExitStack() as stack:
-        nothing, reader, writer = os.open(os.devnull, os.O_RDONLY), *os.pipe()
+        nothing, reader, writer = os.memfd_create("empty"), *os.pipe()
         for fd in (nothing, reader, writer):
             stack.callback(os.close, fd)
         os.set_blocking(reader, False)
