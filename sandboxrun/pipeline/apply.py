@@ -50,7 +50,7 @@ def apply(caller: Caller, reference: str, choice: Choice) -> Report:
             report = _apply(scene, kept, _afresh(report), choice)
         finally:
             remove(kept.run.scratch)
-    settle.announce(caller, kept.run.state, repo, scene.rules.policy)
+    settle.announce(caller, kept.run.state, scene.rules.policy, report)
     return report
 
 
@@ -147,7 +147,7 @@ def undo(caller: Caller, reference: str) -> Report:
         except Conflict as conflict:
             report = with_outcome(replace(report, findings=tuple(conflict.findings)), "conflict")
             record(kept.run.state, "undo", report)
-    settle.announce(caller, kept.run.state, kept.start.repo, parse_policy(kept.start.sources))
+    settle.announce(caller, kept.run.state, parse_policy(kept.start.sources), report)
     return report
 
 

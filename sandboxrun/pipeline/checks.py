@@ -81,8 +81,8 @@ def run_checks(scene: Scene, changes: Sequence[Change], *, thorough: bool = True
     return Checked(tuple(findings), tuple(checked), tuple(not_checked))
 
 
-def check_requirements(policy: Policy, repo: str, caller: Caller | None = None) -> Required:
-    """`caller` gives a requirement's command its PATH and state folder; without one, this process does."""
+def check_requirements(policy: Policy, repo: str, caller: Caller) -> Required:
+    """`caller` gives a requirement's command its PATH and state folder."""
     findings: list[Finding] = []
     frozen: dict[str, str] = {}
     with Tree(repo) as tree:
@@ -101,7 +101,6 @@ def check_requirements(policy: Policy, repo: str, caller: Caller | None = None) 
             if check.run and not findings:
                 from sandboxrun.pipeline.trial import try_command
 
-                caller = caller or Caller(cwd=repo, environ=os.environ, repo=repo)
                 place, rules = open_place(caller), compile_rules(policy, repo, ())
                 if fault := try_command(check, caller, place, rules, place.state, repo, ()):
                     findings.append(listed.finding(fault))

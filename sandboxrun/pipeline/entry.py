@@ -23,7 +23,7 @@ def enter(grant: Grant) -> tuple[Grant, list[Finding]]:
     if not denials and any(layer.settings.requires for layer in policy.layers):
         from sandboxrun.pipeline.checks import check_requirements
 
-        required = check_requirements(policy, grant.place.repo)
+        required = check_requirements(policy, grant.place.repo, request.caller)
         denials += required.findings
         frozen = literal_layer("requires", "write.deny", required.frozen)
         grant = replace(narrowed(grant, (*grant.sources, frozen)), required=required.frozen)

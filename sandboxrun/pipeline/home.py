@@ -29,7 +29,7 @@ class Home(Struct, frozen=True):
 @contextmanager
 def open_home(grant: Grant, scene: Scene, connections: Connections, feedback: str = "") -> Iterator[Home]:
     """`feedback` is added to the instructions that the agent always reads, for this attempt alone."""
-    profile, inside = grant.agent.profile, _inside(grant)
+    profile, inside = grant.agent.profile, home_inside(grant)
     is_kept = grant.policy.choice("home", strict="fresh", default="fresh") == "keep"
     with ExitStack() as stack:
         if is_kept:
@@ -64,7 +64,7 @@ def fresh_home(scene: Scene) -> str:
     return f"{scene.run.scratch}/home"
 
 
-def _inside(grant: Grant) -> str:
+def home_inside(grant: Grant) -> str:
     """The user's own path, so that tools installed under it find themselves."""
     home = home_folder(grant.request.caller.environ)
     is_usable = home not in ("/", "/tmp") and not any(is_within(home, folder) for folder in (*SYSTEM, "/dev"))

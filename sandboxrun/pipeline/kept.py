@@ -17,7 +17,7 @@ from sandboxrun.pipeline.recovery import recover_if_needed
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.scene import Scene, open_scene
 from sandboxrun.pipeline.secrets import redacted
-from sandboxrun.policy.load import named_path, parse_policy
+from sandboxrun.policy.load import fingerprint, named_path, parse_policy
 from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.site import Site
 from sandboxrun.store.report import Program, Report, with_outcome
@@ -120,6 +120,7 @@ def _salvage(caller: Caller, run: Run, start: Start) -> Report:
         command=Program(start.argv),
         repo=start.repo,
         policy=named_path(start.sources),
+        policy_hash=fingerprint(start.sources),
         notes=("sandboxrun was interrupted before it could finish this run",),
     )
     rules = compile_rules(parse_policy(start.sources), start.repo, start.droppings)

@@ -61,7 +61,7 @@ def run(request: Request) -> Report:
     except (SandboxrunError, OSError) as error:
         report = _never_ran(request.caller, place, with_error(report, error))
     if grant:
-        settle.announce(request.caller, grant.place.state, grant.place.repo, grant.policy)
+        settle.announce(request.caller, grant.place.state, grant.policy, report)
     return report
 
 

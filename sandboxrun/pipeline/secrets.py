@@ -32,7 +32,7 @@ _OUR_OWN_FIELDS = frozenset({"run", "repo", "outcome", "op", "kind", "rule", "ac
 
 def known_secrets(scene: Scene) -> Known:
     if "secrets" not in scene.memo:
-        declared = {rule.pattern.env for rule in scene.rules.policy.granted("credentials")}
+        declared = scene.rules.policy.secret_variables
         scene.memo["secrets"] = Known(_gather(scene.caller, declared, hidden_entries(scene.survey)))
     return cast("Known", scene.memo["secrets"])
 

@@ -94,12 +94,12 @@ def has(report: Report, action: str) -> bool:
     return any(finding.action == action for finding in report.findings)
 
 
-def announce(caller: Caller, state: str, repo: str, policy: Policy) -> None:
+def announce(caller: Caller, state: str, policy: Policy, report: Report) -> None:
     """Once the last record is written."""
-    if any(layer.settings.audit.sinks for layer in policy.layers):
+    if report.repo and report.policy_hash and any(layer.settings.audit.sinks for layer in policy.layers):
         from sandboxrun.pipeline.sinks import tell_sinks
 
-        tell_sinks(caller, state, repo, policy)
+        tell_sinks(caller, state, report.repo, policy, report.policy_hash)
 
 
 def save_changes(scene: Scene, change_set: ChangeSet, verdict: Verdict, *, for_later: bool) -> None:

@@ -2,10 +2,7 @@
 
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping
-from contextlib import suppress
-from itertools import islice
 
 from sandboxrun.errors import HostError, SandboxrunError, explained
 from sandboxrun.judge.findings import Finding
@@ -14,31 +11,15 @@ from sandboxrun.pipeline.sink_command import host_environment, vetted
 from sandboxrun.policy.layers import Policy
 from sandboxrun.policy.sinks import Sink
 from sandboxrun.store import outbox
-from sandboxrun.store.audit_reader import open_trail
-from sandboxrun.store.audit_search import Query, search
-
-_CONCURRENT_RECORDS = 10_000
 
 
-def tell_sinks(caller: Caller, state: str, repo: str, policy: Policy) -> None:
+def tell_sinks(caller: Caller, state: str, repo: str, policy: Policy, policy_hash: str) -> None:
     """A sink's trouble is a warning, and changes no outcome."""
-    policy_hash = _recorded_hash(state, repo, policy)
     for layer in policy.layers:
         for number, sink in enumerate(layer.settings.audit.sinks):
-            if policy_hash and (problem := _tell(state, outbox.Address(sink, repo), policy_hash, caller.environ)):
+            if problem := _tell(state, outbox.Address(sink, repo), policy_hash, caller.environ):
                 source = layer.source(f"audit.sinks[{number}]")
                 caller.notify(Finding("audit.sinks", "warn", f"{sink.name} {problem}", source=source))
-
-
-def _recorded_hash(state: str, repo: str, policy: Policy) -> str | None:
-    """The policy's hash, from the record that this thread has just written. None if that could not be written."""
-    with suppress(OSError), open_trail(state) as trail:
-        recent = islice(trail.lines_backwards(), _CONCURRENT_RECORDS)
-        for _, _, record in search(recent, Query(fields={"repo": repo})):
-            if record.get("pid") == threading.get_native_id() and record.get("policy_hash"):
-                is_ours = record.get("policy") in [layer.path for layer in policy.layers]
-                return str(record["policy_hash"]) if is_ours else None
-    return None
 
 
 def _tell(state: str, address: outbox.Address, policy_hash: str, environ: Mapping[str, str]) -> str:

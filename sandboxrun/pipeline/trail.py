@@ -10,7 +10,7 @@ from sandboxrun.store.report import Report
 _LEFT_OUT = ("schema", "notes")
 # By the longest prefix of a finding's rule. Every other rule is about paths.
 _PRODUCERS = {
-    "admission": ("users", "requires", "task", "builtin.task", "builtin.lockdown"),
+    "admission": ("users", "requires", "task", "lockdown"),
     "quota": ("quotas",),
     "check": ("checks",),
     "content scan": ("builtin.secret", "builtin.eval", "builtin.instructions"),

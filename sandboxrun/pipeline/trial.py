@@ -14,7 +14,7 @@ from sandboxrun.judge.changes import Change
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.admit import Grant
 from sandboxrun.pipeline.furnish import furnish
-from sandboxrun.pipeline.home import Home, _inside, fresh_home
+from sandboxrun.pipeline.home import Home, fresh_home, home_inside
 from sandboxrun.pipeline.latecomers import Latecomers
 from sandboxrun.pipeline.launch import launch
 from sandboxrun.pipeline.limits import Limits
@@ -41,7 +41,7 @@ def try_command(
     check: Check, caller: Caller, place: Place, rules: Rules, scratch: str, files: str, changes: Sequence[Change]
 ) -> str | None:
     """Why it failed, if it did. `files` holds the content of `changes`; all else is made in `scratch`."""
-    keys = {credential.env for credential in rules.policy.base.settings.credentials or ()}
+    keys = rules.policy.secret_variables
     environ = {name: value for name, value in caller.environ.items() if name not in keys and not looks_secret(name)}
     caller, top = replace(caller, environ=environ), f"{scratch}/check-{new_id()}"
     run = Run(f"{top}/runs/0-{new_id()}")
@@ -65,7 +65,7 @@ def _confine(check: Check, grant: Grant, scene: Scene, files: str, changes: Sequ
         for fd in (nothing, reader, writer):
             stack.callback(os.close, fd)
         os.set_blocking(reader, False)
-        home = Home(fresh_home(scene), _inside(grant))
+        home = Home(fresh_home(scene), home_inside(grant))
         os.mkdir(home.folder, 0o700)
 
         def plan_for(workspace: Workspace) -> SandboxPlan:

@@ -44,6 +44,13 @@ class Policy(Struct, frozen=True):
     def base(self) -> Layer:
         return self.layers[0]
 
+    @property
+    def secret_variables(self) -> set[str]:
+        """Those that the policy itself names as holding a key or token."""
+        sinks = (sink for layer in self.layers for sink in layer.settings.audit.sinks)
+        keys = {credential.env for credential in self.base.settings.credentials or ()}
+        return keys | {name for sink in sinks for name in sink.variables}
+
     def permitting(self, key: str) -> list[Layer]:
         """The layers whose lists must all permit a thing. The base is always one: with no list, it permits nothing."""
         return [self.base, *(layer for layer in self.layers[1:] if layer.get(key) is not None)]

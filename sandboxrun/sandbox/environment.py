@@ -24,7 +24,12 @@ def passes(policy: Policy, name: str, value: str, hidden_names: Callable[[], Con
         return False
     if name in lists[0]:
         return True
-    return not (looks_secret(name) or re.search(r"://[^/\s]*@", value) or name in hidden_names())
+    return not (
+        looks_secret(name)
+        or name in policy.secret_variables
+        or re.search(r"://[^/\s]*@", value)
+        or name in hidden_names()
+    )
 
 
 def _matches(pattern: str, name: str) -> bool:

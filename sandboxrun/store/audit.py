@@ -1,6 +1,5 @@
 """The audit trail: one JSON line a record, each ending in a hash that covers the record before it."""
 
-import _thread
 import hashlib
 import os
 import time
@@ -38,7 +37,7 @@ def _append(fd: int, state: str, record: Mapping[str, object]) -> str:
     end = _mend_last_line(fd)
     previous = head_at(fd, end)
     moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    stamp = {"version": 1, "time": moment, "pid": _thread.get_native_id()}
+    stamp = {"version": 1, "time": moment}
     body = stored.to_json({**stamp, **record, "previous": previous})[:-1].encode()
     head = hashlib.sha256(body).hexdigest()
     durable.write_all(fd, b'%s,"hash":"%s"}\n' % (body, head.encode()))
