@@ -65,7 +65,7 @@ def _headline(screen: Screen, report: Report) -> str:
         "unchanged": "there was nothing to land",
         "failed": f"the command exited with {report.exit_code}, {_UNTOUCHED}",
         "held": f"waiting for you, {_UNTOUCHED}",
-        "denied": "the command never started",
+        "denied": _UNTOUCHED if report.run else "the command never started",
     }.get(report.outcome, _UNTOUCHED)
     if report.outcome == "promoted" and not report.changes:
         detail = f"{count(len(report.commits), 'commit')} landed"

@@ -73,7 +73,7 @@ def _apply(scene: Scene, kept: Kept, report: Report, choice: Choice) -> Report:
     if report.outcome != "promoted":
         record(kept.run.state, "apply", report)
     if with_commits and report.commits:
-        report = land_commits(scene, report)
+        report = land_commits(scene, report, "apply")
         kept.run.save_report(replace(kept.report, commits=report.commits))
     return report
 

@@ -145,7 +145,7 @@ def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: l
         settle.tidy(scene, verdict.discarded + (() if report.outcome == "promoted" else verdict.changes))
         if report.outcome == "promoted":
             sweep_if_due(scene.run)
-    return land_commits(scene, report) if with_commits else report
+    return land_commits(scene, report, "run") if with_commits else report
 
 
 def _outcome(report: Report, result: Attempt, review: bool, with_commits: bool) -> Outcome:
