@@ -1,13 +1,22 @@
 """What the proxy and the gateway cost, on loopback: python benchmarks/network.py"""
 
+import json
 import multiprocessing
 import socket
 import statistics
 import threading
 import time
+import timeit
+from pathlib import Path
 
+import h11
+
+from sandboxrun.judge.secrets import Known, Secret
 from sandboxrun.network.egress import Egress
-from sandboxrun.network.plan import NetworkPlan, Route
+from sandboxrun.network.guard import Guard
+from sandboxrun.network.ledger import Ledger
+from sandboxrun.network.plan import GuardPlan, NetworkPlan, Route
+from sandboxrun.network.targets import gateway_target
 from sandboxrun.policy.hosts import parse_rules
 
 STREAMS, SAMPLES, MEGABYTES = 200, 300, 1000
@@ -96,6 +105,21 @@ def streams_held(gateway):
     return sum(b"data: 1" in read_until(sock, END) for sock in streams)
 
 
+def inspection_ms():
+    """A megabyte of the standard library's source, as tool results in a request to a model."""
+    files = sorted(Path(socket.__file__).parent.glob("*.py"))
+    results = [{"type": "tool_result", "content": file.read_text()[:20_000]} for file in files[::2]]
+    while len(prompt := json.dumps({"messages": [{"role": "user", "content": results}]}).encode()) > 1_020_000:
+        results.pop()
+    known = Known(Secret(b"invented-%d-5f1c0e7a9b3d42c8" % number, "KEY") for number in range(3))
+    route = Route(2, "http://127.0.0.1:3", {}, is_model=True)
+    plan = NetworkPlan(1, (), (route,), (), {}, None, guard=GuardPlan(find_known=known.find))
+    request = h11.Request(method="POST", target="/", headers=[("Host", "x"), ("Content-Length", str(len(prompt)))])
+    guard, target = Guard(plan, Ledger(lambda finding: None)), gateway_target(plan, route, request)
+    times = timeit.repeat(lambda: list(guard.outbound(target, request, iter([prompt]))), number=1, repeat=21)
+    return len(prompt), statistics.median(times) * 1000
+
+
 def main():
     upstream, proxy, gateway = (socket.create_server(("127.0.0.1", 0), backlog=512) for _ in range(3))
     processes = multiprocessing.get_context("fork")
@@ -106,6 +130,7 @@ def main():
         print(f"gateway, {name}: {added:.2f} ms added to the first byte (median of {SAMPLES})")
     print(f"tunnel: {tunnel_mb_per_second(proxy, upstream):.0f} MB/s")
     print(f"concurrent streams: {streams_held(gateway)} of {STREAMS} held")
+    print("guard: a prompt of {:,} bytes inspected in {:.1f} ms".format(*inspection_ms()))
 
 
 if __name__ == "__main__":

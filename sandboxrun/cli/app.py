@@ -10,7 +10,7 @@ COMMANDS = {
     "kept": ("runs", "show", "diff", "apply", "undo", "drop", "gc"),
     "login": ("login",),
     "audit": ("audit",),
-    "guardrails": ("unlock",),
+    "guardrails": ("lockdown", "unlock"),
 }
 _HELP = """Run any command on a private view of this repository, with no secrets in reach.
 Its changes land only if every path it touched passes the policy.

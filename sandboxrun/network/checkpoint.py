@@ -1,8 +1,4 @@
-"""The one place through which every readable request and reply passes. Pure.
-
-A body is a lazy stream. `outbound` runs before anything is resolved or dialled, and `inbound` before anything reaches
-the command, so either may read as much of a body as it likes and raise a Refusal.
-"""
+"""Rewriting each readable request and reply: hop and forwarding headers go, keys go in and come out. Pure."""
 
 import os
 import re
@@ -27,7 +23,7 @@ _FORWARDING = re.compile(
 
 
 def outbound(target: Target, request: h11.Request, body: Body) -> tuple[h11.Request, Body]:
-    if _listed(request, b"content-length") and _listed(request, b"transfer-encoding"):
+    if listed(request, b"content-length") and listed(request, b"transfer-encoding"):
         raise malformed("it has both Content-Length and Transfer-Encoding")
     headers = [
         (name, value)
@@ -38,7 +34,7 @@ def outbound(target: Target, request: h11.Request, body: Body) -> tuple[h11.Requ
         if request.method.upper() in (b"TRACE", b"TRACK"):
             raise denied(target.url.to, "TRACE would echo a key")
         headers = [*_without(headers, b"accept-encoding"), (b"Accept-Encoding", b"identity")]
-    elif target.permit.any_protocol and not target.url.tls and _listed(request, b"upgrade"):
+    elif target.permit.any_protocol and not target.url.tls and listed(request, b"upgrade"):
         headers += _upgrade(request)
     return _addressed(target, request.method, headers), body
 
@@ -48,7 +44,7 @@ def inbound(target: Target, reply: h11.Response, body: Body) -> tuple[h11.Respon
         raise unreachable(target.url.to, f"the proxy at {target.handed_to.at} answered 407")
     headers = _end_to_end(reply)
     if hidden := _hidden(target):
-        if encodings := [each for each in _listed(reply, b"content-encoding") if each != b"identity"]:
+        if encodings := [each for each in listed(reply, b"content-encoding") if each != b"identity"]:
             if len(encodings) > 1 or encodings[0] not in READABLE:
                 raise unreachable(target.url.to, "its reply has an encoding that cannot be searched for keys")
             headers, body = _without(headers, b"content-encoding", b"content-length"), _inflated(target, body)
@@ -90,8 +86,8 @@ def _inflated(target: Target, body: Body) -> Body:
 
 def _end_to_end(head: Head) -> Headers:
     """Without what concerns one connection. The framing always stays: a body that lost it would read as a request."""
-    dropped = {*_HOP, *_listed(head, b"connection")} - {b"content-length", b"transfer-encoding"}
-    if _listed(head, b"transfer-encoding"):
+    dropped = {*_HOP, *listed(head, b"connection")} - {b"content-length", b"transfer-encoding"}
+    if listed(head, b"transfer-encoding"):
         dropped.add(b"content-length")
     return [pair for pair in _without(head.headers.raw_items(), *dropped) if not pair[0].lower().startswith(b"proxy-")]
 
@@ -105,6 +101,6 @@ def _without(headers: Headers, *names: bytes) -> Headers:
     return [(name, value) for name, value in headers if name.lower() not in unwanted]
 
 
-def _listed(head: Head, wanted: bytes) -> list[bytes]:
+def listed(head: Head, wanted: bytes) -> list[bytes]:
     values = b",".join(value for name, value in head.headers if name == wanted)
     return values.lower().replace(b",", b" ").split()

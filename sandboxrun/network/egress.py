@@ -9,6 +9,7 @@ from contextlib import suppress
 from sandboxrun.judge.findings import Finding
 from sandboxrun.network.client import bare_reply
 from sandboxrun.network.dial import Connect, Dialler, Resolve, resolve_name
+from sandboxrun.network.guard import Guard
 from sandboxrun.network.ledger import Ledger
 from sandboxrun.network.plan import Contact, NetworkPlan
 from sandboxrun.network.refusal import Refusal
@@ -31,7 +32,9 @@ class Egress:
         connect: Connect = socket.socket.connect,
     ) -> None:
         self._plan = plan
-        self._ledger = Ledger(notify)
+        self._ledger = Ledger(notify, plan.quiet)
+        self._guard = Guard(plan, self._ledger)
+        self._sessions: set[Session] = set()
         self._sockets = Sockets()
         self._dialler = Dialler(plan, self._sockets, resolve, connect)
         self._lock = threading.Lock()
@@ -49,6 +52,10 @@ class Egress:
                 with suppress(OSError):
                     connection.send(bare_reply(503), socket.MSG_DONTWAIT)
             self._sockets.release(connection)
+
+    def cut_locked_out(self) -> None:
+        for session in list(self._sessions):
+            session.cut_if_locked_out()
 
     def close(self) -> tuple[Contact, ...]:
         """Cut every connection. Only a thread inside the system's resolver can outlast this; it then dials nothing."""
@@ -78,10 +85,13 @@ class Egress:
         return True
 
     def _handle(self, connection: socket.socket, port: int) -> None:
+        session = Session(connection, self._plan, self._dialler, self._sockets, self._ledger, self._guard)
+        self._sessions.add(session)
         try:
             connection.settimeout(None)
-            Session(connection, self._plan, self._dialler, self._sockets, self._ledger).run(port)
+            session.run(port)
         except Exception as error:  # no traceback: it would land in the command's terminal, and could quote a key
             self._ledger.refuse(Refusal(500, f"dropped a connection after an internal {type(error).__name__}"))
         finally:
+            self._sessions.discard(session)
             self._sockets.release(connection)

@@ -2,9 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
-from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.findings import Action, Finding
 from sandboxrun.network.plan import Contact
 from sandboxrun.network.refusal import Refusal
 from sandboxrun.policy.hosts import Destination
@@ -15,11 +15,11 @@ MAX_FINDINGS = 50  # for each rule
 
 
 class Ledger:
-    def __init__(self, notify: Callable[[Finding], None]) -> None:
-        self._notify = notify
+    def __init__(self, notify: Callable[[Finding], None], quiet: Container[str] = ()) -> None:
+        self._notify, self._quiet = notify, quiet
         self._lock = threading.Lock()
         self._contacts: dict[bool, dict[Destination, Counter[str]]] = {True: {}, False: {}}
-        self._told: dict[str, set[object]] = {}
+        self._told: dict[tuple[str, Action], set[object]] = {}
         self._silent = False
 
     def count(self, to: Destination, sent: int = 0, received: int = 0, requests: int = 0, allowed: bool = True) -> None:
@@ -30,13 +30,17 @@ class Ledger:
             if to in contacts:
                 contacts[to].update(requests=requests, sent=sent, received=received)
                 return
-        self._tell("builtin.network.report", "full", f"more than {MAX_CONTACTS} hosts; the report lists the first")
+        self.tell("builtin.network.report", "full", f"more than {MAX_CONTACTS} hosts; the report lists the first")
 
     def refuse(self, refusal: Refusal) -> None:
         if refusal.to:
             denied = refusal.status != 502
             self.count(refusal.to, requests=int(denied), allowed=not denied)
-        self._tell(refusal.rule, (refusal.status, refusal.to or refusal.message), refusal.message)
+        if not (
+            refusal.to and refusal.to.host in self._quiet and (refusal.status, refusal.rule) == (403, "network.allow")
+        ):
+            subject = (refusal.status, refusal.to or refusal.message)
+            self.tell(refusal.rule, subject, refusal.message, refusal.action)
 
     def silence(self) -> None:
         """What fails from now on fails because the run has ended."""
@@ -50,12 +54,12 @@ class Ledger:
                 for to, totals in contacts.items()
             )
 
-    def _tell(self, rule: str, subject: object, message: str) -> None:
+    def tell(self, rule: str, subject: object, message: str, action: Action = "warn") -> None:
         with self._lock:
-            told = self._told.setdefault(rule, set())
-            if self._silent or subject in told or len(told) > MAX_FINDINGS:
+            told = self._told.setdefault((rule, action), set())
+            if (self._silent and not rule.startswith("network.guard")) or subject in told or len(told) > MAX_FINDINGS:
                 return
             told.add(subject)
             if len(told) > MAX_FINDINGS:
                 message = f"more than {MAX_FINDINGS} findings under this rule; the rest are not shown"
-        self._notify(Finding(rule=rule, action="warn", message=message))
+        self._notify(Finding(rule=rule, action=action, message=message))

@@ -1,10 +1,15 @@
 """What a run may reach, and the record of what it tried."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from sandboxrun.policy.hosts import Allowlist
+from sandboxrun.judge.findings import Finding
+from sandboxrun.policy.hosts import Allowlist, HostRule
+from sandboxrun.policy.layers import Limit
+
+Mode = Literal["enforce", "passive", "off"]
 
 
 class Route(Struct, frozen=True):
@@ -13,9 +18,27 @@ class Route(Struct, frozen=True):
     port: int
     upstream: str  # an http or https base URL, perhaps with a path
     secrets: dict[str, str]  # placeholder -> real value
+    is_model: bool = False
+    has_turns: bool = False  # its requests count for `limits.turns`
 
     def __repr__(self) -> str:
         return f"Route(port={self.port}, ...)"  # keeps keys out of tracebacks and logs
+
+
+class GuardPlan(Struct, frozen=True):
+    """Its functions are called from the connections' threads."""
+
+    modes: dict[str, Mode] = field(
+        default_factory=lambda: {"secrets": "enforce", "injection": "passive", "ssrf": "passive"}
+    )
+    requests_per_minute: Limit | None = None
+    max_body: Limit | None = None
+    content_types: tuple[tuple[str, ...], ...] = ()  # one list for each layer that has one
+    ban_after: Limit | None = None
+    turns: Limit | None = None
+    find_known: Callable[[bytes], Iterable[str]] = lambda data: ()  # describes each known secret in the data
+    lockdown: Callable[[], tuple[HostRule, ...] | None] = lambda: None  # what is exempt, while it is on
+    stop: Callable[[Finding], None] = lambda finding: None
 
 
 class NetworkPlan(Struct, frozen=True):
@@ -25,6 +48,8 @@ class NetworkPlan(Struct, frozen=True):
     forwards: tuple[int, ...]  # ports of the host's loopback that appear on the sandbox's
     environ: Mapping[str, str]  # sandboxrun's own, for a company's proxy and CA bundle
     policy_file: str | None  # None under the default policy
+    quiet: tuple[str, ...] = ()  # hosts that the agent always tries: still denied and recorded, but with no warning
+    guard: GuardPlan = field(default_factory=GuardPlan)
 
     def __repr__(self) -> str:
         return f"NetworkPlan(proxy_port={self.proxy_port}, allow={self.allow}, routes={self.routes}, ...)"

@@ -13,11 +13,12 @@ from sandboxrun.network.client import HEAD_SECONDS, IDLE_SECONDS, Client
 from sandboxrun.network.company import company_proxy
 from sandboxrun.network.destinations import Permit, admit, check_other_protocol, check_server_name, route_at
 from sandboxrun.network.dial import Dialler
+from sandboxrun.network.guard import Guard
 from sandboxrun.network.ledger import Ledger
 from sandboxrun.network.opening import MAX_OPENING, Opening, read_opening
 from sandboxrun.network.plan import NetworkPlan, Route
 from sandboxrun.network.refusal import Refusal, denied, malformed
-from sandboxrun.network.sockets import Sockets, ready, splice
+from sandboxrun.network.sockets import Sockets, ready, shut, splice
 from sandboxrun.network.targets import Target, connect_destination, gateway_target, proxy_target, tunnel_target
 from sandboxrun.network.upstream import Upstream
 from sandboxrun.policy.hosts import Destination
@@ -26,12 +27,16 @@ UNDECIDED_SECONDS = 1.0  # where any protocol may pass, how long its first bytes
 
 
 class Session:
-    def __init__(self, sock: socket.socket, plan: NetworkPlan, dialler: Dialler, sockets: Sockets, ledger: Ledger):
+    def __init__(
+        self, sock: socket.socket, plan: NetworkPlan, dialler: Dialler, sockets: Sockets, ledger: Ledger, guard: Guard
+    ):
         self._client = Client(sock)
         self._plan = plan
         self._dialler = dialler
         self._sockets = sockets
         self._ledger = ledger
+        self._guard = guard
+        self._to: Destination | None = None
         self._upstream: Upstream | None = None  # kept for as long as requests go to the same place
         self._place: object = None
 
@@ -42,6 +47,13 @@ class Session:
         finally:
             self._drop_upstream()
         self._client.finish()
+
+    def cut_if_locked_out(self) -> None:
+        """From another thread."""
+        if self._to and self._guard.is_locked_out(self._to):
+            shut(self._client.sock)
+            if upstream := self._upstream:
+                shut(upstream.sock)
 
     def _serve(self, port: int) -> None:
         here = Destination("127.0.0.1", port)
@@ -54,6 +66,7 @@ class Session:
                 self._forward(Permit(Destination("localhost", port), any_address=True, any_protocol=True))
         except Refusal as refusal:
             self._ledger.refuse(refusal)
+            self._guard.refused(refusal)
             if port not in self._plan.forwards:  # whose protocol is unknown
                 self._client.refuse(refusal.status)
 
@@ -72,12 +85,16 @@ class Session:
             self._exchange(aim(request), request)
 
     def _forward(self, permit: Permit) -> None:
+        self._guard.connection(permit.to)
+        self._to = permit.to
         upstream = self._keep(self._dialler.dial(permit, None, tunnel=True), permit.to, None)
         self._ledger.count(permit.to, requests=1)
         self._splice(upstream, permit.to, b"")
 
     def _exchange(self, target: Target, asked: h11.Request) -> None:
         request, request_body = checkpoint.outbound(target, asked, self._client.body())
+        request_body = self._guard.outbound(target, asked, request_body)
+        self._to = target.url.to
         upstream = self._upstream_for(target)
         head = upstream.ask(request, request_body)
         if isinstance(head, h11.InformationalResponse):  # h11 accepts 101 only where the checkpoint let Upgrade by
@@ -86,6 +103,7 @@ class Session:
             self._splice(upstream, target.url.to, self._client.unread())
             return
         reply, body = checkpoint.inbound(target, head, upstream.body())
+        body = self._guard.inbound(target, reply, body)
         self._client.send(reply)
         for chunk in body:
             self._client.send(h11.Data(data=chunk))
@@ -101,12 +119,15 @@ class Session:
             self._serve_gateway(route)
             return
         permit = admit(self._plan, to)
+        self._guard.connection(to)
+        self._to = to
         proxy = company_proxy(self._plan.environ, to, plain_http=False)
         upstream = self._keep(self._dialler.dial(permit, proxy, tunnel=True), to, (to, False, None))
         self._ledger.count(to)
         self._client.send(established)
         opening, received = self._read_opening(permit, upstream)
         if opening.protocol == "http":
+            self._guard.forget_connection()
             self._client.restart(received)
             self._serve_http(partial(tunnel_target, permit, proxy))
             return

@@ -15,7 +15,8 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.network.plan import Contact
 from sandboxrun.pipeline import calls
 from sandboxrun.pipeline.admit import Grant
-from sandboxrun.pipeline.connections import Connections, Doors, plan_connections
+from sandboxrun.pipeline.connections import Connections, plan_connections
+from sandboxrun.pipeline.doors import Doors
 from sandboxrun.pipeline.furnish import furnish
 from sandboxrun.pipeline.history import scratch_gits
 from sandboxrun.pipeline.home import Home, open_home
@@ -23,6 +24,7 @@ from sandboxrun.pipeline.latecomers import Latecomers
 from sandboxrun.pipeline.launch import launch
 from sandboxrun.pipeline.retry import FEEDBACK_FILE, Retry
 from sandboxrun.pipeline.scene import Scene
+from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.pipeline.tools import missing_note
 from sandboxrun.policy import schema
 from sandboxrun.sandbox.bwrap import Sandbox
@@ -103,7 +105,7 @@ def _supervise(
 
     def found(finding: Finding) -> None:
         result.findings.append(finding)
-        scene.caller.notify(finding)
+        scene.caller.notify(redacted(scene, finding))
 
     supervisor = Supervisor(sandbox, grant.request.interrupts)
     concealed = Latecomers(scene, sandbox.view, supervisor, found).concealed if workspace.overlays else set()
@@ -111,9 +113,9 @@ def _supervise(
         lookout = stack.enter_context(
             closing(Lookout(scene, sandbox.view, supervisor.loop, concealed, grant.agent.profile.inserts))
         )
-        doors = stack.enter_context(closing(Doors(connections.plan, found)))
+        doors = stack.enter_context(closing(Doors(connections.plan, scene, supervisor, found)))
         for listener in sandbox.listen():
-            doors.open(supervisor.loop, listener)
+            doors.open(listener)
         if any(layer.settings.limits != schema.Limits() for layer in grant.policy.layers):
             from sandboxrun.pipeline.limits import Limits
 

@@ -9,6 +9,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.judge.admission import judge_user
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.admit import Grant, claimed_user, narrowed
+from sandboxrun.pipeline.lockdown import lockdown_findings
 from sandboxrun.pipeline.place import Place, open_place
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.policy.load import literal_layer
@@ -19,7 +20,8 @@ from sandboxrun.store.ledger import Ledger
 def enter(grant: Grant) -> tuple[Grant, list[Finding]]:
     """The grant, with what it requires frozen; and every reason to deny it."""
     request, policy = grant.request, grant.policy
-    denials = [*judge_user(policy, claimed_user(request), request.caller.environ), *_task_lock(grant)]
+    denials = lockdown_findings(grant.place.state, "refuse")
+    denials += [*judge_user(policy, claimed_user(request), request.caller.environ), *_task_lock(grant)]
     if not denials and any(layer.settings.requires for layer in policy.layers):
         from sandboxrun.pipeline.checks import check_requirements
 

@@ -10,6 +10,7 @@ from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.lock import locked
 from sandboxrun.judge.changes import Change
 from sandboxrun.judge.findings import Finding
+from sandboxrun.pipeline.lockdown import lockdown_findings
 from sandboxrun.pipeline.recovery import recover_first
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.secrets import redacted
@@ -33,6 +34,8 @@ def land(scene: Scene, report: Report, changes: Sequence[Change], event: str, *,
             charge = charged_creations(scene, changes, report.user or "")
         with locked(run.repo_folder):
             recover_first(scene.caller, scene.survey.repo, run.repo_folder)
+            if stopped := _by_lockdown(scene, report, event):
+                return stopped
             with charge as refusals:
                 if refusals:
                     return _stopped_by(report, refusals, "refused")
@@ -50,17 +53,23 @@ def land(scene: Scene, report: Report, changes: Sequence[Change], event: str, *,
     return promoted
 
 
+def _by_lockdown(scene: Scene, report: Report, event: str) -> Report | None:
+    """A run that was under way is held. Whoever asks now is denied."""
+    findings = lockdown_findings(scene.run.state, "hold" if event == "run" else "refuse")
+    return _stopped_by(report, findings, "held" if event == "run" else "denied") if findings else None
+
+
 def _stopped_by(report: Report, findings: Iterable[Finding], outcome: Outcome) -> Report:
     return with_outcome(replace(report, findings=(*report.findings, *findings)), outcome)
 
 
-def land_commits(scene: Scene, report: Report) -> Report:
+def land_commits(scene: Scene, report: Report, event: str) -> Report:
     """Once the files, if there are any, have landed."""
     if not report.commits or report.outcome not in ("promoted", "unchanged"):
         return report
     from sandboxrun.pipeline import commits
 
     try:
-        return redacted(scene, commits.land(scene, report))
+        return _by_lockdown(scene, report, event) or redacted(scene, commits.land(scene, report))
     except SandboxrunError as error:
         return with_error(report, error)

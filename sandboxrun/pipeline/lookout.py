@@ -7,6 +7,7 @@ from sandboxrun.judge.changes import Touch
 from sandboxrun.judge.paths import Paths
 from sandboxrun.judge.touches import judge_touches
 from sandboxrun.pipeline.scene import Scene
+from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.sandbox.loop import Loop
 from sandboxrun.workspace.watcher import Watcher
 
@@ -43,7 +44,7 @@ class Lookout:
             for finding in judge_touches(paths, recent, touches):
                 self._told += 1
                 if self._told <= _MAX_TOLD:
-                    self._scene.caller.notify(finding)
+                    self._scene.caller.notify(redacted(self._scene, finding))
         self._is_due = False
         self._drain()
 

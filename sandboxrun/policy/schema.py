@@ -37,9 +37,20 @@ class Env(Struct, frozen=True):
     set: dict[Variable, str] = {}
 
 
+class Guard(Struct, frozen=True):
+    secrets: Literal["enforce", "passive", "off"] | None = None
+    injection: Literal["enforce", "passive", "off"] | None = None
+    ssrf: Literal["enforce", "passive", "off"] | None = None
+    requests_per_minute: Count | None = None
+    max_body: Size | None = None
+    content_types: tuple[str, ...] | None = None
+    ban_after: Count | None = None
+
+
 class Network(Struct, frozen=True):
     allow: tuple[Annotated[str, parse_rules], ...] | None = None
     forward: tuple[Annotated[int, check_port], ...] | None = None
+    guard: Guard = Guard()
 
 
 class Credential(Struct, frozen=True):
@@ -54,6 +65,7 @@ class Limits(Struct, frozen=True):
     processes: Count | None = None
     disk: Size | None = None
     commands: Count | None = None
+    turns: Count | None = None
 
 
 class Users(Struct, frozen=True):

@@ -8,6 +8,7 @@ from itertools import islice
 
 from sandboxrun.fs.tree import Tree
 from sandboxrun.policy.builtin import is_git, is_secret_name
+from sandboxrun.workspace.git.host import Checkout
 from sandboxrun.workspace.listing import join
 from sandboxrun.workspace.survey import Survey, files_below
 
@@ -82,6 +83,13 @@ def is_visible(survey: Survey, value: bytes) -> bool:
                     if not is_secret_name(name) and not survey.is_hidden(path) and _holds(repo, path, value):
                         return True
     return False
+
+
+def is_tracked(survey: Survey, checkouts: Iterable[Checkout], value: bytes) -> bool:
+    """Whether a visible file that git tracks holds it, so that it is no secret to whoever has the project."""
+    with Tree(survey.repo) as repo:
+        paths = (join(checkout.path, path) for checkout in checkouts for path in sorted(checkout.tracked))
+        return any(not survey.is_hidden(path) and _holds(repo, path, value) for path in paths)
 
 
 def _holds(repo: Tree, path: str, value: bytes) -> bool:

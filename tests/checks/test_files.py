@@ -12,6 +12,7 @@ from sandboxrun.judge.changes import Change, entry_of, tree_order
 from sandboxrun.judge.checks.scripts import graders
 from sandboxrun.pipeline import bounded
 from sandboxrun.pipeline.checks import check_requirements, field_of, run_checks
+from sandboxrun.pipeline.request import Caller
 from sandboxrun.policy.checks import Check
 from sandboxrun.policy.document import read_document
 from sandboxrun.policy.layers import Layer, Policy
@@ -217,14 +218,14 @@ def test_the_manuals_examples(faults, example, path, text, fails):
 def test_a_requirement_that_is_not_met(tmp_path, text):
     if text:
         (tmp_path / "PLAN.md").write_text(text)
-    found = check_requirements(policy_of(EXAMPLES[1]), str(tmp_path)).findings
+    found = check_requirements(policy_of(EXAMPLES[1]), str(tmp_path), Caller(cwd=str(tmp_path), environ={})).findings
     assert [(f.rule, f.path) for f in found] == [("requires", "PLAN.md")]
 
 
 def test_a_requirement_freezes_the_link_and_its_target(tmp_path):
     (tmp_path / "real").write_text("---\nstatus: approved\n---\n")
     (tmp_path / "PLAN.md").symlink_to("real")
-    required = check_requirements(policy_of(EXAMPLES[1]), str(tmp_path))
+    required = check_requirements(policy_of(EXAMPLES[1]), str(tmp_path), Caller(cwd=str(tmp_path), environ={}))
     assert not required.findings and set(required.frozen) == {"PLAN.md", "real"}
 
 

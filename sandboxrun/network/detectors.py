@@ -1,0 +1,91 @@
+"""What the guard looks for in traffic that it can read. Pure."""
+
+import binascii
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+
+from sandboxrun.judge.secrets import places
+from sandboxrun.policy.hosts import Destination, is_internal, parse_authority
+
+_BASE64 = bytes(
+    97 if chr(byte).isascii() and (chr(byte).isalnum() or chr(byte) in "+/-_") else 32 for byte in range(256)
+)
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_RUN = b"a" * 24
+_AUTHORITY = re.compile(rb"(?:\\?/){2}(?:[^\s/\\@\"']{0,200}@)?(\[[0-9A-Fa-f:.]+\](?::\d+)?|[\w.-]{1,253}(?::\d+)?)")
+_METADATA = (b"169.254.169.254", b"metadata.google.internal")
+_NUMERIC = re.compile(r"(?:(?:0x[0-9a-f]+|\d+)\.?){1,4}(?::\d+)?", re.IGNORECASE)
+_RESULT_TYPES = ("tool_result", "function_call_output", "custom_tool_call_output")
+
+
+def decodings(data: bytes) -> Iterator[bytes]:
+    """The data, then what its URL-encoded and base64 parts stand for."""
+    yield data
+    if b"%" in data or b"+" in data:
+        words = [word for word in _words_around(data, b"%") if re.search(rb"%[0-9A-Fa-f]{2}", word)]
+        if len(data) < 1 << 16 or b" " not in data:  # a form, where + is a space
+            words += [word for word in data.split() if word.count(b"+") > 1 and b"%" not in word]
+        if unquoted := b" ".join(words):
+            yield unquote_to_bytes(unquoted.replace(b"+", b" "))
+            data = b" ".join((data, unquote_to_bytes(unquoted)))
+    if decoded := b"\n".join(_from_base64(data)):
+        yield decoded
+
+
+def _words_around(data: bytes, mark: bytes) -> Iterator[bytes]:
+    end = 0
+    while (at := data.find(mark, end)) >= 0:
+        start = data.rfind(b" ", end, at) + 1 or end
+        end = data.find(b" ", at) % (len(data) + 1)
+        yield data[start:end]
+
+
+def _from_base64(data: bytes) -> Iterator[bytes]:
+    """Each long run, read from each of the four places at which its encoding could have begun."""
+    mask, end = data.translate(_BASE64) + b" ", 0
+    runs: list[bytes] = []
+    while (start := mask.find(_RUN, end)) >= 0:
+        end = mask.find(b" ", start)
+        is_wrapped = runs and data[start - 1 : start] == b"\n" and len(runs[-1]) % 4 == 0
+        runs.append((runs.pop() if is_wrapped and len(runs[-1]) < 4096 else b"") + data[start:end])
+    # Zero bits pad each run to a whole group, so that one call decodes them all.
+    joined = b"".join(run + b"A" * (8 - len(run) % 4) for run in runs).translate(_FROM_URL_SAFE)
+    for shift in range(4) if joined else ():
+        yield binascii.a2b_base64(joined[shift:] + b"A" * shift)
+
+
+def internal_address(data: bytes, is_listed: Callable[[Destination], bool]) -> str | None:
+    """A URL that points inwards, at a place that the policy does not list."""
+    seen = set()
+    for at in (*places(data, b"://"), *places(data, b":\\/")):
+        if (found := _AUTHORITY.match(data, at + 1)) and (authority := found[1].decode()) not in seen:
+            seen.add(authority)
+            try:
+                host, port = parse_authority(authority)
+            except ValueError:
+                if _NUMERIC.fullmatch(authority):  # resolvers read 2130706433 and 0x7f.1 as addresses
+                    return authority
+                continue
+            if is_internal(host) and not is_listed(Destination(host, port or 80)):
+                return authority
+    return next((name.decode() for name in _METADATA if name in data), None)
+
+
+def tool_results(prompt: bytes) -> bytes:
+    """The text that tools returned, in any agent's request to its model. All of it where that cannot be told."""
+    with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+        pending, texts = [(msgspec.json.decode(prompt), False)], []
+        for value, is_result in pending:
+            if isinstance(value, dict):
+                within = is_result or value.get("type") in _RESULT_TYPES or value.get("role") == "tool"
+                pending += [(item, within or key == "functionResponse") for key, item in value.items()]
+            elif isinstance(value, list):
+                pending += [(item, is_result) for item in value]
+            elif is_result and isinstance(value, str):
+                texts.append(value)
+        return "\n".join(texts).encode()
+    return prompt
