@@ -24,6 +24,10 @@ class HostError(SandboxrunError):
     """This machine cannot give what the run needs."""
 
 
+class NoIsolation(HostError):
+    """This back end cannot work here. The command has not started, and another back end might do."""
+
+
 class CommandNotRunnable(SandboxrunError):
     exit_code = 126
 

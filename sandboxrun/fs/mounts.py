@@ -1,5 +1,8 @@
 """Mounts as values: what the sandbox shows at a path."""
 
+import re
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 
@@ -35,3 +38,13 @@ class Overlay(Struct, frozen=True):
 
 
 Mount = Bind | Link | Scratch | Text
+
+OWN = "/run/sandboxrun"  # inside, holds all that we add
+
+
+def relocated(text: str, moves: Mapping[str, str]) -> str:
+    """With each path in it moved from below a key to below its value."""
+    if not any(old in text for old in moves):
+        return text
+    olds = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
+    return re.sub(rf"(?:(?<![\w./-])|(?<=://))(?:{olds})(?![\w.-])", lambda found: moves[found[0]], text)

@@ -87,7 +87,7 @@ def attempt(grant: Grant, scene: Scene, retry: Retry | None = None) -> Attempt:
 
 
 def _completed(plan: SandboxPlan, grant: Grant, scene: Scene, home: Home, workspace: Workspace) -> SandboxPlan:
-    binds = [Bind(workspace.view, grant.place.repo, True), *scratch_gits(scene, workspace)]
+    binds = [Bind(workspace.view, grant.place.repo, True), *workspace.mounts, *scratch_gits(scene, workspace)]
     plan = replace(plan, overlays=workspace.overlays, heard_calls=calls.heard_calls(workspace))
     return furnish(plan, grant, scene, home, binds)
 

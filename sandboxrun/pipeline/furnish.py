@@ -6,7 +6,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from sandboxrun.agents.home import clear_mount_points
-from sandboxrun.fs.mounts import Bind
+from sandboxrun.fs.mounts import Bind, Mount
 from sandboxrun.pipeline.admit import Grant, login_name
 from sandboxrun.pipeline.home import Home
 from sandboxrun.pipeline.scene import Scene
@@ -25,7 +25,7 @@ _HOME_SECRETS = (
 _SYSTEM_SECRETS = ("/usr/etc/npmrc", "/usr/local/etc/npmrc", "/usr/pip.conf", "/usr/local/pip.conf")
 
 
-def furnish(plan: SandboxPlan, grant: Grant, scene: Scene, home: Home, workspace: list[Bind]) -> SandboxPlan:
+def furnish(plan: SandboxPlan, grant: Grant, scene: Scene, home: Home, workspace: list[Mount]) -> SandboxPlan:
     """Complete a plan that holds the command, and the variables of its connections."""
     environ = grant.request.caller.environ
     user_home = home_folder(environ)

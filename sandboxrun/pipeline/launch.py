@@ -6,7 +6,6 @@ from sandboxrun.errors import HostError, UsageError
 from sandboxrun.fs.programs import trusted_program
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.admit import Grant
-from sandboxrun.pipeline.request import counted
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.sandbox.bwrap import OverlayRefused, Sandbox, diagnose
 from sandboxrun.sandbox.plan import SandboxPlan
@@ -35,7 +34,7 @@ def launch(grant: Grant, scene: Scene, plan_for: Callable[[Workspace], SandboxPl
     if (program is None or choice == "auto") and (problem := diagnose(program)):
         raise problem
 
-    from sandboxrun.workspace.copy import make_copy
+    from sandboxrun.pipeline.copying import copy_workspace
 
-    workspace = make_copy(survey, run.files, lambda folders: counted(scene.caller, "copying", folders))
+    workspace = copy_workspace(scene)
     return workspace, Sandbox(str(program), plan_for(workspace), workspace.view)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from sandboxrun.fs import clock
+from sandboxrun.fs.mounts import relocated
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, Touch
 from sandboxrun.judge.facts import Facts
@@ -27,6 +28,11 @@ class Scene(Struct, frozen=True):
     checkouts: list[Checkout]
     memo: dict[str, Any] = {}  # what a stage has worked out, and another would only work out again
     notes: list[str] = []  # for the summary, from any stage
+    moves: dict[str, str] = {}  # without mounts, where each folder that would be mounted really is
+
+    def inside(self, text: str) -> str:
+        """A path as the command must be told it."""
+        return relocated(text, self.moves)
 
     def facts(self, repo: Tree, changes: Iterable[Change], touches: Iterable[Touch]) -> Facts:
         paths = {touch.path: touch.is_dir for touch in touches} | {c.path: c.kind == "dir" for c in changes}

@@ -70,7 +70,7 @@ def _confine(check: Check, grant: Grant, scene: Scene, files: str, changes: Sequ
 
         def plan_for(workspace: Workspace) -> SandboxPlan:
             plan = SandboxPlan(check.run, grant.cwd, {}, (), (nothing, writer, writer), workspace.overlays)
-            return furnish(plan, grant, scene, home, [Bind(workspace.view, grant.cwd, True)])
+            return furnish(plan, grant, scene, home, [Bind(workspace.view, grant.cwd, True), *workspace.mounts])
 
         def drain() -> None:
             with suppress(BlockingIOError):

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from sandboxrun.errors import CommandNotRunnable, HostError, UsageError
+from sandboxrun.errors import CommandNotRunnable, HostError, NoIsolation, UsageError
 from sandboxrun.fs.durable import write_all
 from sandboxrun.fs.mounts import Bind, Link, Scratch
 from sandboxrun.sandbox import listener, namespaces, seccomp
@@ -26,19 +26,19 @@ class OverlayRefused(HostError):
     """This machine cannot mount the overlay. A copy may still work."""
 
 
-def diagnose(program: str | None) -> HostError | None:
+def diagnose(program: str | None) -> NoIsolation | None:
     """Why bubblewrap cannot work here, found by trying it."""
     import subprocess
 
     if program is None:
-        return HostError("no isolation: bubblewrap is not installed", "install it: `apt install bubblewrap`")
+        return NoIsolation("no isolation: bubblewrap is not installed", "install it: `apt install bubblewrap`")
     argv = [program, *_ISOLATION, "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
     done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env={}, check=False)
     if done.returncode == 0:
         return None
     cause = os.fsdecode(done.stderr).strip().partition("\n")[0]
     hint = "install bubblewrap 0.8 or later" if "option" in cause else "let bubblewrap create user namespaces"
-    return HostError(f"no isolation: {cause}", hint)
+    return NoIsolation(f"no isolation: {cause}", hint)
 
 
 def _arguments(plan: SandboxPlan, in_memory: Callable[[bytes], int]) -> Iterator[str]:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sandboxrun.fs.mounts import Overlay
+from sandboxrun.fs.mounts import Mount, Overlay
 
 
 class Workspace(Struct, frozen=True):
@@ -12,5 +12,6 @@ class Workspace(Struct, frozen=True):
     files: str  # holds all that the command writes, each at its own path
     view: str  # the whole tree as the command sees it
     overlays: tuple[Overlay, ...] = ()  # what must be mounted for `view` to show it
+    mounts: tuple[Mount, ...] = ()  # what it needs beside `view`
     copied: dict[str, int] = {}  # the inode of each folder of a copy
     ready: int = 0  # when the copy was complete; see fs.clock
