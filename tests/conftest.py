@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from sandboxrun.sandbox.bwrap import diagnose
+from sandboxrun.sandbox.landlock import ruleset
 from tests.support.box import ROOT, Box
 
 TOOLS = ROOT / ".tools"
@@ -32,10 +33,14 @@ def box(make_box):
     return make_box()
 
 
-@pytest.fixture(params=["overlay", "copy"])
+@pytest.fixture(params=["overlay", "copy", "landlock"])
 def each(make_box, request):
     """A box for each way to run."""
-    return make_box("--workspace", request.param)
+    if request.param != "landlock":
+        return make_box("--isolation", "bwrap", "--workspace", request.param)
+    if problem := ruleset.diagnose():
+        skip_unless_ci(problem.message)
+    return make_box("--isolation", "landlock")
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
     add("--label", metavar="KEY=VALUE", type=_label, action="append", default=[], help="for the report and the audit")
     add("--env-file", metavar="FILE", help="adds to sandboxrun's own environment, not to the command's")
     add("--workspace", choices=("auto", "overlay", "copy"), default="auto")
-    add("--isolation", choices=("auto", "bwrap"), default="auto")
+    add("--isolation", choices=("auto", "bwrap", "landlock"), default="auto")
     add("--quiet", action="store_true", help="print nothing when the run lands or changes nothing")
     return options
 

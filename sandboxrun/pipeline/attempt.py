@@ -21,17 +21,16 @@ from sandboxrun.pipeline.furnish import furnish
 from sandboxrun.pipeline.history import scratch_gits
 from sandboxrun.pipeline.home import Home, open_home
 from sandboxrun.pipeline.latecomers import Latecomers
-from sandboxrun.pipeline.launch import launch
+from sandboxrun.pipeline.launch import isolated, launch
 from sandboxrun.pipeline.retry import FEEDBACK_FILE, Retry
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.pipeline.tools import missing_note
 from sandboxrun.policy import schema
-from sandboxrun.sandbox.bwrap import Sandbox
 from sandboxrun.sandbox.plan import Ending, SandboxPlan
 from sandboxrun.sandbox.programs import Programs
 from sandboxrun.sandbox.streams import safe_streams
-from sandboxrun.sandbox.supervisor import Supervisor
+from sandboxrun.sandbox.supervisor import Confined, Supervisor
 from sandboxrun.store.report import Program
 from sandboxrun.workspace.baseline import save_baseline
 from sandboxrun.workspace.scan import scan
@@ -50,7 +49,11 @@ class Attempt(Struct, kw_only=True):
 
 
 def attempt(grant: Grant, scene: Scene, retry: Retry | None = None) -> Attempt:
-    result = Attempt()
+    return isolated(grant, scene, lambda scene: _attempt(grant, scene, retry))
+
+
+def _attempt(grant: Grant, scene: Scene, retry: Retry | None) -> Attempt:
+    result = Attempt(isolation="landlock" if scene.moves else "bwrap")
     connections = plan_connections(grant)
     with ExitStack() as stack:
         home = stack.enter_context(open_home(grant, scene, connections, retry.feedback if retry else ""))
@@ -95,7 +98,7 @@ def _completed(plan: SandboxPlan, grant: Grant, scene: Scene, home: Home, worksp
 def _supervise(
     grant: Grant,
     scene: Scene,
-    sandbox: Sandbox,
+    sandbox: Confined,
     workspace: Workspace,
     connections: Connections,
     result: Attempt,
@@ -114,8 +117,8 @@ def _supervise(
             closing(Lookout(scene, sandbox.view, supervisor.loop, concealed, grant.agent.profile.inserts))
         )
         doors = stack.enter_context(closing(Doors(connections.plan, scene, supervisor, found)))
-        for listener in sandbox.listen():
-            doors.open(listener)
+        for port, listener in zip(connections.ports, sandbox.listen(), strict=True):
+            doors.open(port, listener)
         if any(layer.settings.limits != schema.Limits() for layer in grant.policy.layers):
             from sandboxrun.pipeline.limits import Limits
 
@@ -124,7 +127,7 @@ def _supervise(
         gate = calls.command_gate(grant.policy, supervisor, found)
         programs = stack.enter_context(closing(Programs(sandbox.shims, gate)))
         if sandbox.listener:
-            sandbox.listener.handlers = calls.handlers(programs, sandbox.view, grant.place.repo)
+            sandbox.listener.handlers |= calls.handlers(programs, sandbox.view, grant.place.repo)
             supervisor.at_end.append(sandbox.listener.stop)
         elif gate:
             problem = "programs cannot be controlled here: another seccomp listener is in place"

@@ -36,11 +36,11 @@ class Doors:
         self._exempt: tuple[HostRule, ...] | None = None
         self._is_harmless = cache(self._is_tracked)
 
-    def open(self, listener: socket.socket) -> None:
+    def open(self, port: int, listener: socket.socket) -> None:
         listener.setblocking(False)
-        self._supervisor.loop.on_readable(listener.fileno(), lambda: self._accept(listener))
+        self._supervisor.loop.on_readable(listener.fileno(), lambda: self._accept(port, listener))
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, port: int, listener: socket.socket) -> None:
         if self._egress is None:
             from sandboxrun.network.egress import Egress
 
@@ -51,7 +51,7 @@ class Doors:
             connection, _ = listener.accept()
         except OSError:  # the client left first
             return
-        self._egress.serve(connection, listener.getsockname()[1])
+        self._egress.serve(connection, port)
 
     def _guard(self) -> GuardPlan:
         policy = self._scene.rules.policy

@@ -26,7 +26,9 @@ _SHOWN = 3
 
 def scratch_gits(scene: Scene, workspace: Workspace) -> list[Bind]:
     run, environ = scene.run, scene.caller.environ
-    site = Site(scene.survey, scene.rules, scene.checkouts, environ, workspace.files, run.scratch, run.repo_folder)
+    site = Site(
+        scene.survey, scene.rules, scene.checkouts, environ, workspace.files, run.scratch, run.repo_folder, scene.inside
+    )
     outsets, mounts = make_scratch_gits(site)
     stored.save(run.outsets, outsets, sync=False)
     notes = [_why_cut(scene, outset) for outset in outsets if outset.view.is_cut]

@@ -29,7 +29,7 @@ class Home(Struct, frozen=True):
 @contextmanager
 def open_home(grant: Grant, scene: Scene, connections: Connections, feedback: str = "") -> Iterator[Home]:
     """`feedback` is added to the instructions that the agent always reads, for this attempt alone."""
-    profile, inside = grant.agent.profile, home_inside(grant)
+    profile = grant.agent.profile
     is_kept = grant.policy.choice("home", strict="fresh", default="fresh") == "keep"
     with ExitStack() as stack:
         if is_kept:
@@ -37,7 +37,8 @@ def open_home(grant: Grant, scene: Scene, connections: Connections, feedback: st
             folder = stack.enter_context(kept_home(_kept(grant, layers, sorted(grant.request.allow_hosts))))
         else:
             os.mkdir(folder := fresh_home(scene), 0o700)
-        variables = _seed(grant, connections, folder, inside)
+        inside = home_inside(grant, scene, folder)
+        variables = _seed(grant, scene, connections, folder, inside)
         mounts = [*_sessions(grant, inside)] if is_kept else []
         if profile.share or profile.instructions:
             mounts += _shared(grant, inside)
@@ -64,8 +65,10 @@ def fresh_home(scene: Scene) -> str:
     return f"{scene.run.scratch}/home"
 
 
-def home_inside(grant: Grant) -> str:
-    """The user's own path, so that tools installed under it find themselves."""
+def home_inside(grant: Grant, scene: Scene, folder: str) -> str:
+    """Where there are mounts, the user's own path, so that tools installed under it find themselves."""
+    if scene.moves:
+        return folder
     home = home_folder(grant.request.caller.environ)
     is_usable = home not in ("/", "/tmp") and not any(is_within(home, folder) for folder in (*SYSTEM, "/dev"))
     return home if is_usable else "/home/sandbox"
@@ -75,10 +78,14 @@ def _kept(grant: Grant, *identity: object) -> str:
     return f"{grant.place.folder}/homes/{grant.agent.name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
 
 
-def _seed(grant: Grant, connections: Connections, folder: str, inside: str) -> dict[str, str]:
+def _seed(grant: Grant, scene: Scene, connections: Connections, folder: str, inside: str) -> dict[str, str]:
     """Write the agent's settings, and return its variables."""
     environ, profile = grant.request.caller.environ, grant.agent.profile
-    values = connections.variables | {"repo": grant.place.repo, "cwd": grant.cwd, "home": inside}
+    values = connections.variables | {
+        "repo": scene.inside(grant.place.repo),
+        "cwd": scene.inside(grant.cwd),
+        "home": inside,
+    }
     variables: dict[str, str] = expand(profile.env.set, values)
     variables |= {name: environ[name] for name in profile.env.pass_ or () if name in environ}
     seed_home(folder, profile.home, values)

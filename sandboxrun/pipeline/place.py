@@ -37,7 +37,7 @@ def _is_top_level(folder: str) -> bool:
 
 
 def refuse_nesting() -> None:
-    if os.path.exists(MARKER):
+    if os.path.exists(MARKER) or "SANDBOXRUN_RUN" in os.environ:
         raise UsageError("sandboxrun cannot run inside sandboxrun", "narrow the outer run with --profile instead")
 
 

@@ -39,7 +39,7 @@ class Request(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = {}
     env_file: str | None = None
     workspace: Literal["auto", "overlay", "copy"] = "auto"
-    isolation: Literal["auto", "bwrap"] = "auto"
+    isolation: Literal["auto", "bwrap", "landlock"] = "auto"
     streams: tuple[int, int, int] = (0, 1, 2)
     interrupts: Interrupts | None = None
 

@@ -16,7 +16,7 @@ from sandboxrun.pipeline.admit import Grant
 from sandboxrun.pipeline.furnish import furnish
 from sandboxrun.pipeline.home import Home, fresh_home, home_inside
 from sandboxrun.pipeline.latecomers import Latecomers
-from sandboxrun.pipeline.launch import launch
+from sandboxrun.pipeline.launch import isolated, launch
 from sandboxrun.pipeline.limits import Limits
 from sandboxrun.pipeline.place import Place
 from sandboxrun.pipeline.request import Caller, Request
@@ -49,7 +49,8 @@ def try_command(
         os.makedirs(run.folder, 0o700)
         command = find_command(check.run[0], environ, place.repo)
         grant = Grant(Request(caller=caller, argv=check.run), place, (), rules, NO_AGENT, place.repo, command)
-        return _confine(check, grant, open_scene(caller, run, place.repo, rules), files, changes)
+        scene = open_scene(caller, run, place.repo, rules)
+        return isolated(grant, scene, lambda scene: _confine(check, grant, scene, files, changes))
     except (SandboxrunError, OSError) as error:
         return f"it could not run: {explained(error).message}"
     finally:
@@ -65,7 +66,7 @@ def _confine(check: Check, grant: Grant, scene: Scene, files: str, changes: Sequ
         for fd in (nothing, reader, writer):
             stack.callback(os.close, fd)
         os.set_blocking(reader, False)
-        home = Home(fresh_home(scene), home_inside(grant))
+        home = Home(fresh_home(scene), home_inside(grant, scene, fresh_home(scene)))
         os.mkdir(home.folder, 0o700)
 
         def plan_for(workspace: Workspace) -> SandboxPlan:

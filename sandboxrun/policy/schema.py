@@ -104,6 +104,7 @@ class Settings(Struct, frozen=True):
     network: Network = Network()
     credentials: tuple[Credential, ...] | None = None
     git: Literal["scratch", "commits"] | None = None
+    isolation: Literal["auto", "bwrap"] | None = None
     limits: Limits = Limits()
     agent: str | None = None
     home: Literal["fresh", "keep"] | None = None

@@ -3,6 +3,8 @@
 import os
 from contextlib import suppress
 
+from sandboxrun.sandbox.child import children
+
 _ROOT = "/sys/fs/cgroup"
 _THREADS_A_PROCESS = 64
 
@@ -33,7 +35,8 @@ class Cgroup:
                     self._write("memory.swap.max", 0)
             if processes is not None:  # the kernel counts threads, so this only stops a fork bomb between two looks
                 self._write("pids.max", int(processes + 1) * _THREADS_A_PROCESS)
-            self._write("cgroup.procs", pid)
+            for member in (pid, *children(pid)):
+                self._write("cgroup.procs", member)
         except OSError:
             self.close()
             raise

@@ -69,3 +69,10 @@ def prepare_exec(streams: tuple[int, int, int], passed: Iterable[int]) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two
         libc.call("signal", int(number), None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def children(pid: int) -> list[int]:
+    """Of a process with one thread."""
+    with suppress(FileNotFoundError), open(f"/proc/{pid}/task/{pid}/children", "rb") as listing:
+        return [int(child) for child in listing.read().split()]
+    return []

@@ -5,6 +5,7 @@ a call go on can record it and stop mistakes, but is no boundary.
 """
 
 import ctypes
+import errno
 import fcntl
 import os
 import select
@@ -16,10 +17,10 @@ from contextlib import suppress
 from sandboxrun.fs import libc
 from sandboxrun.sandbox import seccomp
 
-_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_RECEIVE, _SEND, _ADD_FD, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _NOTICE, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
-_GO_ON, _WAKE_ON_SAME_CPU = 1, 1
-_PR_SET_NO_NEW_PRIVS, _SET_FILTER, _NEW_LISTENER, _SPEC_ALLOW = 38, 1, 8, 4
+_GO_ON, _WAKE_ON_SAME_CPU, _AS_RESULT = 1, 1, 2
+_PR_SET_NO_NEW_PRIVS, _SET_FILTER, _NEW_LISTENER, _SPEC_ALLOW, _WAIT_KILLABLE = 38, 1, 8, 4, 32
 _OPENAT2, _RESOLVE_IN_ROOT = 437, 0x10
 _PAGE = 4096
 AT_CWD = -100
@@ -28,13 +29,23 @@ AT_CWD = -100
 class Call:
     """One waiting call. Its methods raise OSError once the caller is gone."""
 
-    def __init__(self, name: str, pid: int, arguments: tuple[int, ...]) -> None:
+    def __init__(self, name: str, pid: int, arguments: tuple[int, ...], listener: int, ticket: int) -> None:
+        self._listener, self._ticket = listener, ticket
         self.name, self.pid, self.arguments = name, pid, arguments
         self._memory = -1
 
     def close(self) -> None:
         if self._memory >= 0:
             os.close(self._memory)
+
+    def give(self, fd: int, *, close_on_exec: bool) -> None:
+        """End the call, with a copy of our descriptor as its result."""
+        request = struct.pack("Q4I", self._ticket, _AS_RESULT, fd, 0, os.O_CLOEXEC * close_on_exec)
+        fcntl.ioctl(self._listener, _ADD_FD, request)
+
+    def number(self, index: int) -> int:
+        """An argument that is a C int."""
+        return ctypes.c_int(self.arguments[index]).value
 
     def read(self, address: int, size: int) -> bytes:
         """Fewer bytes where the caller's memory ends."""
@@ -65,24 +76,31 @@ class Call:
             os.close(root)
 
 
-# Returns None to let the call go on, or an error number for it to fail with.
+# Returns None to let the call go on, 0 if it has done the call's work itself, or an error number.
+# An OSError fails the call too.
 Handler = Callable[[Call], int | None]
 
 
 def install(calls: Iterable[str]) -> int:
+    return install_filter(seccomp.assemble(seccomp.Case(call, seccomp.NOTIFY) for call in calls))
+
+
+def install_filter(code: bytes) -> int:
     """In the process that is to be watched, with all that it starts. Returns the listener's descriptor."""
-    code = seccomp.assemble(seccomp.Case(call, seccomp.NOTIFY) for call in calls)
     buffer = ctypes.create_string_buffer(code)
-    program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
+    program, flags = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer)), _NEW_LISTENER | _SPEC_ALLOW
     libc.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    return libc.call("syscall", seccomp.number("seccomp"), _SET_FILTER, _NEW_LISTENER | _SPEC_ALLOW, program)
+    with suppress(OSError):  # Linux 5.19: no signal interrupts a call that is being handled
+        return libc.call("syscall", seccomp.number("seccomp"), _SET_FILTER, flags | _WAIT_KILLABLE, program)
+    return libc.call("syscall", seccomp.number("seccomp"), _SET_FILTER, flags, program)
 
 
 class Listener:
     """Once this is closed, or we die, every such call fails: no program starts unwatched."""
 
-    def __init__(self, fd: int, calls: Iterable[str]) -> None:
-        self.handlers: Mapping[str, Handler] = {}  # until they are set, every call goes on
+    def __init__(self, fd: int, calls: Iterable[str], handlers: Mapping[str, Handler] | None = None) -> None:
+        """Without `handlers`, the watched process is a launcher that is about to exec."""
+        self.handlers = dict(handlers or {})  # a call that has none goes on
         self._fd = fd
         self._names = {seccomp.number(call): call for call in calls}
         self._stop = os.eventfd(0)
@@ -92,7 +110,8 @@ class Listener:
             self._poller.register(readable, select.POLLIN)
         with suppress(OSError):  # Linux 6.6
             fcntl.ioctl(fd, _SET_FLAGS, _WAKE_ON_SAME_CPU)
-        self._answer_next()  # the launcher's own exec, which would otherwise wait for a thread to start
+        if handlers is None:
+            self._answer_next()  # so that it need not wait for a thread to start
         self._thread.start()
 
     def _serve(self) -> None:
@@ -106,10 +125,14 @@ class Listener:
         with suppress(OSError):  # the caller was killed or interrupted meanwhile
             fcntl.ioctl(self._fd, _RECEIVE, notice)
             ticket, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
-            error: int | None = 1  # a handler that fails must not let the call through
-            call = Call(self._names[number], pid, tuple(arguments))
+            error: int | None = errno.EPERM  # a handler that fails must not let the call through
+            call = Call(self._names[number], pid, tuple(arguments), self._fd, ticket)
             try:
                 error = self.handlers[call.name](call) if call.name in self.handlers else None
+            except OSError as failure:
+                error = failure.errno or error
+            except (ValueError, struct.error):  # arguments that make no sense
+                error = errno.EINVAL
             finally:
                 call.close()
                 fcntl.ioctl(self._fd, _SEND, _ANSWER.pack(ticket, 0, -(error or 0), _GO_ON if error is None else 0))

@@ -73,3 +73,9 @@ def test_remotes_and_identity_come_without_credentials(box):
 )
 def test_addresses_lose_their_credentials(address):
     assert "T" not in without_credentials(address)
+
+
+def test_a_pack_that_the_host_writes_meanwhile_stays_out_of_view(each):
+    each.sh("git gc -q")
+    show = "git log --format=%s; git cat-file --batch-all-objects --batch | grep -ac canary- || true"
+    assert each.during("true", "git add -f .env; git commit -qm oops; git gc -q", show).out == "start\n0\n"

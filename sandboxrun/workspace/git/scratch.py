@@ -1,11 +1,11 @@
 """The command's .git: built from a short list of the user's, with the objects that it may see mounted read-only."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
-from sandboxrun.fs.mounts import Bind
+from sandboxrun.fs.mounts import OWN, Bind
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.policy.patterns import ancestors, is_within
 from sandboxrun.policy.rules import Rules
@@ -26,6 +26,7 @@ class Site(Struct, frozen=True):
     files: str  # the workspace's
     scratch: str  # the run's
     repo_folder: str
+    inside: Callable[[str], str]  # a mount's path as the command must be told it
 
 
 class Outset(Struct, frozen=True):
@@ -79,10 +80,16 @@ def _make(site: Site, checkout: Checkout, packs: str, mounts: list[Bind]) -> Out
         for name in os.listdir(checkout.git_dir):
             if name.startswith("sharedindex.") or name == "MERGE_HEAD":
                 files[name] = read_file(f"{checkout.git_dir}/{name}")
-    stores = [f"/run/sandboxrun/objects/{len(mounts) + number}" for number in range(1 + len(view.shared))]
-    mounts += [Bind(source, f"{store}/pack") for source, store in zip((packs, *view.shared), stores, strict=True)]
+    stores = [f"{OWN}/objects/{len(mounts)}", *([f"{OWN}/objects/{len(mounts)}-host"] if view.shared else [])]
+    mounts.append(Bind(packs, f"{stores[0]}/pack"))
+    # One by one, since a pack that the host writes during the run has not been searched.
+    shared = (index.removesuffix(".idx") + ending for index in view.shared for ending in (".idx", ".pack"))
+    mounts += [Bind(file, f"{stores[-1]}/pack/{os.path.basename(file)}") for file in shared]
     files |= {name: os.fsencode(text) for name, text in references.items()} | rule_files(checkout, site.environ)
-    files |= {"config": config_text(checkout, site.environ), "objects/info/alternates": as_lines(stores)}
+    files |= {
+        "config": config_text(checkout, site.environ),
+        "objects/info/alternates": as_lines(map(site.inside, stores)),
+    }
     write_files(scratch, {name: content for name, content in files.items() if content})
     os.utime(f"{scratch}/config", (0, 0))  # so that it shows whether git was used at all
     return Outset(checkout.path, head, references, view, packs)

@@ -34,8 +34,8 @@ def _vet(question: Question, database: sqlite3.Connection) -> View:
     checkout, search, clean = question.checkout, Search(question, database), Memory(database, "clean_packs")
     width = 32 if checkout.object_format == "sha256" else 20
     loose = [id_ for store in checkout.stores for id_ in loose_objects(store)]
-    indexes = {f"{store}/pack": _pack_indexes(f"{store}/pack") for store in checkout.stores}
-    packs = {index: _packed(index, width) for found in indexes.values() for index in found if index not in clean}
+    indexes = [index for store in checkout.stores for index in _pack_indexes(f"{store}/pack")]
+    packs = {index: _packed(index, width) for index in indexes if index not in clean}
     cause = question.withheld
     try:
         search.take_in({*loose, *(id_ for ids in packs.values() for id_ in ids)})
@@ -47,8 +47,8 @@ def _vet(question: Question, database: sqlite3.Connection) -> View:
         return _cut(question, database, sorted(hidden), edits, cause)
     search.take_in_edits(edits)
     clean.add(index for index, ids in packs.items() if all(id_ in search.vetted for id_ in ids))
-    shared = [folder for folder, found in indexes.items() if found and all(index in clean for index in found)]
-    others = (index for folder, found in indexes.items() if folder not in shared for index in found)
+    shared = [index for index in indexes if index in clean][:_MAX_PACK_FILES]
+    others = set(indexes).difference(shared)
     wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or _packed(index, width))}
     _stock(question, database, "whole", checkout.stores[0], (id_ for id_ in wanted if id_ in search.vetted))
     return View(shared=tuple(shared))

@@ -35,7 +35,7 @@ class Question(Struct, frozen=True):
 
 
 class View(Struct, frozen=True):
-    shared: tuple[str, ...] = ()  # the host's pack folders that can be shown as they are
+    shared: tuple[str, ...] = ()  # the indexes of the host's packs that can be shown as they are
     is_cut: bool = False  # to one commit
     cause: str = ""  # of the cut, where that is no hidden path
     hidden: tuple[str, ...] = ()  # the hidden paths in the index and the history

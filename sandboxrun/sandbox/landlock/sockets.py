@@ -1,0 +1,139 @@
+"""The command's sockets. It shares the host's network, so we make each socket, and bind and connect it ourselves.
+
+Landlock filters TCP by port and not by address, and covers neither UDP nor the paths of Unix sockets.
+"""
+
+import errno
+import os
+import socket
+import struct
+from contextlib import suppress
+from itertools import islice
+
+from sandboxrun.sandbox.landlock.paths import pinned
+from sandboxrun.sandbox.listener import AT_CWD, Call, Handler
+
+_MAX_UNUSED = 256
+_PATIENCE, _FOREVER = struct.pack("2q", 2, 0), bytes(16)
+_TCP = ((socket.AF_INET, socket.SOCK_STREAM), (socket.AF_INET6, socket.SOCK_STREAM))
+_UNIX = ((socket.AF_UNIX, socket.SOCK_STREAM), (socket.AF_UNIX, socket.SOCK_SEQPACKET))
+_HERE = {"0.0.0.0": "127.0.0.1", "127.0.0.1": "127.0.0.1", "::": "::1", "::1": "::1"}
+_MAPPED = "::ffff:127.0.0.1"
+_LISTENING = b"0A"
+
+
+class Sockets:
+    def __init__(self, doors: dict[int, int], writable: tuple[str, ...]) -> None:
+        """`doors` maps each port that the command was told of to the port on which we really listen."""
+        self._doors, self._writable = doors, writable
+        self._unused: dict[int, socket.socket] = {}  # by inode. Holding one for longer would keep it from closing
+        self._listeners: dict[object, set[int]] = {}  # the inodes that have listened on a port or an abstract name
+
+    @property
+    def handlers(self) -> dict[str, Handler]:
+        return {"socket": self._make, "bind": self._bind, "listen": self._listen, "connect": self._connect}
+
+    def close(self) -> None:
+        for inode in list(self._unused):
+            self._unused.pop(inode).close()
+
+    def _make(self, call: Call) -> int | None:
+        family, kind, protocol = map(call.number, range(3))
+        if (family, protocol) == (socket.AF_NETLINK, socket.NETLINK_ROUTE):
+            return None  # lists the interfaces, without which many servers do not start
+        shape = (family, kind & 0xF)
+        if not ((shape in _TCP and protocol in (0, socket.IPPROTO_TCP)) or shape in _UNIX):
+            return errno.EACCES
+        if len(self._unused) >= _MAX_UNUSED:
+            self._unused.pop(next(iter(self._unused))).close()
+        made = socket.socket(family, kind, protocol)
+        self._unused[os.fstat(made.fileno()).st_ino] = made
+        call.give(made.fileno(), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
+        return 0
+
+    def _find(self, call: Call) -> tuple[int, socket.socket | None]:
+        inode = os.stat(f"/proc/{call.pid}/fd/{call.number(0)}").st_ino
+        return inode, self._unused.get(inode)
+
+    def _bind(self, call: Call) -> int | None:
+        sock = self._find(call)[1]
+        if sock is None or sock.family == socket.AF_UNIX:
+            return None  # Landlock judges the path, and refuses TCP
+        host, port = _internet_address(call, sock)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)  # or it could join a server of the host's
+        if host == "::" and not sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
+            host = _MAPPED  # it asked for both families, and most clients come by IPv4
+        if host not in (*_HERE, _MAPPED):
+            return errno.EADDRNOTAVAIL
+        sock.bind((_HERE.get(host, host), port))
+        return 0
+
+    def _listen(self, call: Call) -> int:
+        inode, sock = self._find(call)
+        if sock is None:
+            return 0 if any(inode in inodes for inodes in self._listeners.values()) else errno.EINVAL
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
+            if not sock.getsockname()[1]:  # the kernel would take every address
+                sock.bind(("127.0.0.1" if sock.family == socket.AF_INET else "::1", 0))
+        sock.listen(call.number(1))
+        name = sock.getsockname()
+        self._listeners.setdefault(name if sock.family == socket.AF_UNIX else name[1], set()).add(inode)
+        self._unused.pop(inode).close()
+        return 0
+
+    def _connect(self, call: Call) -> int:
+        inode, sock = self._find(call)
+        if sock is None:
+            return errno.EISCONN
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _PATIENCE)  # a full backlog must not stall us for good
+        try:
+            result = self._connect_unix(call, sock) if sock.family == socket.AF_UNIX else self._connect_tcp(call, sock)
+        finally:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _FOREVER)
+        if result in (0, errno.EINPROGRESS):
+            self._unused.pop(inode).close()
+        return result
+
+    def _connect_tcp(self, call: Call, sock: socket.socket) -> int:
+        host, port = _internet_address(call, sock)
+        if host not in (*_HERE, _MAPPED):
+            return errno.ENETUNREACH
+        loopback = "127.0.0.1" if sock.family == socket.AF_INET else _MAPPED
+        if port in self._doors:
+            return sock.connect_ex((loopback, self._doors[port]))
+        if port not in self._listeners or not (now := _listening_on(port)) or not now <= self._listeners[port]:
+            return errno.ECONNREFUSED
+        return sock.connect_ex((_HERE.get(host, host), port))
+
+    def _connect_unix(self, call: Call, sock: socket.socket) -> int:
+        name = call.read(call.arguments[1], min(max(call.number(2), 0), 110))[2:]
+        if name[:1] == b"\0":
+            return sock.connect_ex(name) if _is_open(self._listeners.get(name, set())) else errno.ECONNREFUSED
+        with pinned(call, AT_CWD, os.fsdecode(name.partition(b"\0")[0]), self._writable) as fd:
+            return sock.connect_ex(f"/proc/self/fd/{fd}")
+
+
+def _internet_address(call: Call, sock: socket.socket) -> tuple[str, int]:
+    raw = call.read(call.arguments[1], min(max(call.number(2), 0), 28))
+    address = raw[4:8] if sock.family == socket.AF_INET else raw[8:24]
+    return socket.inet_ntop(sock.family, address), int.from_bytes(raw[2:4], "big")
+
+
+def _listening_on(port: int) -> set[int]:
+    """All who listen there now, by inode: the command may have closed its own, and the host taken the port."""
+    inodes, ending = set(), b":%04X" % port
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with suppress(FileNotFoundError), open(table, "rb") as rows:
+            for row in map(bytes.split, islice(rows, 1, None)):
+                if row[3] != _LISTENING:  # listeners come first
+                    break
+                if row[1].endswith(ending):
+                    inodes.add(int(row[9]))
+    return inodes
+
+
+def _is_open(inodes: set[int]) -> bool:
+    """Whether one of these Unix sockets still exists, and so still holds its name."""
+    with open("/proc/net/unix", "rb") as rows:
+        return bool(inodes) and any(row[6:7] == [b"%d" % inode] for row in map(bytes.split, rows) for inode in inodes)
