@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.lock import locked
+from sandboxrun.fs.trash import delete_later, trash_in
 from sandboxrun.fs.tree import remove, space_used
 from sandboxrun.promotion import landed
 from sandboxrun.promotion.recover import needs_recovery
@@ -31,6 +32,8 @@ def sweep_if_due(run: Run) -> None:
             return
     with open(marker, "w"):
         os.utime(marker)
+    for trash in trash_in(run.repo_folder):
+        delete_later(trash)
     sweep(run.state, run.repo_folder, Freed(), UNDO_SECONDS, UNDO_BYTES)
 
 
@@ -67,6 +70,10 @@ def _expire(run: Run, size: int, freed: Freed) -> None:
 
 def clear_leftovers(state: str, repo_folder: str, freed: Freed) -> None:
     """What a crash left half deleted."""
+    for trash in trash_in(repo_folder):
+        with suppress(FileNotFoundError), locked(trash):  # waits for a process that is still deleting it
+            freed.bytes += space_used(trash)
+            remove(trash)
     leftovers = [f"{repo_folder}/trash", *(run.scratch for run in list_runs(state, repo_folder) if run.has_report())]
     for path in filter(os.path.isdir, leftovers):
         with suppress(BlockingIOError), locked(os.path.dirname(path), wait=False):

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.fs.trash import throw_away
+from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet, tree_order
 from sandboxrun.judge.deletes import deletion_limit, is_deletion, judge_deletes
 from sandboxrun.judge.findings import Finding
@@ -120,4 +121,4 @@ def tidy(scene: Scene, kept: Sequence[Change]) -> None:
     elif os.path.isdir(run.files):
         os.rename(run.files, f"{run.scratch}/files")
         os.mkdir(run.files, 0o700)
-    remove(run.scratch)
+    throw_away(run.scratch, run.repo_folder)

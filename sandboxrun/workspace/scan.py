@@ -79,6 +79,8 @@ class _Scanner:
 
     def file(self, path: str, status: os.stat_result, existed: bool, on_host: bool, swapped: bool) -> None:
         after = self.opened(path, status, 0o400)
+        if self.is_as_we_made_it(path, after):
+            return
         before = entry_at(self.repo, path) if on_host else None
         self.bytes += after.size
         if self.bytes > builtin.MAX_BYTES:
@@ -118,6 +120,11 @@ class _Scanner:
         if before.kind == "dir":
             return path not in self.survey.folders or self.survey.folders[path][0] != before.inode
         return clock.is_after(before.ctime_ns, self.survey.started)
+
+    def is_as_we_made_it(self, path: str, after: Entry) -> bool:
+        if path not in self.workspace.altered:
+            return False
+        return self.workspace.altered[path] == (self.files.digest(path) if after.kind == "file" else after.content)
 
     def is_same(self, path: str, before: Entry, after: Entry) -> bool:
         if (before.kind, before.mode, before.size, before.content) != (

@@ -15,3 +15,4 @@ class Workspace(Struct, frozen=True):
     mounts: tuple[Mount, ...] = ()  # what it needs beside `view`
     copied: dict[str, int] = {}  # the inode of each folder of a copy
     ready: int = 0  # when the copy was complete; see fs.clock
+    altered: dict[str, str] = {}  # where we made a copy differ from the repository: the link text or the digest

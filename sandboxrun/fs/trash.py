@@ -1,0 +1,61 @@
+"""Deleting a tree without making the caller wait for a large one."""
+
+import fcntl
+import os
+import subprocess
+from contextlib import suppress
+
+from sandboxrun.fs.tree import FOLDER, remove
+
+_PREFIX = "trash-"
+_FEW_ENTRIES = 1000
+# The shell returns at once and orphans the job, so nobody has to reap it. No step follows a link.
+_DELETE = '{ rm -rf "$1" || { find "$1" -type d ! -perm -700 -exec chmod 700 {} ";"; rm -rf "$1"; }; } &'
+
+
+def throw_away(folder: str, holder: str) -> None:
+    """The folder is gone on return. A large one moves into `holder`, on the same filesystem, to be deleted there."""
+    if not _is_large(folder):
+        remove(folder)
+        return
+    trash = f"{holder}/{_PREFIX}{os.urandom(8).hex()}"
+    os.rename(folder, trash)
+    delete_later(trash)
+
+
+def trash_in(holder: str) -> list[str]:
+    return [f"{holder}/{name}" for name in os.listdir(holder) if name.startswith(_PREFIX)]
+
+
+def delete_later(trash: str) -> None:
+    """By a detached process, which holds a lock on `trash` alone. If it cannot start, the trash stays for later."""
+    with suppress(OSError):
+        fd = os.open(trash, FOLDER)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            subprocess.run(
+                ["/bin/sh", "-c", _DELETE, "sh", os.path.abspath(trash)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[fd],
+                cwd="/",
+                env={"PATH": os.defpath},
+                start_new_session=True,
+                check=False,
+            )
+        finally:
+            os.close(fd)
+
+
+def _is_large(top: str) -> bool:
+    count, pending = 0, [top]
+    while pending:
+        with suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                count += 1
+                if count > _FEW_ENTRIES:
+                    return True
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+    return False

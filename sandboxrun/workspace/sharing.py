@@ -1,0 +1,115 @@
+"""Which installed packages a copy links to, read-only, instead of holding them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from msgspec import Struct
+
+from sandboxrun.fs.mounts import OWN, Bind, Mount, Scratch
+from sandboxrun.fs.tree import Tree
+from sandboxrun.policy.patterns import ancestors, is_within
+from sandboxrun.workspace.listing import join
+from sandboxrun.workspace.survey import Survey
+
+# Laid out like the repository, because Node looks for a package's dependencies in the folders above its real path.
+SHARED = f"{OWN}/shared"
+_NODE = "node_modules"
+_WORTH_SHARING = 2000  # entries
+_MAX_COVERS = 200  # each is a mount
+_MAX_MANIFEST_BYTES = 1 << 20
+
+
+class Sharing(Struct, frozen=True):
+    packages: list[str] = []  # each becomes a link to the same path below SHARED
+    mounts: tuple[Mount, ...] = ()
+
+
+def plan_sharing(survey: Survey, is_disposable: Callable[[str], bool]) -> Sharing:
+    """`is_disposable` says of a folder that git ignores it, and that nothing in it can land."""
+    stores = [folder for folder in survey.folders if folder.endswith((_NODE, "site-packages"))]
+    stores = [folder for folder in stores if _is_store(survey, folder)]
+    if not _is_large(survey, stores):
+        return Sharing()
+    unseen = survey.hidden | {join(checkout, ".git") for checkout in survey.checkouts}
+    packages: list[str] = []
+    mounts: list[Mount] = []
+    copied: list[str] = []
+    for store in stores:
+        private = sorted(p for p in unseen if is_within(p, store) and unseen.isdisjoint(ancestors(p)))
+        needs_a_copied_one = any(is_within(store, other.rpartition("/")[0]) for other in copied)
+        if needs_a_copied_one or not _can_cover(survey, private) or not is_disposable(store):
+            copied.append(store)
+            continue
+        holders = {*private, *(folder for path in private for folder in ancestors(path))}
+        packages += _self_contained(survey, store, [p for p in _packages(survey, store) if p not in holders])
+        mounts.append(Bind(f"{survey.repo}/{store}", f"{SHARED}/{store}"))
+        mounts += [_cover(survey, path) for path in private]
+    return Sharing(packages, tuple(mounts))
+
+
+def _is_store(survey: Survey, folder: str) -> bool:
+    """Whether packages are installed in it, and it is not itself part of one."""
+    *above, name = folder.split("/")
+    if _NODE in above or "site-packages" in above or survey.is_hidden(folder):
+        return False
+    return name == _NODE or (name == "site-packages" and not survey.virtualenvs.isdisjoint(ancestors(folder)))
+
+
+def _is_large(survey: Survey, stores: list[str]) -> bool:
+    count, pending = 0, list(stores)
+    while pending and count < _WORTH_SHARING:
+        folder = pending.pop()
+        count += len(survey.names(folder))
+        pending += _subfolders(survey, folder)
+    return count >= _WORTH_SHARING
+
+
+def _subfolders(survey: Survey, folder: str) -> list[str]:
+    return [path for name in survey.names(folder) if (path := join(folder, name)) in survey.folders]
+
+
+def _packages(survey: Survey, store: str) -> Iterator[str]:
+    """Not the folders that tools keep their own state in, which must stay writable."""
+    for path in _subfolders(survey, store):
+        name = path.rpartition("/")[2]
+        if name.startswith("@") or name == ".pnpm":
+            yield from _packages(survey, path)
+        elif not name.startswith(".") and name != "__pycache__":
+            yield path
+
+
+def _self_contained(survey: Survey, store: str, packages: list[str]) -> list[str]:
+    """Without those that depend on one of the repository's own packages, which only a copy can reach."""
+    scopes = [store, *(folder for folder in _subfolders(survey, store) if folder.startswith(f"{store}/@"))]
+    others = (
+        path for scope in scopes for name in survey.names(scope) if (path := join(scope, name)) not in survey.folders
+    )
+    needed = [path for path in others if store.endswith(_NODE) and _leads_out(survey.repo, store, path)]
+    if not needed:
+        return packages
+    manifests = dict.fromkeys(packages, b"")
+    with Tree(survey.repo) as repo:
+        for package in packages:
+            with suppress(OSError):
+                manifests[package] = repo.read(f"{package}/package.json", _MAX_MANIFEST_BYTES) or b""
+    for path in needed:
+        key = os.fsencode(f'"{path[len(store) + 1 :]}":')
+        for package in [package for package, manifest in manifests.items() if key in manifest]:
+            del manifests[package]
+            needed.append(package)
+    return list(manifests)
+
+
+def _leads_out(repo: str, store: str, path: str) -> bool:
+    return not is_within(os.path.realpath(f"{repo}/{path}"), f"{repo}/{store}")
+
+
+def _can_cover(survey: Survey, paths: list[str]) -> bool:
+    """A mount on a link would land on the link's target."""
+    return len(paths) <= _MAX_COVERS and not any(os.path.islink(f"{survey.repo}/{path}") for path in paths)
+
+
+def _cover(survey: Survey, path: str) -> Mount:
+    target = f"{SHARED}/{path}"
+    return Scratch(target) if os.path.isdir(f"{survey.repo}/{path}") else Bind(os.devnull, target)
