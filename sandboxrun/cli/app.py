@@ -9,6 +9,7 @@ from sandboxrun.errors import UsageError
 COMMANDS = {
     "kept": ("runs", "show", "diff", "apply", "undo", "drop", "gc"),
     "login": ("login",),
+    "doctor": ("doctor",),
     "audit": ("audit",),
     "guardrails": ("lockdown", "unlock"),
 }

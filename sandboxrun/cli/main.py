@@ -11,6 +11,9 @@ _OWN_OPTIONS = ("-h", "--help", "--install-completion", "--show-completion")
 
 
 def main() -> NoReturn:
+    if system := _unsupported_system():
+        print(f"sandboxrun: {system} is not supported; use Linux, WSL2, or a Linux container or VM", file=sys.stderr)
+        sys.exit(SandboxrunError.exit_code)
     gc.set_threshold(200_000)  # a run makes many small values and next to no cycles
     try:
         _open_standard_streams()
@@ -28,6 +31,12 @@ def main() -> NoReturn:
             stream.flush()
     finally:
         os._exit(code)  # everything is closed or synced; taking the interpreter apart would only cost time
+
+
+def _unsupported_system() -> str | None:
+    if sys.platform != "linux":
+        return {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
+    return "WSL1" if os.uname().release.endswith("-Microsoft") else None  # WSL2 spells it in lower case
 
 
 def _open_standard_streams() -> None:

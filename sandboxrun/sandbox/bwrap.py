@@ -6,43 +6,27 @@ import select
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
-from sandboxrun.errors import CommandNotRunnable, HostError, NoIsolation, UsageError
+from sandboxrun.errors import CommandNotRunnable, HostError, UsageError
 from sandboxrun.fs.durable import write_all
 from sandboxrun.fs.mounts import Bind, Link, Scratch
 from sandboxrun.sandbox import listener, namespaces, seccomp
+from sandboxrun.sandbox.bwrap_host import FILTER, ISOLATION, is_doubtful, refusal
+from sandboxrun.sandbox.bwrap_host import diagnose as diagnose
 from sandboxrun.sandbox.child import Child, ChildFailed, Send, prepare_exec
 from sandboxrun.sandbox.plan import SandboxPlan
 
 MAX_ARGUMENTS = 8000  # bubblewrap takes 9,000, ours included
-_ISOLATION = (
-    *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
-    *("--disable-userns", "--cap-drop", "ALL", "--die-with-parent", "--new-session", "--hostname", "sandbox"),
-)
+_DYING_MS = 200  # a process loses its namespaces a moment before it counts as dead
 
 
 class OverlayRefused(HostError):
     """This machine cannot mount the overlay. A copy may still work."""
 
 
-def diagnose(program: str | None) -> NoIsolation | None:
-    """Why bubblewrap cannot work here, found by trying it."""
-    import subprocess
-
-    if program is None:
-        return NoIsolation("no isolation: bubblewrap is not installed", "install it: `apt install bubblewrap`")
-    argv = [program, *_ISOLATION, "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
-    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env={}, check=False)
-    if done.returncode == 0:
-        return None
-    cause = os.fsdecode(done.stderr).strip().partition("\n")[0]
-    hint = "install bubblewrap 0.8 or later" if "option" in cause else "let bubblewrap create user namespaces"
-    return NoIsolation(f"no isolation: {cause}", hint)
-
-
 def _arguments(plan: SandboxPlan, in_memory: Callable[[bytes], int]) -> Iterator[str]:
-    yield from (*_ISOLATION, "--proc", "/proc", "--dev", "/dev")
+    yield from ISOLATION
     if os.geteuid() == 0:  # root owns the files of /proc, whose modes the host shares
         yield from ("--remount-ro", "/proc")
     for mount in plan.mounts:
@@ -55,7 +39,7 @@ def _arguments(plan: SandboxPlan, in_memory: Callable[[bytes], int]) -> Iterator
         else:
             yield from ("--perms", "0644", "--file", str(in_memory(mount.content)), mount.target)
     yield from ("--remount-ro", "/", "--chdir", plan.cwd)
-    yield from ("--seccomp", str(in_memory(seccomp.assemble(seccomp.BASELINE))))
+    yield from ("--seccomp", str(in_memory(seccomp.assemble(FILTER))))
     for name, value in plan.environment.items():
         yield from ("--setenv", name, value)
 
@@ -76,6 +60,8 @@ class Sandbox:
         """`view` is the workspace's host path. Afterwards `self.view` is open on it, overlay and all."""
         if len(plan.argv) > MAX_ARGUMENTS:
             raise UsageError(f"the command has more than {MAX_ARGUMENTS} arguments", "pass them in a file or on stdin")
+        if is_doubtful(has_overlay=bool(plan.overlays)) and (problem := diagnose(program)):
+            raise problem
         self._program, self.plan = program, plan
         self._init = self._init_fd = -1
         self._was_killed = False
@@ -124,20 +110,11 @@ class Sandbox:
         except ChildFailed as failure:
             if failure.stage == "overlay":
                 raise OverlayRefused(f"an overlay cannot be mounted here ({failure.reason})") from None
-            raise HostError(f"cannot start bubblewrap: {failure.reason}", "check its install") from None
+            raise refusal(self._program, str(failure)) from None
         self._resources.callback(self._destroy)
 
     def _become_bwrap(self, argv: list[str], passed: list[int], view: str, send: Send) -> None:
-        if self.plan.overlays:
-            with _stage("overlay"):
-                namespaces.enter_own_mounts()
-                for overlay in self.plan.overlays:
-                    namespaces.mount_overlay(overlay)
-        if os.geteuid() == 0:
-            with _stage("protecting /dev"):
-                if not self.plan.overlays:
-                    namespaces.enter_own_mounts()
-                namespaces.protect_devices()
+        namespaces.prepare_for_bwrap(self.plan.overlays)
         prepare_exec(self.plan.streams, passed)
         fds = [os.open(view, os.O_RDONLY | os.O_DIRECTORY)]
         if self.plan.heard_calls:
@@ -152,8 +129,12 @@ class Sandbox:
             self._find_init()
             helper = Child(lambda send: send(namespaces.listen_inside(self._init, self.plan.ports)))
             fds = helper.receive()
-        except (ChildFailed, ProcessLookupError) as error:
+        except ProcessLookupError as error:
             raise self._setup_failure() from error
+        except ChildFailed as failure:
+            if _is_readable(self._init_fd, _DYING_MS):
+                raise self._setup_failure() from failure
+            raise refusal(self._program, f"the sandbox's network cannot be entered ({failure.reason})") from None
         helper.reap()
         return [self._resources.enter_context(socket.socket(fileno=fd)) for fd in fds]
 
@@ -224,12 +205,3 @@ def _is_readable(fd: int, timeout_ms: int | None) -> bool:
     poller = select.poll()
     poller.register(fd, select.POLLIN)
     return bool(poller.poll(timeout_ms))
-
-
-@contextmanager
-def _stage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        error.add_note(name)
-        raise

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from sandboxrun.fs.mounts import Bind, Link, Mount, Scratch, Text
 from sandboxrun.policy.patterns import is_within
+from sandboxrun.sandbox.wsl import windows_folders
 
 MARKER = "/run/sandboxrun/inside"
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -23,6 +24,7 @@ def system_mounts(user: str, home: str) -> list[Mount]:
     return [
         *(mount for path in (*SYSTEM, *(f"/etc/{name}" for name in _ETC)) for mount in _as_on_host(path)),
         *_java_settings(),
+        *(Scratch(folder) for folder in windows_folders() if is_within(folder, "/usr")),
         Text(os.fsencode(accounts), "/etc/passwd"),
         Text(os.fsencode(f"{user}:x:{gid}:\nnogroup:x:65534:\n"), "/etc/group"),
         Text(b"127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hosts"),

@@ -31,8 +31,8 @@ _HEAD_BYTES = 4096
 
 def show_toolchains(view: View, command: str, environ: Mapping[str, str]) -> None:
     for entry in dict.fromkeys(environ.get("PATH", "").split(":")):
-        is_windows = entry.startswith("/mnt/") and entry[6:7] == "/"  # under WSL: slow to list, and of no use
-        if entry.startswith("/") and not is_windows and (folder := view.follow(entry)):
+        # Windows drives are slow even to look at.
+        if entry.startswith("/") and not view.is_on_windows(entry) and (folder := view.follow(entry)):
             _show_path_entry(view, folder)
     if real := view.follow(command):
         view.show(real)

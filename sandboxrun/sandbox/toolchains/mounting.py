@@ -5,12 +5,12 @@ a cache's writes, so one is laid wherever it can be: over the whole home at once
 """
 
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator
 
 from sandboxrun.fs.mounts import Bind, Link, Mount, Overlay, Scratch
 from sandboxrun.policy.patterns import ancestors, is_within
+from sandboxrun.sandbox.namespaces import mounted_filesystems
 from sandboxrun.sandbox.root import masks
 from sandboxrun.sandbox.toolchains.installs import NIX_STORE
 from sandboxrun.sandbox.toolchains.view import View, is_system, names_in
@@ -22,7 +22,7 @@ class Mounter:
     def __init__(self, view: View, others: Iterable[str], scratch: str | None) -> None:
         """`others` will be mounted too. `scratch` is where overlays may be made; None where they do not work."""
         self._view, self._scratch = view, scratch
-        self._filesystems = _mounted_filesystems() if scratch else {}
+        self._filesystems = mounted_filesystems() if scratch else {}
         self._hidden = _around(view.hidden, view.shown.union(others))
         self._overlays: dict[str, Overlay] = {}
 
@@ -122,11 +122,3 @@ def _around(hidden: set[str], shown: set[str]) -> set[str]:
         else:
             found.add(path)
     return set(outermost(found))
-
-
-def _mounted_filesystems() -> dict[str, str]:
-    """Mount point -> type."""
-    with open("/proc/self/mounts", "rb") as file:
-        rows = [line.split() for line in file]
-    unescaped = (re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), row[1]) for row in rows)
-    return {os.fsdecode(point): os.fsdecode(row[2]) for point, row in zip(unescaped, rows, strict=True)}

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sandboxrun.policy import builtin
 from sandboxrun.policy.patterns import is_within
 from sandboxrun.sandbox.root import SYSTEM
+from sandboxrun.sandbox.wsl import windows_folders
 
 _MAX_LINKS = 40
 _SHARED = ("/tmp", "/var/tmp", "/var/lib", "/opt", "/srv", "/mnt", "/media", "/run", "/etc", "/home")
@@ -25,6 +26,7 @@ class View(Struct):
     hidden: set[str] = set()
     links: dict[str, str] = {}  # path -> the link's text
     searched: set[tuple[str, str]] = set()
+    windows: tuple[str, ...] = field(default_factory=windows_folders)
 
     def is_new(self, role: str, path: str) -> bool:
         """True once, so that nothing is searched twice and wrappers that name each other end."""
@@ -34,9 +36,15 @@ class View(Struct):
 
     def is_off_limits(self, path: str) -> bool:
         """Whether a run can write there, or it is no place for a tool."""
-        return is_within_any(path, self.repo, self.state, "/proc", "/dev", "/sys") or any(
-            name in (".ssh", ".aws", ".gnupg") for name in path.split("/")
+        return (
+            is_within_any(path, self.repo, self.state, "/proc", "/dev", "/sys")
+            or any(name in (".ssh", ".aws", ".gnupg") for name in path.split("/"))
+            or self.is_on_windows(path)
         )
+
+    def is_on_windows(self, path: str) -> bool:
+        """Under WSL, drives are at /mnt/c and the like unless they were moved."""
+        return (path.startswith("/mnt/") and f"{path}/"[6:7] == "/") or is_within_any(path, *self.windows)
 
     def may_show(self, path: str) -> bool:
         """Not a folder that holds much else."""
