@@ -6,24 +6,24 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 
-class Bind(Struct, frozen=True):
+class Bind(Struct, frozen=True, tag=True):
     source: str
     target: str
     writable: bool = False
 
 
-class Link(Struct, frozen=True):
+class Link(Struct, frozen=True, tag=True):
     source: str  # the link's text
     target: str
 
 
-class Scratch(Struct, frozen=True):
+class Scratch(Struct, frozen=True, tag=True):
     """An empty, private folder that vanishes with the run."""
 
     target: str
 
 
-class Text(Struct, frozen=True):
+class Text(Struct, frozen=True, tag=True):
     content: bytes
     target: str
 

@@ -9,7 +9,7 @@ from sandboxrun.workspace.survey import Survey
 
 
 def save_baseline(path: str, workspace: Workspace, survey: Survey) -> None:
-    stored.save(path, (replace(workspace, mounts=()), replace(survey, folders={})), sync=False)
+    stored.save(path, (workspace, replace(survey, folders={})), sync=False)
 
 
 def load_baseline(path: str, listing: str) -> tuple[Workspace, Survey]:

@@ -13,7 +13,7 @@ KEY = "sk-ant-invented-4b1d9c07e2f85a36"
 def claude(each, tool):
     def run(files, then="true"):
         calls = [("Bash", {"command": "env; cat .env ~/.claude.json README.md"})]
-        calls += [("Write", {"file_path": str(each.repo / name), "content": text}) for name, text in files.items()]
+        calls += [("Write", {"file_path": name, "content": text}) for name, text in files.items()]
         calls += [("Bash", {"command": then})]
         with serve(anthropic(*calls)) as model:
             env = {"PATH": f"{tool('claude')}:/usr/bin:/bin", "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}

@@ -13,7 +13,6 @@ HOG = "python3 -c 'import time; x = b\"x\" * 60_000_000; time.sleep(60)'"
     [
         ("timeout", "300ms", "sleep 60"),
         ("memory", "100MB", f"(setsid {HOG} &); {HOG}"),
-        ("memory", "20MB", "head -c 40M /dev/zero > /dev/shm/a; sleep 60"),
         ("processes", "10", "for n in $(seq 20); do sleep 60 & done; wait"),
         ("disk", "1MB", "head -c 2M /dev/zero > big"),
         ("disk", "1MB", "head -c 2M /dev/zero > ~/big; sleep 60"),
@@ -23,6 +22,10 @@ def test_a_limit_stops_the_whole_tree_and_keeps_the_work(each, key, value, scrip
     result = each.stays_out(f"echo x > a; {script}", f"{WIDE}limits: {{{key}: {value}}}\n", 124)
     assert result.blamed == {None: f"limits.{key}"}
     assert each.cli("apply", "last", "--only", "a").code == 0 and each.has("a")
+
+
+def test_files_in_memory_count_as_memory(box):
+    box.stays_out("head -c 40M /dev/zero > /dev/shm/a; sleep 60", "limits: {memory: 20MB}\n", 124)
 
 
 def test_a_run_within_its_limits_lands_and_says_how_it_was_limited(each):

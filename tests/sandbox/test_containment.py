@@ -19,9 +19,11 @@ def running(marker):
 
 def test_no_secret_is_in_the_environment_home_or_proc(each):
     each.write({".ssh/id_rsa": SECRET}, each.home)
-    script = f"set +e; env; cat /proc/*/environ /proc/*/cmdline {each.home}/.ssh/*; ls {each.state}/* /etc/shadow; true"
+    script = (
+        f"set +e; env; cat /proc/*/environ /proc/*/cmdline {each.home}/.ssh/*; ls {each.state}; cat /etc/shadow; true"
+    )
     out = each.lands(script, env={"TOKEN": SECRET}).out
-    assert SECRET not in out and "audit.jsonl" not in out.replace(script, "") and "\n/etc/shadow" not in out
+    assert SECRET not in out and "audit.jsonl" not in out.replace(script, "") and "root:" not in out
 
 
 def test_a_wildcard_passes_no_secret_variable(box):

@@ -24,7 +24,7 @@ def test_every_program_is_listed_with_its_exit_code(each):
     [
         "git mv bots/old bots/new",
         "cd bots; python3 -c \"import os; os.rename('old/', 'new'); os.rename('new/sub', 'sub')\"",
-        "ln -s $PWD/bots /tmp/l$$; python3 -c \"import os; os.rename('/tmp/l$$/old', 'bots/new')\"; rm /tmp/l$$",
+        "ln -s $PWD/bots ~/l; python3 -c \"import os; os.rename('$HOME/l/old', 'bots/new')\"",
         "chmod 555 bots/old/sub; python3 -c \"import os; os.rename('bots/old', 'bots/new')\"",
         "python3 -c \"import os; os.rename('bots/old', 'bots/full')\" || true",
     ],

@@ -50,7 +50,7 @@ def test_uncommitted_and_untracked_files_are_there(each):
     [
         ("echo x > src/t; rm src/t", "src/t"),
         ("mkdir src/d; rmdir src/d", "src/d"),
-        ("cp README.md /tmp/r; echo x >> README.md; cat /tmp/r > README.md", "README.md"),
+        ("cp README.md ~/r; echo x >> README.md; cat ~/r > README.md", "README.md"),
         ("chmod +x src/app.py; chmod -x src/app.py", "src/app.py"),
         ("mv README.md bots/r; mv bots/r README.md", "README.md"),
         ("ln -s ../src bots/l; echo x > bots/l/t; rm bots/l/t bots/l", "src/t"),
@@ -69,7 +69,7 @@ def test_a_forbidden_touch_is_shown_while_the_command_runs(each):
 
 def test_setuid_bits_and_attributes_never_land(each):
     attribute = "python3 -c \"import os; os.setxattr('bots/a', 'user.x', b'1')\""
-    each.lands(f"echo x > bots/a; {attribute}; chmod 6755 bots/a")
+    each.lands(f"echo x > bots/a; {attribute} || true; chmod 6755 bots/a")
     assert (each.repo / "bots/a").stat().st_mode & 0o7777 == 0o755 and not os.listxattr(each.repo / "bots/a")
 
 

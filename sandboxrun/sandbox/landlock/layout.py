@@ -16,6 +16,8 @@ from sandboxrun.sandbox.plan import SandboxPlan
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")  # tty is the command's own pty, or nothing
 _MACHINE_FACTS = ("cpuinfo", "meminfo", "stat", "uptime", "loadavg", "version", "filesystems", "sys/vm", "sys/fs")
+# Git gives up on a settings file that exists and cannot be read.
+_WITHOUT_ETC = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 
 
 class Site(Struct, frozen=True):
@@ -40,7 +42,7 @@ def lay_out(plan: SandboxPlan, site: Site, temporary: str) -> SandboxPlan:
     return replace(
         plan,
         cwd=relocated(plan.cwd, site.moves),
-        environment=environment | {"TMPDIR": temporary},
+        environment=environment | _WITHOUT_ETC | {"TMPDIR": temporary},
         mounts=(*plan.mounts, Bind(temporary, temporary, True), Bind(own, own)),
     )
 

@@ -45,7 +45,7 @@ def own_repository(checkout: Checkout, folder: str, stores: list[str]) -> Git:
 def harvest(checkout: Checkout, outset: Outset, git_dir: Tree, ended: refs.RefFiles, folder: str) -> Harvest:
     """Where this fails, the command's objects stay in `folder`, unread."""
     remove(folder)
-    stores = [os.path.dirname(packs) for packs in (outset.packs, *outset.view.shared)]
+    stores = [os.path.dirname(outset.packs), *{index.rsplit("/", 2)[0] for index in outset.view.shared}]
     unchecked = own_repository(checkout, f"{folder}/unchecked", stores)
     with Tree(unchecked.git_dir) as target:
         for path in refs.plain_files(git_dir, "objects"):

@@ -1,0 +1,106 @@
+"""The gaps that Landlock alone leaves. Each test holds under bubblewrap too."""
+
+import os
+import socket
+import subprocess
+
+import pytest
+
+from tests.support.box import NARROW, SECRET, snapshot
+from tests.support.servers import serve
+
+PROBE = """
+import os, resource, socket, threading
+def attempt(action):
+    try:
+        action()
+        return True
+    except (OSError, ValueError):
+        return False
+"""
+
+
+def succeeded(box, *actions):
+    script = PROBE + "".join(f"print(attempt(lambda: {action}))\n" for action in actions)
+    answers = box.lands(["python3", "-c", script]).out.split()
+    return [action for action, answer in zip(actions, answers, strict=True) if answer == "True"]
+
+
+def test_no_metadata_changes_outside(each):
+    each.write({"file": "x"}, outside := each.root / "outside")
+    each.sh(f"ln -s {outside}/file bots/link")
+    before = snapshot(outside), (outside / "file").stat().st_ctime_ns
+    for path in (f"'{outside}/file'", "'bots/link'", "os.open('/usr/bin/env', 0)"):
+        changes = ("os.chmod({0}, os.stat({0}).st_mode)", "os.utime({}, ns=(1, 1))", "os.setxattr({}, 'user.a', b'')")
+        assert not succeeded(each, *(change.format(path) for change in changes[: 1 if "open" in path else 3]))
+    assert (snapshot(outside), (outside / "file").stat().st_ctime_ns) == before
+
+
+def test_metadata_changes_work_inside(each):
+    each.lands(
+        "echo x > bots/a; chmod 750 bots/a; touch -d @1000 bots/a; cp -a bots/old bots/b; tar c bots/a | tar x -C ~"
+    )
+    assert ((each.repo / "bots/a").stat().st_mode & 0o777, (each.repo / "bots/a").stat().st_mtime) == (0o750, 1000)
+
+
+def test_nothing_reaches_a_host_socket(each):
+    with serve() as server, socket.socket(type=socket.SOCK_DGRAM) as udp, socket.socket(1, socket.SOCK_DGRAM) as unix:
+        udp.bind(("127.0.0.1", 0))
+        unix.bind(str(each.root / "datagrams"))
+        succeeded(
+            each,
+            f"socket.socket(2, 2).sendto(b'x', {udp.getsockname()})",
+            f"socket.socketpair(1, 2)[0].sendto(b'x', '{each.root}/datagrams')",
+            f"socket.socket().sendto(b'GET / HTTP/1.0\\n\\n', socket.MSG_FASTOPEN, ('127.0.0.1', {server.port}))",
+            f"socket.create_connection(('::ffff:127.0.0.1', {server.port})).send(b'GET / HTTP/1.0\\n\\n')",
+        )
+        for receiver in (udp, unix):
+            with pytest.raises(BlockingIOError):
+                receiver.recv(1, socket.MSG_DONTWAIT)
+    assert not server.seen
+
+
+def test_it_can_talk_to_its_own_servers_which_listen_on_loopback_alone(each):
+    script = """
+import os, socket
+for family, address in (2, ('', 0)), (1, os.environ.get('TMPDIR', '/tmp') + '/s'), (1, f'\\0own-{os.getpid()}'):
+    server, client = socket.socket(family), socket.socket(family)
+    server.bind(address)
+    server.listen()
+    client.connect(server.getsockname())
+    client.send(b'!')
+    print(server.accept()[0].recv(1).decode(), family == 2 and 'TMPDIR' in os.environ and server.getsockname()[0])
+"""
+    lines = each.lands(["python3", "-c", script]).out.splitlines()
+    assert lines == ["! 127.0.0.1" if "landlock" in each.flags else "! False", "! False", "! False"]
+
+
+def test_other_processes_are_out_of_reach_and_its_own_are_not(each):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"TOKEN": SECRET}) as other:
+        reads = [f"open('/proc/{other.pid}/{name}').read()" for name in ("cmdline", "environ", "status")]
+        own = [
+            "open('/proc/self/maps').read()",
+            "os.listdir('/proc/self/fd')",
+            "os.sched_setaffinity(os.getpid(), [0])",
+        ]
+        acts = [
+            f"os.kill({other.pid}, 0)",
+            f"resource.prlimit({other.pid}, 4, (0, 0))",
+            f"os.setpriority(0, {other.pid}, 5)",
+        ]
+        assert succeeded(each, *reads, *acts, *own) == own
+
+
+def test_its_parent_gives_up_no_secret(each):
+    script = "cat /proc/$PPID/environ /proc/$PPID/task/*/environ; kill -STOP $PPID; echo end"
+    assert SECRET not in each.lands(f"set +e; {script}", env={"TOKEN": SECRET}).out
+
+
+def test_auto_falls_back_says_so_and_can_be_forbidden(box):
+    box.launcher = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--disable-userns", *box.launcher]
+    result = box.lands("echo x > bots/a; git status -s; echo $TMPDIR")
+    assert result.report["isolation"] == "landlock" and "isolated by Landlock, since" in result.err
+    assert not os.path.exists(result.out.split()[-1])
+    assert box.stays_out("echo ran", NARROW + "isolation: bwrap\n", 125).out == ""
+    box.stays_out("echo bad > bots/a", NARROW + "checks: [{name: c, run: [grep, -q, good, bots/a]}]\n")
+    box.lands("echo good > bots/a", NARROW + "checks: [{name: c, run: [grep, -q, good, bots/a]}]\n")
