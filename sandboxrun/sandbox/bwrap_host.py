@@ -23,7 +23,7 @@ FILTER = (
     *(seccomp.Case(call, seccomp.fail(errno.EPERM), _NEW_USER) for call in ("unshare", "clone")),
     seccomp.Case("clone3", seccomp.fail(errno.ENOSYS)),
     # A vsock leads out of any network namespace to the hypervisor: under WSL, to Windows. io_uring could open one too.
-    seccomp.Case("socket", seccomp.fail(errno.EAFNOSUPPORT), (0, _AF_VSOCK)),
+    seccomp.Case("socket", seccomp.fail(errno.EACCES), (0, _AF_VSOCK)),
     seccomp.Case("io_uring_setup", seccomp.fail(errno.ENOSYS)),
 )
 _INSTALL = "install bubblewrap 0.6 or later, such as with `apt install bubblewrap`"
@@ -68,6 +68,7 @@ def _failure(child: Child) -> str | None:
 def refusal(program: str, cause: str) -> NoIsolation:
     # Newer versions of bubblewrap add advice of their own, which is to open namespaces to every program.
     cause = cause.partition(". See <")[0].partition(". On e.g.")[0]
+    cause = cause.replace(os.strerror(errno.ENOSPC), "no more namespaces are allowed")  # what unshare means by it
     return NoIsolation(f"no isolation: {cause}", _fix(program, cause))
 
 

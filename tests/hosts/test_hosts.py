@@ -46,19 +46,19 @@ for call in (lambda: libc.unshare(0x10020000), lambda: libc.syscall(clone, 0x100
     print(call(), errno.errorcode[ctypes.get_errno()])
 threading.Thread(target=print, args=["threads work"]).start()
 """
-    expected = ["-1 EPERM", "-1 EPERM", "-1 ENOSYS", "-1 EAFNOSUPPORT", "threads work"]
+    expected = ["-1 EPERM", "-1 EPERM", "-1 ENOSYS", "-1 EACCES", "threads work"]
     assert each.lands(["python3", "-c", script]).out.splitlines() == expected
 
 
 @pytest.mark.parametrize("host", [NO_NAMESPACES, COVERED_PROC], ids=["no namespaces", "covered proc"])
-def test_bubblewrap_gives_way_quietly(each, host):
-    each.launcher = [*host, *SANDBOXRUN]
-    refused = each.stays_out("echo x > bots/a", code=125, flags=["--isolation", "bwrap"])
-    assert "no isolation" in refused.err and "sysctl" not in refused.err
-    assert not any(line.startswith("bwrap:") for line in refused.err.splitlines())
-    if "copy" in each.flags:
-        result = each.lands("echo x > bots/a")
-        assert result.report["isolation"] == "landlock" and not result.err.startswith("bwrap:")
+@pytest.mark.parametrize("workspace", ["auto", "copy"])
+def test_bubblewrap_gives_way_quietly(make_box, host, workspace):
+    box = make_box("--workspace", workspace)
+    box.launcher = [*host, *SANDBOXRUN]
+    refused = box.stays_out("echo x > bots/a", code=125, flags=["--isolation", "bwrap"])
+    assert refused.err.startswith("sandboxrun: error: no isolation") and "sysctl" not in refused.err
+    result = box.lands("echo x > bots/a")
+    assert result.report["isolation"] == "landlock" and result.err.startswith("sandboxrun:")
 
 
 def test_the_copy_under_bubblewrap_where_only_it_has_namespaces(box):
@@ -92,7 +92,7 @@ def test_a_mount_inside_the_repository(box):
 @pytest.mark.parametrize("isolation", ["bwrap", "landlock"])
 @pytest.mark.parametrize("modes", ["go+rX", "go="])
 def test_root_in_the_repository_of_another_user(box, modes, isolation):
-    box.sh(f"chown -R 4242:4243 .; chmod -R {modes} .")
+    box.sh(f"git gc -q; chown -R 4242:4243 .; chmod -R {modes} .")
     script = "git log --oneline | grep start; mkdir bots/new; echo x > bots/new/a; echo x >> main.go; rm -r bots/old"
     policy, flags = WIDE + "git: commits\n", ["--isolation", isolation]
     box.lands(f"{script}; git add -A; git commit -qm more", policy, flags=flags)
