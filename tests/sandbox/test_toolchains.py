@@ -207,7 +207,10 @@ def test_a_listed_folder_is_shown_whole_but_for_its_secrets(each):
 def test_a_listed_folder_that_holds_the_repository_shows_only_the_workspace(each):
     each.sh("mkdir work; mv repo work; echo near > work/near; echo x > work/.env; ln -s work alias", cwd=each.root)
     each.repo = each.root / "work/repo"
-    assert output(each, "cat ../near", NARROW + f"mounts: [{each.root}/work, {each.root}/alias]\n") == "near\n"
+    assert (
+        output(each, f"cat {each.root}/work/near", NARROW + f"mounts: [{each.root}/work, {each.root}/alias]\n")
+        == "near\n"
+    )
 
 
 @pytest.mark.skipif(not os.path.exists("/usr/bin/java"), reason="Java is not installed")

@@ -37,7 +37,7 @@ def lay_out(plan: SandboxPlan, site: Site, temporary: str) -> SandboxPlan:
         for top in (own, home):
             if place.startswith(top + "/") and not _is_cover(mount):
                 with suppress(NotADirectoryError), Tree(top) as tree:  # a link further up already shows it
-                    _put(mount, *tree.at(place[len(top) + 1 :], create=True))
+                    _put(mount, *tree.at(place[len(top) + 1 :], create=True), is_read_only=top == own)
     environment = {name: relocated(value, site.moves) for name, value in plan.environment.items()}
     return replace(
         plan,
@@ -47,14 +47,18 @@ def lay_out(plan: SandboxPlan, site: Site, temporary: str) -> SandboxPlan:
     )
 
 
-def _put(mount: Mount, parent: int, name: str) -> None:
+def _put(mount: Mount, parent: int, name: str, *, is_read_only: bool) -> None:
     remove(name, parent)
+    if is_read_only and isinstance(mount, Bind):
+        with suppress(OSError):  # a file then outlasts the host's deleting it, as when git repacks
+            return os.link(mount.source, name, dst_dir_fd=parent)
     if isinstance(mount, Text):
         fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
         write_all(fd, mount.content)
         os.close(fd)
     elif isinstance(mount, Bind | Link):
         os.symlink(mount.source, name, dir_fd=parent)
+    return None
 
 
 def _is_cover(mount: Mount) -> bool:
