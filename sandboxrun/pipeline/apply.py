@@ -71,7 +71,7 @@ def _apply(scene: Scene, kept: Kept, report: Report, choice: Choice) -> Report:
     else:
         report = land(scene, approved, verdict.changes, "apply", overwrite=choice.overwrite)
     if report.outcome != "promoted":
-        record(kept.run.state, "apply", report)
+        record(scene.caller, kept.run.state, "apply", report)
     if with_commits and report.commits:
         report = land_commits(scene, report, "apply")
         kept.run.save_report(replace(kept.report, commits=report.commits))
@@ -143,10 +143,10 @@ def undo(caller: Caller, reference: str) -> Report:
         report = _undone_report(kept)
         try:
             progress = partial(caller.progress, "undoing")
-            reverse(kept.site, record=lambda: record(kept.run.state, "undo", report), progress=progress)
+            reverse(kept.site, record=lambda: record(caller, kept.run.state, "undo", report), progress=progress)
         except Conflict as conflict:
             report = with_outcome(replace(report, findings=tuple(conflict.findings)), "conflict")
-            record(kept.run.state, "undo", report)
+            record(caller, kept.run.state, "undo", report)
     settle.announce(caller, kept.run.state, parse_policy(kept.start.sources), report)
     return report
 

@@ -81,7 +81,7 @@ def land(scene: Scene, report: Report) -> Report:
     for harvest, checkout, git in _opened(scene):
         replay(git, checkout, harvest, _branches(scene.run, harvest))
     report = replace(report, outcome="promoted", exit_code=0, commits=named(scene.run, landed=True))
-    record(scene.run.state, "commits", report)
+    record(scene.caller, scene.run.state, "commits", report)
     return report
 
 

@@ -43,7 +43,7 @@ def _task_lock(grant: Grant) -> list[Finding]:
     return [Finding("task", "refuse", f"{reason}; release it with `sandboxrun unlock {task}`")] if reason else []
 
 
-def lock_task(place: Place, task: str, run: str | None) -> None:
+def lock_task(caller: Caller, place: Place, task: str, run: str | None) -> None:
     with closing(Ledger(place.state)) as ledger:
         ledger.lock(place.repo, task, f"task '{task}' was terminated by a security finding in run {run}")
 

@@ -42,7 +42,7 @@ def land(scene: Scene, report: Report, changes: Sequence[Change], event: str, *,
                 promote(
                     Site(scene.survey.repo, run.repo_folder, run.folder),
                     changes,
-                    record=lambda: record(run.state, event, promoted),
+                    record=lambda: record(scene.caller, run.state, event, promoted),
                     overwrite=overwrite,
                     progress=partial(scene.caller.progress, "applying"),
                 )

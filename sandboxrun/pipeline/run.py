@@ -67,12 +67,12 @@ def run(request: Request) -> Report:
 
 def _never_ran(caller: Caller, place: Place | None, report: Report) -> Report:
     report = redacted(caller, report)
-    return _recorded(place, report) if place else report
+    return _recorded(caller, place, report) if place else report
 
 
-def _recorded(place: Place, report: Report) -> Report:
+def _recorded(caller: Caller, place: Place, report: Report) -> Report:
     try:
-        record(place.state, "run", report)
+        record(caller, place.state, "run", report)
     except SandboxrunError as error:
         return report if report.error else with_error(report, error)
     return report
@@ -95,7 +95,9 @@ def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | Non
         try:
             report = _settle(grant, scene, result, report, rung)
         except (SandboxrunError, OSError) as error:
-            return _recorded(place, redacted(scene, with_error(report, error)))  # listed as interrupted, with its work
+            return _recorded(
+                caller, place, redacted(scene, with_error(report, error))
+            )  # listed as interrupted, with its work
         with suppress(OSError):
             kept.save_report(report)
     return report
@@ -140,7 +142,7 @@ def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: l
         if report.outcome != "promoted":
             settle.save_changes(scene, change_set, verdict, for_later=True)
     if report.outcome != "promoted":
-        report = _recorded(grant.place, report)
+        report = _recorded(scene.caller, grant.place, report)
     with suppress(OSError):
         settle.tidy(scene, verdict.discarded + (() if report.outcome == "promoted" else verdict.changes))
         if report.outcome == "promoted":
@@ -168,7 +170,7 @@ def _with_step(grant: Grant, report: Report, rung: ladder.Step) -> Report:
         note = "escalated: every attempt was refused, so a person must decide"
         return with_outcome(replace(report, notes=(*report.notes, note)), "held")
     if step == "terminate" and (task := grant.request.task):
-        lock_task(grant.place, task, report.run)
+        lock_task(grant.request.caller, grant.place, task, report.run)
         note = f"terminated by a security finding: the task stays locked until `sandboxrun unlock {task}`"
         return replace(report, notes=(*report.notes, note))
     return report

@@ -4,6 +4,7 @@ import os
 
 from msgspec.structs import asdict
 
+from sandboxrun.pipeline.request import Caller
 from sandboxrun.store import audit
 from sandboxrun.store.report import Report
 
@@ -29,7 +30,7 @@ def producer(rule: str) -> str:
     return max(matches)[1] if matches else "path judge"
 
 
-def record(state: str, event: str, report: Report) -> None:
+def record(caller: Caller, state: str, event: str, report: Report) -> None:
     fields = {key: value for key, value in asdict(report).items() if key not in _LEFT_OUT}
     producers = {rule: producer(rule) for rule in {finding.rule for finding in report.findings}}
     findings = [asdict(finding) | {"producer": producers[finding.rule]} for finding in report.findings]
