@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun.agents.access import Access, find_access
-from sandboxrun.agents.profile import Agent, find_agent
+from sandboxrun.agents.profile import NO_AGENT, Agent, find_agent
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.place import Place
 from sandboxrun.pipeline.request import Request
@@ -46,6 +46,8 @@ def admit(request: Request, place: Place) -> Grant:
         )
     parents, sources = _sources(request, place)
     policy = parse_policy(sources)
+    if request.bundle is not None:
+        return Grant(request, place, sources, compile_rules(policy, place.repo, ()), NO_AGENT, place.repo, "")
     agent = find_agent(policy, request.argv, caller.environ)
     cwd = os.path.realpath(caller.cwd)
     cwd = cwd if is_within(cwd, place.repo) else place.repo
@@ -75,7 +77,7 @@ def _sources(request: Request, place: Place) -> tuple[tuple[str, ...], tuple[Sou
 def narrowed(grant: Grant, sources: tuple[Source, ...]) -> Grant:
     """The same run under more layers."""
     request, policy = grant.request, parse_policy(sources)
-    agent = find_agent(policy, request.argv, request.caller.environ)
+    agent = NO_AGENT if grant.agent is NO_AGENT else find_agent(policy, request.argv, request.caller.environ)
     access = find_access(agent, policy, request.argv, request.caller.environ, grant.place.state)
     rules = compile_rules(policy, grant.place.repo, agent.profile.discard)
     return replace(grant, sources=sources, rules=rules, agent=agent, access=access)

@@ -60,7 +60,7 @@ def _afresh(report: Report) -> Report:
 
 
 def _apply(scene: Scene, kept: Kept, report: Report, choice: Choice) -> Report:
-    verdict = _verdict(scene, _sparing_hidden(scene, waiting_changes(kept)), choice)
+    verdict = _verdict(scene, sparing_hidden(scene, waiting_changes(kept)), choice)
     with_commits = choice.commits or (settle.lands_commits(scene) and not (choice.only or choice.only_allowed))
     report = redacted(scene, settle.with_commits(scene, settle.with_verdict(report, verdict), judged=with_commits))
     approved = replace(report, findings=tuple(finding for finding in report.findings if finding.action != "hold"))
@@ -114,7 +114,7 @@ def _named(scene: Scene, changes: Sequence[Change], path: str) -> str:
     raise UsageError(f"run {scene.run.id} has nothing waiting at {path}", f"see `sandboxrun show {scene.run.id}`")
 
 
-def _sparing_hidden(scene: Scene, change_set: ChangeSet) -> ChangeSet:
+def sparing_hidden(scene: Scene, change_set: ChangeSet) -> ChangeSet:
     """Hidden files may have appeared since the run. Not even --overwrite removes them."""
     survey = scene.survey
     protected = (*survey.hidden, *(join(checkout, ".git") for checkout in survey.checkouts))

@@ -38,8 +38,8 @@ from sandboxrun.workspace.space import Workspace
 
 
 class Attempt(Struct, kw_only=True):
-    workspace: str = ""
-    isolation: str = "bwrap"
+    workspace: str | None = None
+    isolation: str | None = None
     ending: Ending = Ending(0)
     change_set: ChangeSet = ChangeSet()
     findings: list[Finding] = []  # on what the command did beside changing files

@@ -75,7 +75,10 @@ def launch(grant: Grant, scene: Scene, plan_for: Callable[[Workspace], SandboxPl
         try:
             if foreign := survey.foreign or foreign_file(survey.repo, survey.folders):
                 raise OverlayRefused(f"an overlay cannot write to {foreign}, which has another owner or group")
-            workspace = make_overlay(survey, scene.rules, run.files, run.scratch)
+            try:
+                workspace = make_overlay(survey, scene.rules, run.files, run.scratch)
+            except PermissionError:  # as on overlayfs, which takes no whiteouts
+                raise OverlayRefused("the state folder's filesystem cannot hold an overlay") from None
             return workspace, Sandbox(program, plan_for(workspace), workspace.view)
         except OverlayRefused as refusal:
             if choice == "overlay":

@@ -38,6 +38,7 @@ class Request(Struct, frozen=True, kw_only=True):
     parent: str | None = None
     labels: dict[str, str] = {}
     env_file: str | None = None
+    bundle: str | None = None  # take the changes from this file, and run nothing
     workspace: Literal["auto", "overlay", "copy"] = "auto"
     isolation: Literal["auto", "bwrap", "landlock"] = "auto"
     streams: tuple[int, int, int] = (0, 1, 2)

@@ -52,7 +52,7 @@ def run(request: Request) -> Report:
         report = replace(report, policy_hash=fingerprint(grant.sources))
         if denials:
             report = _never_ran(request.caller, place, with_outcome(replace(report, findings=tuple(denials)), "denied"))
-        elif (rungs := ladder.rungs(grant.policy)) == ["finish"]:
+        elif (rungs := ladder.rungs(grant.policy)) == ["finish"] or request.bundle is not None:
             report = _attempt(grant, report, "finish", None)
         else:
             from sandboxrun.pipeline.ladder import climb
@@ -86,7 +86,7 @@ def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | Non
             scene = open_scene(caller, kept, place.repo, grant.rules)
             argv = redacted(scene, grant.request.argv)
             kept.save_start(Start(place.repo, argv, grant.sources, grant.agent.profile.discard, grant.parents))
-            result = attempt(grant, scene, retry and _permitted(scene, retry))
+            result = _changes(grant, scene, retry)
         except BaseException as error:
             if not kept.has_begun() or getattr(error, "exit_code", None) in (126, 127):
                 remove(kept.folder)
@@ -101,6 +101,16 @@ def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | Non
         with suppress(OSError):
             kept.save_report(report)
     return report
+
+
+def _changes(grant: Grant, scene: Scene, retry: Retry | None) -> Attempt:
+    if grant.request.bundle is not None:
+        from sandboxrun.pipeline.arrival import arrive
+
+        return arrive(scene, grant.request.bundle)
+    result = attempt(grant, scene, retry and _permitted(scene, retry))
+    result.change_set = history.conclude(scene, result.change_set, [program.argv for program in result.commands])
+    return result
 
 
 def _permitted(scene: Scene, retry: Retry) -> Retry:
@@ -124,9 +134,8 @@ def _with_attempt(report: Report, kept: Run, result: Attempt) -> Report:
 
 
 def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: ladder.Step) -> Report:
-    change_set = history.conclude(scene, result.change_set, [program.argv for program in result.commands])
     lasting = (redacted(scene, finding) for finding in result.findings if finding.action != "warn")
-    change_set = replace(change_set, findings=(*change_set.findings, *lasting))  # `apply` must meet them too
+    change_set = replace(result.change_set, findings=(*result.change_set.findings, *lasting))  # for `apply` too
     verdict = settle.appraise(scene, change_set, thorough=result.ending.exit_code == 0)
     with_commits = settle.lands_commits(scene)
     report = settle.with_verdict(report, verdict, [finding for finding in result.findings if finding.action == "warn"])

@@ -1,7 +1,10 @@
 """Putting a run's commits on branches of the user's repository. Their HEAD, index and files are not touched."""
 
+import os
 import re
+import stat
 from collections.abc import Mapping
+from contextlib import suppress
 
 from sandboxrun.fs.tree import remove
 from sandboxrun.policy.patterns import ancestors
@@ -41,6 +44,20 @@ def replay(git: Git, checkout: Checkout, harvest: Harvest, branches: Mapping[str
         ),
     )
     checkout.lines("update-ref", "--stdin", given=(f"create {ref} {moved[tip]}" for ref, tip in wanted.items()))
+    if os.geteuid() == 0:
+        _hand_back(checkout.common_dir)
+
+
+def _hand_back(git_dir: str) -> None:
+    """What root's git made in another user's repository becomes theirs, or their next commit could fail."""
+    owner = os.stat(git_dir)
+    for place in ("objects", "refs", "logs", "reftable") if owner.st_uid else ():
+        with suppress(FileNotFoundError):
+            for _, _, files, folder in os.fwalk(f"{git_dir}/{place}"):
+                for name in (".", *files):
+                    status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+                    if status.st_uid == 0 and (stat.S_ISDIR(status.st_mode) or status.st_nlink == 1):
+                        os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
 
 
 def _bounds(harvest: Harvest, onto: str | None) -> list[str]:

@@ -12,6 +12,7 @@ from contextlib import closing
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs.tree import remove
+from sandboxrun.policy.patterns import ancestors
 from sandboxrun.workspace.git.edits import Edit, between, staged
 from sandboxrun.workspace.git.host import as_lines, read_file, write_files
 from sandboxrun.workspace.git.search import Memory, Search
@@ -47,11 +48,20 @@ def _vet(question: Question, database: sqlite3.Connection) -> View:
         return _cut(question, database, sorted(hidden), edits, cause)
     search.take_in_edits(edits)
     clean.add(index for index, ids in packs.items() if all(id_ in search.vetted for id_ in ids))
-    shared = [index for index in indexes if index in clean][:_MAX_PACK_FILES]
+    shared = [index for index in indexes if index in clean and _is_in_reach(index)][:_MAX_PACK_FILES]
     others = set(indexes).difference(shared)
     wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or _packed(index, width))}
     _stock(question, database, "whole", checkout.stores[0], (id_ for id_ in wanted if id_ in search.vetted))
     return View(shared=tuple(shared))
+
+
+def _is_in_reach(index: str) -> bool:
+    """Inside, root has no privilege to read what another user keeps private."""
+    files = (index, index.removesuffix(".idx") + ".pack")
+    needs = dict.fromkeys(filter(None, ancestors(index)), 0o011) | dict.fromkeys(files, 0o044)
+    return os.geteuid() != 0 or all(
+        (status := os.stat(path)).st_uid == 0 or status.st_mode & bits == bits for path, bits in needs.items()
+    )
 
 
 def _cut(question: Question, database: sqlite3.Connection, hidden: list[str], edits: list[Edit], cause: str) -> View:

@@ -1,0 +1,218 @@
+"""The Python API. It calls the same pipeline as the command line, and is safe from threads."""
+
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import IO, Any, Literal, TypedDict, Unpack
+
+from msgspec import structs
+
+from sandboxrun.errors import UsageError
+from sandboxrun.fs import stored
+from sandboxrun.judge.findings import Finding
+from sandboxrun.pipeline import run as pipeline
+from sandboxrun.pipeline.request import Caller, Request
+from sandboxrun.sandbox.supervisor import Interrupts
+from sandboxrun.store.report import Report
+
+Path = str | os.PathLike[str]
+Stream = int | IO[Any] | None
+
+
+class Options(TypedDict, total=False):
+    """Those with no comment are as on the command line."""
+
+    policy: Path | None
+    repo: Path | None
+    allow_hosts: Sequence[str]
+    review: bool
+    user: str | None
+    profile: str | None
+    task: str | None
+    parent: str | None
+    labels: Mapping[str, str]
+    env_file: Path | None
+    workspace: Literal["auto", "overlay", "copy"]
+    isolation: Literal["auto", "bwrap", "landlock"]
+    cwd: Path | None  # default: the current folder
+    env: Mapping[str, str] | None  # sandboxrun's own environment; default: this process's
+    input: bytes | str | None  # for stdin, which is otherwise empty
+    stdout: Stream  # default: this process's
+    stderr: Stream
+    capture: bool  # put the output in the result instead
+    on_event: Callable[[Finding], object] | None  # each finding as it happens, from any thread
+
+
+class Result(Report, frozen=True, kw_only=True, dict=True):
+    """The report, and what can be done with its run. A method that cannot do its job raises SandboxrunError."""
+
+    @property
+    def stdout(self) -> bytes:
+        """With `capture`."""
+        return bytes(self.__dict__.get("output", (b"", b""))[0])
+
+    @property
+    def stderr(self) -> bytes:
+        return bytes(self.__dict__.get("output", (b"", b""))[1])
+
+    def to_json(self) -> str:
+        return stored.to_json(self)
+
+    def diff(self) -> str:
+        """A patch for `git apply`. `os.fsencode` gives its exact bytes."""
+        from sandboxrun.pipeline.diff import file_diffs
+        from sandboxrun.pipeline.kept import open_kept
+        from sandboxrun.store.patch import patch_lines
+
+        with open_kept(*self._kept()) as kept:
+            return os.fsdecode(
+                b"".join(line for diff in file_diffs(self._kept()[0], kept) for line in patch_lines(diff))
+            )
+
+    def apply(
+        self,
+        *,
+        only: Sequence[str] = (),
+        only_allowed: bool = False,
+        overwrite: bool = False,
+        commits: bool = False,
+        policy: Path | None = None,
+    ) -> "Result":
+        from sandboxrun.pipeline.apply import Choice, apply
+
+        paths = _words("only", only)
+        choice = Choice(
+            policy=_text(policy), only=paths, only_allowed=only_allowed, overwrite=overwrite, commits=commits
+        )
+        return _result(apply(*self._kept(), choice), self._kept()[0])
+
+    def undo(self) -> "Result":
+        from sandboxrun.pipeline.apply import undo
+
+        return _result(undo(*self._kept()), self._kept()[0])
+
+    def drop(self) -> None:
+        from sandboxrun.pipeline.cleanup import drop
+
+        drop(*self._kept())
+
+    def _kept(self) -> tuple[Caller, str]:
+        if self.run is None:
+            raise UsageError(
+                "the command never started, so there is no run", "see this result's `error` and `findings`"
+            )
+        return self.__dict__["caller"], self.run
+
+
+def run(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
+    """Run a command confined. Every outcome is a Result, refusals and errors too."""
+    import concurrent.futures
+
+    with closing(Interrupts()) as interrupts, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        # On a thread of its own, so that a KeyboardInterrupt here ends the command and keeps its work.
+        future = pool.submit(_run, argv, options, interrupts)
+        try:
+            return future.result()
+        except BaseException:
+            interrupts.send(signal.SIGTERM)
+            raise
+
+
+async def run_async(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
+    """Like `run`. Cancelling it ends the command, keeps its work, and returns once every process is gone."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    ended: asyncio.Future[Result] = loop.create_future()
+    with closing(Interrupts()) as interrupts:
+
+        def work() -> None:
+            try:
+                loop.call_soon_threadsafe(ended.set_result, _run(argv, options, interrupts))
+            except Exception as error:
+                loop.call_soon_threadsafe(ended.set_exception, error)
+
+        threading.Thread(target=work, name="sandboxrun").start()  # not the loop's pool, which a few runs would fill
+        try:
+            return await asyncio.shield(ended)
+        finally:
+            while not ended.done():
+                interrupts.send(signal.SIGTERM)
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([ended])
+
+
+def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Result:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"run() has no option {min(unknown)!r}")
+    caller, data = _caller(options), options.get("input") or b""
+    with ExitStack() as stack:
+        stdin, *captured = (
+            stack.enter_context(tempfile.TemporaryFile()) for _ in range(3 if options.get("capture") else 1)
+        )
+        stdin.write(data.encode() if isinstance(data, str) else data)
+        stdin.seek(0)
+        out, err = captured or (options.get("stdout"), options.get("stderr"))
+        request = Request(
+            caller=caller,
+            argv=_words("argv", argv),
+            policy=_text(options.get("policy")),
+            env_file=_text(options.get("env_file")),
+            allow_hosts=_words("allow_hosts", options.get("allow_hosts", ())),
+            labels=dict(options.get("labels", {})),
+            review=options.get("review", False),
+            user=options.get("user"),
+            profile=options.get("profile"),
+            task=options.get("task"),
+            parent=options.get("parent"),
+            workspace=options.get("workspace", "auto"),
+            isolation=options.get("isolation", "auto"),
+            streams=(stdin.fileno(), _descriptor(out, 1), _descriptor(err, 2)),
+            interrupts=interrupts,
+        )
+        result = _result(pipeline.run(request), caller)
+        if captured:
+            result.__dict__["output"] = [(file.seek(0), file.read())[1] for file in captured]
+    return result
+
+
+def _caller(options: Options) -> Caller:
+    repo, environ, on_event = options.get("repo"), options.get("env"), options.get("on_event")
+
+    def notify(finding: Finding) -> None:
+        try:
+            on_event and on_event(finding)
+        except Exception:  # the caller's fault must not cost the run its supervision
+            import logging
+
+            logging.getLogger("sandboxrun").exception("on_event failed")
+
+    return Caller(
+        cwd=os.path.abspath(options.get("cwd") or "."),
+        environ=dict(os.environ if environ is None else environ),
+        repo=os.path.abspath(repo) if repo else None,
+        notify=notify,
+    )
+
+
+def _result(report: Report, caller: Caller) -> Result:
+    result = Result(**structs.asdict(report))
+    result.__dict__["caller"] = caller
+    return result
+
+
+def _words(name: str, words: Sequence[Path]) -> tuple[str, ...]:
+    if isinstance(words, str | bytes):
+        raise TypeError(f"{name} is a list of strings, not one string")
+    return tuple(os.fspath(word) for word in words)
+
+
+def _text(path: Path | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _descriptor(stream: Stream, default: int) -> int:
+    return default if stream is None else stream if isinstance(stream, int) else stream.fileno()

@@ -1,0 +1,134 @@
+"""A run's changes as a tar archive: manifest.json, then the new content of each file as files/NUMBER.
+
+A bundle that is read is hostile. No name in the archive is ever used as a path, and every claim is checked.
+"""
+
+import io
+import json
+import os
+import tarfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sandboxrun.errors import UsageError
+from sandboxrun.fs import stored
+from sandboxrun.fs.tree import CHUNK
+from sandboxrun.policy import builtin
+from sandboxrun.policy.patterns import ancestors
+
+VERSION = 1
+MAX_BYTES = 4 << 30
+MAX_MANIFEST_BYTES = 64 << 20
+_MANIFEST = "manifest.json"
+
+
+class Side(Struct, frozen=True, array_like=True, gc=False):
+    kind: Literal["file", "dir", "symlink"]
+    mode: Annotated[int, Meta(ge=0, le=0o777)]
+    content: str  # a file's SHA-256, or a link's target
+
+
+class Item(Struct, frozen=True, array_like=True, gc=False):
+    path: str
+    before: Side | None
+    after: Side | None
+
+
+class Manifest(Struct, frozen=True):
+    version: int
+    run: str
+    argv: tuple[str, ...]
+    items: tuple[Item, ...]  # parents first
+
+
+def write(output: IO[bytes], manifest: Manifest, open_content: Callable[[Item], int]) -> None:
+    text = stored.to_json(manifest).encode()
+    with tarfile.open(fileobj=output, mode="w|", format=tarfile.USTAR_FORMAT) as archive:
+        archive.addfile(_member(_MANIFEST, len(text)), io.BytesIO(text))
+        for number, item in _with_content(manifest.items):
+            with open(open_content(item), "rb") as content:
+                size = os.fstat(content.fileno()).st_size
+                if archive.offset + size > MAX_BYTES - tarfile.RECORDSIZE or len(text) > MAX_MANIFEST_BYTES:
+                    raise UsageError("this run is too large for a bundle, which holds 4 GiB", "apply it here instead")
+                archive.addfile(_member(f"files/{number}", size), content)
+
+
+def _member(name: str, size: int) -> tarfile.TarInfo:
+    member = tarfile.TarInfo(name)
+    member.size = size
+    return member
+
+
+def _with_content(items: Sequence[Item]) -> Iterator[tuple[int, Item]]:
+    return ((number, item) for number, item in enumerate(items) if item.after and item.after.kind == "file")
+
+
+class Reader:
+    """Takes plain headers only, in the one order that `write` gives: no long names, sparse files or compression."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name, self._size = file, name, 0
+        with self._understood():
+            document = json.loads(b"".join(self._next(_MANIFEST, MAX_MANIFEST_BYTES)))
+            if isinstance(document, dict) and isinstance(version := document.get("version"), int) and version > VERSION:
+                raise UsageError(f"{name} was written by a later sandboxrun", "upgrade sandboxrun to import it")
+            self.manifest = msgspec.convert(document, Manifest)
+            _check(self.manifest)
+
+    def contents(self) -> Iterator[tuple[Item, Iterator[bytes]]]:
+        """Each new file, with its bytes. Read those before asking for the next."""
+        for number, item in _with_content(self.manifest.items):
+            yield item, self._content(f"files/{number}")
+
+    def _content(self, name: str) -> Iterator[bytes]:
+        with self._understood():
+            yield from self._next(name, MAX_BYTES)
+
+    def _next(self, name: str, limit: int) -> Iterator[bytes]:
+        member = tarfile.TarInfo.frombuf(self._file.read(tarfile.BLOCKSIZE), "utf-8", "replace")
+        if member.name != name or member.type != tarfile.REGTYPE:
+            raise ValueError(f"{name} is not where it belongs")
+        self._size += member.size + tarfile.BLOCKSIZE
+        if not 0 <= member.size <= limit or self._size > MAX_BYTES:
+            raise ValueError(f"{name} is past the limit on size")
+        for start in range(0, member.size, CHUNK):
+            if len(chunk := self._file.read(wanted := min(CHUNK, member.size - start))) < wanted:
+                raise ValueError("it is cut short")
+            yield chunk
+        self._file.read(-member.size % tarfile.BLOCKSIZE)
+
+    @contextmanager
+    def _understood(self) -> Iterator[None]:
+        try:
+            yield
+        except (tarfile.TarError, ValueError, RecursionError, IndexError) as error:
+            problem = f"{self._name} is not a usable bundle: {str(error)[:200]}"
+            raise UsageError(problem, "pass the file that `sandboxrun export` wrote, unchanged and unzipped") from None
+
+
+def _check(manifest: Manifest) -> None:
+    """The items must describe one tree, inside the repository."""
+    if manifest.version != VERSION:
+        raise ValueError("its version is unknown")
+    os.fsencode("".join((manifest.run, *manifest.argv)))
+    seen: dict[str, Item] = {}
+    folders: set[str] = set()  # that something lies in
+    for item in manifest.items:
+        path, names = item.path, item.path.split("/")
+        is_plain = os.fsdecode(os.fsencode(path)) == path and "\0" not in path and {"", ".", ".."}.isdisjoint(names)
+        if not is_plain or builtin.is_too_deep(path) or max(len(os.fsencode(name)) for name in names) > 255:
+            raise ValueError(f"{path!r} is not a path inside a repository")
+        if path in seen or path in folders or not (item.before or item.after):
+            raise ValueError(f"{path!r} is repeated, empty or out of order")
+        target = item.after.content if item.after and item.after.kind == "symlink" else "none"
+        if "\0" in target or not 0 < len(os.fsencode(target)) < 4096:
+            raise ValueError(f"{path!r} is a link with no usable target")
+        for folder in ancestors(path):
+            folders.add(folder)
+            if item.after and (above := seen.get(folder)) and not (above.after and above.after.kind == "dir"):
+                raise ValueError(f"{path!r} lies in something that is no folder")
+        seen[path] = item
