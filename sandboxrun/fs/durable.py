@@ -1,6 +1,8 @@
 """Writes that survive a crash. Nothing here helps against a disk that lies about its flushes."""
 
+import _thread
 import os
+from contextlib import suppress
 from typing import Self
 
 from sandboxrun.fs import libc
@@ -90,3 +92,14 @@ class Barrier:
         else:
             for fd in {os.fstat(fd).st_dev: fd for fd in self._fds}.values():
                 libc.call("syncfs", fd)
+
+
+def start_writing_out(folder: str) -> None:
+    """Begin to sync the folder's filesystem on another thread. It promises nothing, but a later sync is then short."""
+
+    def sync(fd: int) -> None:
+        with suppress(OSError):
+            libc.call("syncfs", fd)
+        os.close(fd)
+
+    _thread.start_new_thread(sync, (os.open(folder, os.O_RDONLY),))

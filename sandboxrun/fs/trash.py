@@ -2,15 +2,14 @@
 
 import fcntl
 import os
-import subprocess
 from contextlib import suppress
 
+from sandboxrun.fs.spawn import detach
 from sandboxrun.fs.tree import FOLDER, remove
 
 _PREFIX = "trash-"
-_FEW_ENTRIES = 1000
-# The shell returns at once and orphans the job, so nobody has to reap it. No step follows a link.
-_DELETE = '{ rm -rf "$1" || { find "$1" -type d ! -perm -700 -exec chmod 700 {} ";"; rm -rf "$1"; }; } &'
+_FEW_ENTRIES = 400
+_DELETE = 'rm -rf "$1" || { find "$1" -type d ! -perm -700 -exec chmod 700 {} ";"; rm -rf "$1"; }'  # follows no link
 
 
 def throw_away(folder: str, holder: str) -> None:
@@ -33,17 +32,7 @@ def delete_later(trash: str) -> None:
         fd = os.open(trash, FOLDER)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            subprocess.run(
-                ["/bin/sh", "-c", _DELETE, "sh", os.path.abspath(trash)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[fd],
-                cwd="/",
-                env={"PATH": os.defpath},
-                start_new_session=True,
-                check=False,
-            )
+            detach(["/bin/sh", "-c", _DELETE, "sh", os.path.abspath(trash)], {"PATH": os.defpath}, held=[fd])
         finally:
             os.close(fd)
 

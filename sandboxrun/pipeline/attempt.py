@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sandboxrun.agents.aftermath import without_inserts
 from sandboxrun.errors import CommandNotRunnable, HostError
 from sandboxrun.fs.mounts import Bind, Text
+from sandboxrun.fs.spawn import closed_elsewhere
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
 from sandboxrun.network.plan import Contact
@@ -22,6 +23,7 @@ from sandboxrun.pipeline.history import scratch_gits
 from sandboxrun.pipeline.home import Home, open_home
 from sandboxrun.pipeline.latecomers import Latecomers
 from sandboxrun.pipeline.launch import isolated, launch
+from sandboxrun.pipeline.lookout import Lookout
 from sandboxrun.pipeline.retry import FEEDBACK_FILE, Retry
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.secrets import redacted
@@ -55,7 +57,7 @@ def attempt(grant: Grant, scene: Scene, retry: Retry | None = None) -> Attempt:
 def _attempt(grant: Grant, scene: Scene, retry: Retry | None) -> Attempt:
     result = Attempt(isolation="landlock" if scene.moves else "bwrap")
     connections = plan_connections(grant)
-    with ExitStack() as stack:
+    with ExitStack() as last, ExitStack() as stack:
         home = stack.enter_context(open_home(grant, scene, connections, retry.feedback if retry else ""))
         if retry:
             feedback = Text(os.fsencode(retry.feedback), FEEDBACK_FILE)
@@ -80,7 +82,7 @@ def _attempt(grant: Grant, scene: Scene, retry: Retry | None) -> Attempt:
             lay_changes(sandbox.view, retry.files, retry.changes)
         if terminal:
             terminal.start()
-        _supervise(grant, live, sandbox, workspace, connections, result)
+        _supervise(grant, live, sandbox, workspace, connections, result, last)
     result.workspace = workspace.kind
     change_set = replace(scan(workspace, scene.survey, scene.rules), touches=result.change_set.touches)
     result.change_set = without_inserts(
@@ -102,9 +104,13 @@ def _supervise(
     workspace: Workspace,
     connections: Connections,
     result: Attempt,
+    last: ExitStack,
 ) -> None:
-    """Post every watch, release the command, and gather what they saw once every process is gone."""
-    from sandboxrun.pipeline.lookout import Lookout  # loads while bubblewrap builds the sandbox
+    """Post every watch, release the command, and gather what they saw once every process is gone.
+
+    `last` ends after the sandbox has been closed.
+    """
+    import sandboxrun.promotion.apply  # noqa: F401 (it loads while the sandbox is being built)
 
     def found(finding: Finding) -> None:
         result.findings.append(finding)
@@ -134,6 +140,7 @@ def _supervise(
             raise HostError(problem, "run elsewhere, or take `commands` and `limits.commands` out of the policy")
         else:
             programs.gaps.add("the programs that it started: another seccomp listener is in place on this machine")
+        last.enter_context(closed_elsewhere([sandbox.view, lookout.fileno()]))
         save_baseline(scene.run.baseline, workspace, scene.survey)
         try:
             result.ending = supervisor.run()

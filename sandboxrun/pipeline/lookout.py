@@ -52,5 +52,8 @@ class Lookout:
         """Every touch, and whether some went unseen."""
         return self._watcher.finish(), self._watcher.lost_events
 
+    def fileno(self) -> int:
+        return self._watcher.fileno()
+
     def close(self) -> None:
         self._watcher.close()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from sandboxrun.fs import durable
 from sandboxrun.fs.trash import throw_away
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet, tree_order
@@ -36,6 +37,8 @@ def appraise(
     scene: Scene, change_set: ChangeSet, fetched: frozenset[str] = frozenset(), *, thorough: bool = True
 ) -> Verdict:
     """By paths and content. Without `thorough`, or after a refusal, checks that run a command are passed over."""
+    if len(change_set.changes) > durable.FEW:
+        durable.start_writing_out(scene.run.files)
     verdict = verdict_on(scene, change_set, fetched)
     if not verdict.changes:
         return verdict

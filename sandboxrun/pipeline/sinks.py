@@ -1,10 +1,10 @@
 """Handing the audit records to a policy's sinks, without waiting for any of them."""
 
-import subprocess
 import sys
 from collections.abc import Mapping
 
 from sandboxrun.errors import HostError, SandboxrunError, explained
+from sandboxrun.fs.spawn import detach
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.sink_command import host_environment, vetted
@@ -29,7 +29,7 @@ def _tell(state: str, address: outbox.Address, policy_hash: str, environ: Mappin
         folder = outbox.subscribe(state, address, policy_hash)
         _check_usable(address.sink, environ, address.repo)
         earlier = outbox.progress_of(folder).problem
-        _detach([sys.executable, "-I", "-m", "sandboxrun.pipeline.delivery", state, folder], environ)
+        detach([sys.executable, "-I", "-m", "sandboxrun.pipeline.delivery", state, folder], environ)
     except (SandboxrunError, OSError) as error:
         return f"was not told: {explained(error).message}. Its records wait for `sandboxrun audit flush`"
     return f"failed last time ({earlier}), and is being tried again" if earlier else ""
@@ -40,9 +40,3 @@ def _check_usable(sink: Sink, environ: Mapping[str, str], repo: str) -> None:
         vetted(sink.command, environ, repo)
     if unset := [name for name in sink.variables if not environ.get(name)]:
         raise HostError(f"{unset[0]} is not set")
-
-
-def _detach(argv: list[str], environ: Mapping[str, str]) -> None:
-    """The shell exits at once, which leaves us no child to wait for."""
-    null, shell = subprocess.DEVNULL, ["/bin/sh", "-c", '"$@" &', "sh", *argv]
-    subprocess.call(shell, stdin=null, stdout=null, stderr=null, cwd="/", env=environ, start_new_session=True)

@@ -2,13 +2,12 @@
 
 import errno
 import os
-import stat
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from sandboxrun.fs import clock
-from sandboxrun.fs.content import copy_content
+from sandboxrun.fs.content import copy_file
 from sandboxrun.fs.tree import Tree
 from sandboxrun.workspace.listing import join
 from sandboxrun.workspace.overlay import copy_folder_modes
@@ -16,7 +15,6 @@ from sandboxrun.workspace.repoint import repoint
 from sandboxrun.workspace.space import Workspace
 from sandboxrun.workspace.survey import Survey
 
-_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _FOLDERS_A_BATCH = 32
 _THREADS = 2  # more would only queue for the interpreter lock
 
@@ -92,23 +90,3 @@ def _copy_entry(source: int, target: int, name: str, umask: int) -> str:
         os.symlink(text := os.readlink(name, dir_fd=source), name, dir_fd=target)
         return text
     return ""
-
-
-def copy_file(source: tuple[int, str], target: tuple[int, str], mode: int | None = None, umask: int = 0o777) -> None:
-    """Each place is a folder's descriptor and a name. The target must not exist. A known umask saves a call."""
-    reader = os.open(source[1], _READ, dir_fd=source[0])
-    try:
-        status = os.fstat(reader)
-        if not stat.S_ISREG(status.st_mode):
-            return
-        mode = status.st_mode & 0o777 if mode is None else mode
-        writer = os.open(target[1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=target[0])
-        try:
-            copy_content(reader, writer, status)
-            if mode & umask:
-                os.fchmod(writer, mode)
-            os.utime(writer, ns=(status.st_atime_ns, status.st_mtime_ns))  # build tools go by it
-        finally:
-            os.close(writer)
-    finally:
-        os.close(reader)

@@ -5,9 +5,9 @@ import stat
 from collections.abc import Sequence
 from contextlib import suppress
 
+from sandboxrun.fs.content import copy_file
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, Entry
-from sandboxrun.workspace.copy import copy_file
 
 
 def lay_changes(view: int, files: str, changes: Sequence[Change]) -> None:

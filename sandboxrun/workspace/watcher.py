@@ -1,13 +1,12 @@
 """Sees what the command touches while it runs, including what it later undoes. It can only add findings."""
 
 import os
+import select
 from collections.abc import Collection
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from watchdog.observers.inotify_c import InotifyConstants as In
-from watchdog.observers.inotify_c import InotifyEvent, InotifyFD, inotify_add_watch
-
-from sandboxrun.fs import clock
+from sandboxrun.fs import clock, libc
 from sandboxrun.judge.changes import Touch
 from sandboxrun.policy import builtin
 from sandboxrun.policy.patterns import is_within
@@ -15,26 +14,19 @@ from sandboxrun.policy.rules import Rules
 from sandboxrun.workspace.listing import join
 from sandboxrun.workspace.survey import Survey
 
-_UNDOING = In.IN_DELETE | In.IN_MOVE | In.IN_ONLYDIR | In.IN_DONT_FOLLOW | In.IN_EXCL_UNLINK
-_EVERYTHING = _UNDOING | In.IN_CREATE | In.IN_MODIFY | In.IN_ATTRIB
+if TYPE_CHECKING:
+    from watchdog.observers.inotify_c import InotifyEvent
+
+    from sandboxrun.workspace.events import Events
+
+# inotify's masks. Moves and deletions, of folders alone, following no link and passing over unlinked files; then
+# creations; then writes and attributes.
+_UNDOING = 0x2C0 | 0x7000000
+_NAMING = _UNDOING | 0x100
+_EVERYTHING = _NAMING | 0x6
 # Where the policy allows all, only a secret's name that comes and goes is of interest: not worth a watch everywhere.
 _MAX_FREE_FOLDERS = 300
 _MAX_TOUCHES = 1_000_000
-
-
-class _Inotify(InotifyFD):
-    """Read from the supervisor's loop. watchdog's own threads drop pending events when they stop."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.fd = self._inotify_fd
-        os.set_inheritable(self.fd, False)
-
-    def pending(self) -> list[InotifyEvent]:
-        return self.read_events() if self._check_inotify_fd(0) else []
-
-    def close(self) -> None:
-        self._close_resources()
 
 
 class Watcher:
@@ -42,7 +34,8 @@ class Watcher:
         """`view` is the command's tree. Events there have symlinks resolved."""
         self._view, self._survey, self._rules = view, survey, rules
         self._concealed = concealed
-        self._inotify = _Inotify()
+        self._fd = libc.call("inotify_init1", os.O_CLOEXEC)
+        self._events: Events | None = None
         self._folders: dict[int, str] = {}
         self._moves: dict[int, str] = {}
         self._touches: dict[str, Touch] = {}
@@ -51,27 +44,33 @@ class Watcher:
         self._free_budget = _MAX_FREE_FOLDERS
         self.recent: list[str] = []
         self.lost_events = False
+        is_all_free = not rules.restricts("")
         for folder in survey.folders:
+            if is_all_free and not self._free_budget:
+                break
             self._watch(folder)
 
     def fileno(self) -> int:
-        return self._inotify.fd
+        return self._fd
 
     def close(self) -> None:
-        self._inotify.close()
+        self._events.close() if self._events else os.close(self._fd)
 
     def _watch(self, folder: str) -> bool:
         is_restricted = self._rules.restricts(folder)
         if not (is_restricted or self._free_budget > 0) or self._is_litter(folder):
             return False
         self._free_budget -= not is_restricted
-        mask = _EVERYTHING if is_restricted or not folder else _UNDOING
-        watch = inotify_add_watch(self.fileno(), os.fsencode(f"/proc/self/fd/{self._view}/{folder}/."), mask)
-        if watch >= 0:
-            self._folders[watch] = folder
-        elif os.access(folder or ".", os.R_OK, dir_fd=self._view):
-            self.lost_events = True
-        return watch >= 0
+        mask = _EVERYTHING if is_restricted else _UNDOING if folder else _NAMING
+        try:
+            watch = libc.call(
+                "inotify_add_watch", self._fd, os.fsencode(f"/proc/self/fd/{self._view}/{folder}/."), mask
+            )
+        except OSError:
+            self.lost_events = self.lost_events or os.access(folder or ".", os.R_OK, dir_fd=self._view)
+            return False
+        self._folders[watch] = folder
+        return True
 
     def _is_litter(self, folder: str) -> bool:
         if folder in self._survey.virtualenvs or not builtin.LITTER.isdisjoint(folder.split("/")):
@@ -79,14 +78,21 @@ class Watcher:
         return "/site-packages/" in folder or folder.rpartition("/")[2] == ".git" or builtin.is_too_deep(folder)
 
     def drain(self) -> None:
-        while events := self._inotify.pending():
+        if self._events is None:
+            (poller := select.poll()).register(self._fd, select.POLLIN)
+            if not poller.poll(0):
+                return
+            from sandboxrun.workspace.events import Events
+
+            self._events = Events(self._fd)
+        while events := self._events.pending():
             for event in events:
                 if event.is_queue_overflow or len(self._touches) > _MAX_TOUCHES:
                     self.lost_events = True
                 elif event.name and event.wd in self._folders:
                     self._note(event, join(self._folders[event.wd], os.fsdecode(event.name)))
 
-    def _note(self, event: InotifyEvent, path: str) -> None:
+    def _note(self, event: "InotifyEvent", path: str) -> None:
         is_dir = event.is_directory
         if event.is_attrib:
             self._attributes.add(path)

@@ -2,12 +2,12 @@
 
 import io
 import os
-import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs.programs import trusted_program
+from sandboxrun.fs.spawn import output_of
 
 _PASSED = ("PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 _OFFLINE = {
@@ -27,16 +27,13 @@ class Git:
         self._environ = {name: environ[name] for name in _PASSED if name in environ} | _OFFLINE
 
     def git(self, *arguments: str, stdin: bytes = b"", codes: tuple[int, ...] = (0,), **variables: str) -> bytes:
-        argv = [self.program, f"--git-dir={self.git_dir}", f"--work-tree={self.root}"]
+        argv = [self.program, "-C", self.root, f"--git-dir={self.git_dir}", f"--work-tree={self.root}"]
         argv += [word for setting in _INERT if arguments[0] != "config" for word in ("-c", setting)]
-        environ = self._environ | variables
-        done = subprocess.run(
-            [*argv, *arguments], input=stdin, capture_output=True, cwd=self.root, env=environ, check=False
-        )
-        if done.returncode not in codes:
-            cause = os.fsdecode(done.stderr).strip().partition("\n")[0]
+        code, output, errors = output_of([*argv, *arguments], self._environ | variables, stdin)
+        if code not in codes:
+            cause = os.fsdecode(errors).strip().partition("\n")[0]
             raise HostError(f"git {arguments[0]} failed in {self.root}: {cause}", "see what `git status` says there")
-        return done.stdout
+        return output
 
     def lines(self, *arguments: str, given: Iterable[str] = (), **variables: str) -> list[str]:
         return os.fsdecode(self.git(*arguments, stdin=as_lines(given), codes=(0,), **variables)).split("\n")[:-1]

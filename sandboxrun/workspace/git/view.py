@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs import clock, stored
+from sandboxrun.fs.content import copy_file
 from sandboxrun.fs.lock import locked
 from sandboxrun.fs.tree import remove
 from sandboxrun.policy import builtin
@@ -72,11 +73,9 @@ def open_view(question: Question, packs: str) -> View:
 
 def copy_index(source: str, target: str) -> None:
     """With its time, by which git tells which entries it can trust."""
-    import shutil
-
     remove(target)
     with suppress(FileNotFoundError):
-        shutil.copy2(source, target)
+        copy_file((None, os.path.realpath(source)), (None, target), 0o600)
 
 
 def cache_folder(repo_folder: str, checkout: Checkout, rules: Rules) -> str:
