@@ -8,6 +8,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from sandboxrun.errors import PolicyError
+from sandboxrun.policy.text import CURLY_QUOTES, encoding_of, slip_in
 
 T = TypeVar("T")
 MAX_NESTING = 100
@@ -18,9 +19,13 @@ _NULL = "tag:yaml.org,2002:null"
 def read_document(data: bytes, name: str, kind: type[T]) -> tuple[T, dict[str, int]]:
     """The value, and the line of every key and item, such as `write.allow` and `write.allow[0]`."""
     try:
-        documents = list(yaml.compose_all(data, yaml.CSafeLoader))
+        text = data.decode(encoding_of(data))
+        documents = list(yaml.compose_all(text, yaml.CSafeLoader))
+    except UnicodeDecodeError as error:
+        number = data.count(b"\n", 0, error.start) + 1
+        raise PolicyError(f"{name}:{number}: this is not UTF-8 text", "save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(data, name, error) from None
+        raise _syntax_error(text, name, error) from None
     except yaml.YAMLError as error:
         raise PolicyError(f"{name}: {str(error).splitlines()[0]}", "save it as plain YAML, in UTF-8") from None
     documents = [node for node in documents if node.tag != _NULL]
@@ -30,13 +35,16 @@ def read_document(data: bytes, name: str, kind: type[T]) -> tuple[T, dict[str, i
     return reader.read(documents[0], kind, ""), reader.lines
 
 
-def _syntax_error(data: bytes, name: str, error: yaml.MarkedYAMLError) -> PolicyError:
+def _syntax_error(text: str, name: str, error: yaml.MarkedYAMLError) -> PolicyError:
     number = error.problem_mark.line if error.problem_mark else 0
-    line = b"".join(data.splitlines()[number : number + 1])
+    lines = text.splitlines()
+    line = "".join(lines[number : number + 1])
     hint = "check the brackets, quotes and indentation there"
-    if b"\t" in line:
+    if "\t" in line:
         hint = "indent with spaces: YAML takes no tabs"
-    elif b"*" in line or b"@" in line:
+    elif slip := slip_in("".join(lines[max(number - 1, 0) : number + 1]), takes_tabs=True):
+        hint = slip
+    elif "*" in line or "@" in line:
         hint = "put quotes around a value that starts with * or @"
     return PolicyError(f"{name}:{number + 1}: not valid YAML: {error.problem}", hint)
 
@@ -70,7 +78,8 @@ class _Reader:
         if origin is Annotated:
             return self.checked(node, self.read(node, arguments[0], where), arguments[1], where)
         if origin is tuple:
-            return tuple(self.read(item, arguments[0], f"{where}[{n}]") for n, item in enumerate(self.items(node)))
+            items = self.items(node, where)
+            return tuple(self.read(item, arguments[0], f"{where}[{n}]") for n, item in enumerate(items))
         if origin is dict:
             return {
                 self.read(key, arguments[0], f"{where}.{key.value}"): self.read(
@@ -91,8 +100,12 @@ class _Reader:
             self.fail(node, where, f"'{value}': {error}" if isinstance(value, str) else str(error))
         return value
 
-    def items(self, node: Node) -> list[Node]:
+    def items(self, node: Node, where: str) -> list[Node]:
         """One value stands for a list of one, and no value for an empty list."""
+        is_bare = isinstance(node, ScalarNode) and not node.style and "{" not in node.value
+        if is_bare and any(mark in node.value for mark in (",", "/ ", " - ")):
+            hint = "write a list, as in [a, b], or put quotes around a single value"
+            self.fail(node, where, f"'{node.value}' looks like several values", hint)
         return node.value if isinstance(node, SequenceNode) else [] if node.tag == _NULL else [node]
 
     def pairs(self, node: Node, where: str) -> list[tuple[ScalarNode, Node]]:
@@ -132,6 +145,10 @@ class _Reader:
             self.fail(node, where, "expected a single value", "put quotes around text that holds ': ' or brackets")
         if "\0" in node.value:
             self.fail(node, where, "holds a NUL character", "remove it")
+        if not node.style and node.value.startswith(tuple(CURLY_QUOTES)):
+            self.fail(node, where, "it starts with a curly quote", "use straight quotes")
+        if node.tag == _NULL and not node.value:
+            self.fail(node, where, "it has no value", "give it one, or write null")
         if kind is Any:
             return yaml.constructor.SafeConstructor().construct_object(node)
         # From the text, not from YAML's guess at a type: `off` and `1.10` stay as they were typed.

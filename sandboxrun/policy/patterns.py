@@ -6,6 +6,8 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from sandboxrun.policy.text import composed
+
 
 class Rule(Struct, frozen=True):
     key: str  # the policy key, or builtin.NAME
@@ -108,7 +110,7 @@ class Permitting:
 
 
 class Forbidding:
-    """As in .gitignore: a match on a folder takes all in it."""
+    """As in .gitignore: a match on a folder takes all in it. An accent matches however it is stored."""
 
     def __init__(self, rules: Iterable[Rule], *, mind_case: bool = False) -> None:
         self.rules = tuple(rules)
@@ -123,7 +125,8 @@ class Forbidding:
         for rule in self.rules:
             pattern = re.sub(r"^#", r"\\#", re.sub(r"^\./", "/", rule.pattern))
             # Brackets are a character class to git, and part of a name to whoever wrote app/[id].tsx: take both.
-            for spelling in {pattern, re.sub(r"(?<!\\)([][])", r"\\\1", pattern)}:
+            spellings = {pattern, re.sub(r"(?<!\\)([][])", r"\\\1", pattern)}
+            for spelling in spellings | set(map(composed, spellings)):
                 if expression := GitIgnoreSpecPattern.pattern_to_regex(spelling)[0]:
                     regexes.append((re.compile(expression, self._flags), rule))
         return regexes
@@ -137,17 +140,20 @@ class Forbidding:
         if rule := self._folders[parent]:
             return rule
         subject = path + "/" if is_dir else path
+        other = composed(subject)
         for regex, rule in self._regexes:
-            if regex.search(subject):
+            if regex.search(subject) or (other != subject and regex.search(other)):
                 return rule
         return None
 
     def reaches(self, folder: str) -> bool:
         """Whether anything in the folder could match."""
-        return any(is_within(folder.lower(), stem) or is_within(stem, folder.lower()) for stem in self._stems)
+        folder = composed(folder).lower()
+        return any(is_within(folder, stem) or is_within(stem, folder) for stem in self._stems)
 
     @cached_property
     def _stems(self) -> set[str]:
         """For each pattern, the deepest path that holds all its matches."""
         anchored = (rule.pattern.rstrip("/") if "/" in rule.pattern.rstrip("/") else "" for rule in self.rules)
-        return {re.sub(r"[^/]*[*?[\\].*", "", pattern).removeprefix("./").strip("/").lower() for pattern in anchored}
+        stems = (re.sub(r"[^/]*[*?[\\].*", "", pattern) for pattern in anchored)
+        return {composed(stem).removeprefix("./").strip("/").lower() for stem in stems}

@@ -1,13 +1,15 @@
 """What the hidden env files define, and whether the command could have read a value elsewhere."""
 
-import io
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
 from sandboxrun.fs.tree import Tree
 from sandboxrun.policy.builtin import is_git, is_secret_name
+from sandboxrun.policy.text import CURLY_QUOTES
+from sandboxrun.workspace.env_text import parse_env
 from sandboxrun.workspace.git.host import Checkout
 from sandboxrun.workspace.listing import join
 from sandboxrun.workspace.survey import Survey, files_below
@@ -18,31 +20,12 @@ _MAX_FILES_BELOW = 200  # of one hidden folder, which may be a large store of da
 
 
 def env_entries(data: bytes) -> Iterator[tuple[str, str]]:
-    """Names and values, with nothing expanded. Lines that are neither are passed over."""
-    text = data.decode("utf-8-sig", "surrogateescape")
-    if (plain := _plain_entries(text)) is not None:
-        yield from plain
-        return
-    from dotenv.parser import parse_stream
-
-    for binding in parse_stream(io.StringIO(text)):
-        if binding.key and binding.value is not None:
-            yield binding.key, binding.value
-
-
-def _plain_entries(text: str) -> list[tuple[str, str]] | None:
-    """None where it takes a real parser, whose import costs more than a whole scan."""
-    entries = []
-    for line in map(str.strip, text.replace("\r", "\n").split("\n")):
-        if not line or line[0] == "#":
-            continue
-        name, equals, value = map(str.strip, line.removeprefix("export ").partition("="))
-        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
-            value = value[1:-1]
-        if not (equals and name.isidentifier()) or any(mark in value for mark in "'\"\\#"):
-            return None
-        entries.append((name, value))
-    return entries
+    """Names and values. A line that is not quite NAME=value may hold a secret all the same."""
+    found = parse_env(data)
+    yield from found.entries
+    for _, text in found.unread:
+        for name, value in re.findall(r"(?m)^[^#=\n]*?\b(\w+)[ \t]*[=:](.*)", text.replace("\0", "")):
+            yield name, value.partition(" #")[0].strip(" \t;,'\"`" + CURLY_QUOTES)
 
 
 def hidden_entries(survey: Survey) -> list[tuple[str, str, str]]:

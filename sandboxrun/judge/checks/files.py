@@ -1,12 +1,11 @@
 """One check on one file."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from sandboxrun.judge.changes import Change
 from sandboxrun.judge.checks.finding import State, matching, resolve
 from sandboxrun.judge.checks.lines import line_faults
-from sandboxrun.judge.checks.reading import Unreadable, documents_of, text_of
+from sandboxrun.judge.checks.reading import Unreadable, documents_of, has_match, text_of
 from sandboxrun.judge.checks.values import forbidden, unexpected
 from sandboxrun.policy.checks import Check
 
@@ -52,7 +51,7 @@ class Comparison:
             yield from self._content_faults(check, judged, data)
 
     def _content_faults(self, check: Check, path: str, data: bytes) -> Iterator[str]:
-        if check.require_text is not None and not re.search(check.require_text, text_of(data)):
+        if check.require_text is not None and not has_match(check.require_text, text_of(data)):
             yield f"it has no text that matches {check.require_text}"
         documents = documents_of(path, data) if check.reads_values else []
         schema = self._schema(check.schema) if isinstance(check.schema, str) else check.schema

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from sandboxrun.judge.changes import Entry
 from sandboxrun.policy.patterns import is_within
+from sandboxrun.policy.text import composed
 
 _MAX_LINKS = 40
 
@@ -65,6 +66,7 @@ def _components(state: State, pattern: str) -> list[str]:
 
 def _walk(state: State, names: list[str], changed: Set[str]) -> Iterator[str]:
     wildcards = [re.compile(".*".join(map(re.escape, name.split("*"))), re.DOTALL) for name in names]
+    accented = [re.compile(composed(wildcard.pattern), re.DOTALL) for wildcard in wildcards]
     pending, seen = [("", "", 0, False)], set()
     for prefix, folder, index, is_changed in pending:
         if (folder, index, is_changed) in seen:  # this is what ends a loop of links
@@ -73,8 +75,10 @@ def _walk(state: State, names: list[str], changed: Set[str]) -> Iterator[str]:
         wanted = names[index]
         if wanted == "**":
             pending.append((prefix, folder, index + 1, is_changed))
-        for name in sorted(set(state.names(folder)) - {".git"}) if "*" in wanted else [wanted]:
-            if not wildcards[index].fullmatch(name) or not state.lookup(f"{folder}/{name}".lstrip("/")):
+        is_exact = "*" not in wanted and wanted.isascii()
+        for name in [wanted] if is_exact else sorted(set(state.names(folder)) - {".git"}):
+            is_wanted = wildcards[index].fullmatch(name) or accented[index].fullmatch(composed(name))
+            if not is_wanted or not state.lookup(f"{folder}/{name}".lstrip("/")):
                 continue
             target = resolve(state, name, folder)
             is_folder = target.entry is not None and target.entry.kind == "dir"

@@ -1,11 +1,11 @@
 """Which lines a file gained and lost."""
 
-import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 
-from sandboxrun.judge.checks.reading import encoding_of, text_of
+from sandboxrun.judge.checks.reading import has_match, text_of
 from sandboxrun.policy.checks import Check
+from sandboxrun.policy.text import encoding_of
 
 _EXACT_LINES = 2000  # beyond this, a quicker comparison that may count more lines as changed
 
@@ -32,7 +32,7 @@ def _lines(data: bytes | None) -> list[str]:
 
 def _matches(pattern: str, line: str) -> bool:
     """A lone CR, and its like, ends a line for some readers only: both readings must pass."""
-    return all(re.search(pattern, part) for part in {line, *line.splitlines()})
+    return all(has_match(pattern, part) for part in {line, *line.splitlines()})
 
 
 def _difference(old: list[str], new: list[str]) -> tuple[list[int], list[int]]:

@@ -1,6 +1,5 @@
 """A file's bytes as text, and as values. What two readers could take differently is an error."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterable
@@ -9,25 +8,17 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from sandboxrun.policy.text import composed, encoding_of, slip_in
+
 MAX_BYTES = 4 << 20
 _MAX_VALUES = 200_000
 _MAX_DEPTH = 100
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PROSE = ("md", "mdx", "mdc", "markdown", "txt", "rst", "html")
 _TAG = "tag:yaml.org,2002:"
 
 
 class Unreadable(Exception):
     """Says why, without quoting the file."""
-
-
-def encoding_of(data: bytes) -> str:
-    return next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
 
 
 def text_of(data: bytes) -> str:
@@ -38,6 +29,11 @@ def text_of(data: bytes) -> str:
     if "\0" in text:
         raise Unreadable("it is not text")
     return text.replace("\r\n", "\n")
+
+
+def has_match(pattern: str, text: str) -> bool:
+    """However the accents of each are stored."""
+    return bool(re.search(pattern, text) or re.search(composed(pattern), composed(text)))
 
 
 def documents_of(path: str, data: bytes) -> list[Any]:
@@ -51,11 +47,25 @@ def documents_of(path: str, data: bytes) -> list[Any]:
         return _front_matter(text) if ending in _PROSE else _yaml(text)
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise Unreadable(f"it is not valid YAML{line}: {error.problem}") from None
+        raise Unreadable(f"it is not valid YAML{line}: {error.problem}{_advice(text, ending)}") from None
     except json.JSONDecodeError as error:
-        raise Unreadable(f"it is not valid JSON on line {error.lineno}: {error.msg}") from None
+        raise Unreadable(f"it is not valid JSON on line {error.lineno}: {error.msg}{_advice(text, ending)}") from None
+    except Unreadable as error:
+        raise Unreadable(f"{error}{_advice(text, ending) if ending == 'toml' else ''}") from None
     except (yaml.YAMLError, ValueError, LookupError, RecursionError):
         raise Unreadable("it cannot be parsed") from None
+
+
+def _advice(text: str, ending: str) -> str:
+    """Parsers rarely name what an editor left in a file."""
+    if "\r" in text:
+        return "; end its lines with LF or CRLF, not CR"
+    if not text.strip():
+        return "; it is empty"
+    if ending == "json" and re.search(r",\s*[]}]|^[ \t]*/[/*]", text, re.MULTILINE):
+        return "; JSON takes no comments, and no comma before a closing bracket"
+    slip = None if ending in _PROSE else slip_in(text, takes_tabs=ending in ("json", "toml"))
+    return f"; perhaps {slip}" if slip else ""
 
 
 def _no_constant(name: str) -> None:

@@ -5,6 +5,8 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sandboxrun.policy.text import composed
+
 _MISSING = object()
 _WORDS = dict.fromkeys(("true", "yes", "on", "y", "t"), True) | dict.fromkeys(("false", "no", "off", "n", "f"), False)
 
@@ -13,7 +15,7 @@ def forbidden(document: Any, rules: Mapping[str, Any]) -> Iterator[str]:
     if rules and not isinstance(document, dict | list | None):
         yield "it holds no keys"
     for key, banned in rules.items():
-        found = [item for value in _spellings(document, key.casefold().split(".")) for item in _items(value)]
+        found = [item for value in _spellings(document, _names(key)) for item in _items(value)]
         for value in _choices(banned):
             if any(_could_mean(item, value) for item in found):
                 yield f"{key} may not be {_shown(value)}, or anything that could be read so"
@@ -21,7 +23,7 @@ def forbidden(document: Any, rules: Mapping[str, Any]) -> Iterator[str]:
 
 def unexpected(document: Any, rules: Mapping[str, Any]) -> Iterator[str]:
     for key, wanted in rules.items():
-        found = [*_exact(document, key.split(".")), *_spellings(document, key.casefold().split("."))]
+        found = [*_exact(document, key.split(".")), *_spellings(document, _names(key))]
         if not all(any(_is(item, value) for value in _choices(wanted)) for item in found):
             yield f"{key} must be {' or '.join(map(_shown, _choices(wanted)))}"
 
@@ -30,11 +32,15 @@ def field(document: Any, key: str) -> str | None:
     """A scalar at the top, or else the shallowest nested one."""
     level = [document]
     while level:
-        for value in _spellings(level, key.casefold().split(".")):
+        for value in _spellings(level, _names(key)):
             if isinstance(value, str | int | float):
                 return value if isinstance(value, str) else _shown(value)
         level = [child for parent in level for child in _children(parent)]
     return None
+
+
+def _names(key: str) -> list[str]:
+    return composed(key).casefold().split(".")
 
 
 def _children(value: Any) -> list[Any]:
@@ -70,7 +76,7 @@ def _spellings(value: Any, names: list[str]) -> Iterator[Any]:
             yield from _spellings(item, names[1:] if names[0] in ("*", str(index)) else names)
     elif isinstance(value, dict):
         for key, inner in value.items():
-            parts = key.casefold().split(".")
+            parts = _names(key)
             if len(parts) <= len(names) and all(n in ("*", part) for n, part in zip(names, parts, strict=False)):
                 yield from _spellings(inner, names[len(parts) :])
             if names[0] == "*" and len(parts) > 1:
@@ -102,7 +108,7 @@ def _as_typed(value: Any) -> Any:
 def _meaning(value: Any) -> Any:
     if not isinstance(text := _as_typed(value), str):
         return value
-    text = text.strip().casefold()
+    text = composed(text).strip().casefold()
     if "/" in text and "://" not in text:
         return posixpath.normpath("/" + text.lstrip("/") if text.startswith("/") else text)
     try:
