@@ -5,9 +5,9 @@ import os
 import signal
 from typing import NoReturn
 
+from sandboxrun.cli.announce import announce
 from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.report_file import ReportFile
-from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.request import Request
@@ -82,8 +82,8 @@ def run_form(arguments: list[str]) -> int:
     )
     report = run(request)
     interrupts.is_heard = False
-    if report.exit_code or not options.quiet:
-        screen.say(*summary(screen, report))
+    is_aloud = bool(report.exit_code) or not options.quiet
+    announce(screen, report, has_summary=is_aloud, has_annotations=is_aloud)
     if options.review and report.outcome == "held" and screen.is_terminal and os.isatty(0):
         from sandboxrun.cli.review import review
 

@@ -23,6 +23,11 @@ def _spelled(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
+def inert(text: str) -> str:
+    """GitHub's runner obeys `##[` anywhere in a line. The new spelling means the same in JSON."""
+    return text.replace("##[", "#\\u0023[")
+
+
 def quote(word: str) -> str:
     """As a shell would need it typed."""
     return word if re.fullmatch(r"[\w@%+=:,./-]+", word) else "'" + word.replace("'", "'\\''") + "'"
@@ -35,6 +40,7 @@ def count(number: int, noun: str) -> str:
 class Screen:
     def __init__(self, fd: int, environ: Mapping[str, str]) -> None:
         self._fd = fd
+        self.is_github = environ.get("GITHUB_ACTIONS") == "true"
         self.is_terminal = os.isatty(fd)
         self.has_colour = self.is_terminal and not environ.get("NO_COLOR") and environ.get("TERM") != "dumb"
 
@@ -42,6 +48,11 @@ class Screen:
         return f"\x1b[{COLOURS[colour]}m{text}\x1b[0m" if self.has_colour else text
 
     def say(self, *lines: str, end: str = "\n") -> None:
-        """The lines must be escaped already. A reader that has left changes no outcome."""
+        """The lines must be escaped already."""
+        text = "".join(line + end for line in lines)
+        self.write(inert(text) if self.is_github else text)
+
+    def write(self, text: str) -> None:
+        """A reader that has left changes no outcome."""
         with suppress(OSError):
-            write_all(self._fd, "".join(line + end for line in lines).encode())
+            write_all(self._fd, text.encode())

@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from sandboxrun.cli.summary import summary
+from sandboxrun.cli.announce import announce
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
@@ -29,9 +29,7 @@ def print_json(value: object) -> None:
 def conclude(report: Report, as_json: bool) -> int:
     if as_json:
         print_json(report)
-    else:
-        screen = Screen(2, os.environ)
-        screen.say(*summary(screen, report))
+    announce(Screen(2, os.environ), report, has_summary=not as_json)
     return report.exit_code
 
 
