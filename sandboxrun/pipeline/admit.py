@@ -45,7 +45,7 @@ def admit(request: Request, place: Place) -> Grant:
             "--allow-host cannot widen a named policy", f"list the host under network.allow in {request.policy or 'it'}"
         )
     parents, sources = _sources(request, place)
-    policy = parse_policy(sources)
+    policy = parse_policy(sources, place.policy_cache)
     if request.bundle is not None:
         return Grant(request, place, sources, compile_rules(policy, place.repo, ()), NO_AGENT, place.repo, "")
     agent = find_agent(policy, request.argv, caller.environ)
@@ -61,7 +61,7 @@ def _sources(request: Request, place: Place) -> tuple[tuple[str, ...], tuple[Sou
     """The chain of parent runs, and the layers. A delegate's base is its parent's whole policy."""
     caller = request.caller
     parents: tuple[str, ...] = ()
-    sources = read_sources(request.policy, caller.cwd, caller.environ, place.repo)
+    sources = read_sources(request.policy, caller.cwd, caller.environ, place.repo, place.policy_cache)
     if request.parent:
         parent = find_run(place.state, place.folder, request.parent)
         start = parent.load_start()

@@ -20,6 +20,10 @@ class Place(Struct, frozen=True):
     def folder(self) -> str:
         return repository_folder(self.state, self.repo)
 
+    @property
+    def policy_cache(self) -> str:
+        return f"{self.state}/policy-trees"
+
 
 def find_repository(caller: Caller) -> str:
     cwd = os.path.realpath(caller.cwd)

@@ -66,7 +66,9 @@ def read_file(path: str) -> bytes:
     return data
 
 
-def read_sources(name: str | None, cwd: str, environ: Mapping[str, str], repo: str | None = None) -> tuple[Source, ...]:
+def read_sources(
+    name: str | None, cwd: str, environ: Mapping[str, str], repo: str | None = None, cache: str | None = None
+) -> tuple[Source, ...]:
     """The base first. With no name: the default, narrowed by the repository's own file."""
     sources: list[Source] = []
     path: str | None = find_policy(name or "default", cwd, environ)
@@ -74,7 +76,7 @@ def read_sources(name: str | None, cwd: str, environ: Mapping[str, str], repo: s
         if any(os.path.realpath(path) == os.path.realpath(source.path) for source in sources):
             raise PolicyError(f"{sources[0].path}: extends: it leads back to {path}", "extend another file")
         sources.insert(0, Source(path, read_file(path)))
-        base = _document(sources[0].path, sources[0].data)[0].extends
+        base = _document(sources[0].path, sources[0].data, cache)[0].extends
         path = base and find_policy(base, os.path.dirname(path), environ)
     if name is None and repo and os.path.lexists(own := f"{repo}/{REPOSITORY_FILE}"):
         sources.append(_repository_source(own))
@@ -120,14 +122,14 @@ def named_path(sources: tuple[Source, ...]) -> str:
 
 
 @lru_cache(32)
-def _document(path: str, data: bytes) -> tuple[PolicyFile, dict[str, int]]:
-    return read_document(data, os.path.basename(path), PolicyFile)
+def _document(path: str, data: bytes, cache: str | None = None) -> tuple[PolicyFile, dict[str, int]]:
+    return read_document(data, os.path.basename(path), PolicyFile, cache)
 
 
-def parse_policy(sources: tuple[Source, ...]) -> Policy:
+def parse_policy(sources: tuple[Source, ...], cache: str | None = None) -> Policy:
     layers = []
     for source in sources:
-        document, lines = _document(source.path, source.data)
+        document, lines = _document(source.path, source.data, cache)
         settings, prefix = document.profiles.get(source.profile or "", document), f"profiles.{source.profile}."
         if source.profile:
             lines = {key.removeprefix(prefix): line for key, line in lines.items() if key.startswith(prefix)}
