@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from sandboxrun.errors import SandboxrunError, explained
 
-_OWN_OPTIONS = ("-h", "--help", "--install-completion", "--show-completion")
+VERSION = "0.1.0"  # as in pyproject.toml; reading the package's metadata would take as long as a run
+_OWN_OPTIONS = ("-h", "--help")
 
 
 def main() -> NoReturn:
@@ -48,6 +49,9 @@ def _open_standard_streams() -> None:
 
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "--help"
+    if first in ("--version", "-V"):
+        print(f"sandboxrun {VERSION}")
+        return 0
     if first == "run" or (first.startswith("-") and first not in _OWN_OPTIONS):
         from sandboxrun.cli.run import run_form
 

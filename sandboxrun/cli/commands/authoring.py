@@ -1,0 +1,150 @@
+"""Writing, validating and questioning a policy."""
+
+import json
+import os
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from sandboxrun.cli.caller import this_process
+from sandboxrun.cli.commands.common import Json, Repo, conclude, out, print_json
+from sandboxrun.cli.text import Screen, count, escape, quote
+from sandboxrun.errors import UsageError
+from sandboxrun.pipeline import inquiry
+from sandboxrun.pipeline.explain import Kind, answers, guess_kind
+from sandboxrun.pipeline.learn import learned_policy, refuse_to_replace, write_policy
+from sandboxrun.pipeline.place import find_repository
+from sandboxrun.pipeline.request import Request
+from sandboxrun.policy.json_schema import policy_schema
+from sandboxrun.policy.load import config_folder, named_path
+from sandboxrun.policy.prompt import prompt_lines
+from sandboxrun.policy.starter import starter
+
+Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
+Profile = Annotated[str | None, Option(metavar="NAME", help="Narrow the policy by one of its profiles.")]
+
+
+def init(
+    default: Annotated[bool, Option("--default", help="Write your own default policy instead.")] = False,
+    force: Force = False,
+    repo: Repo = None,
+    as_json: Json = False,
+) -> None:
+    """Write sandboxrun.yaml, a commented policy for this repository."""
+    caller = this_process(repo)
+    if default:
+        path = f"{config_folder(caller.environ)}/policies/default.yaml"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        text = starter("Your default policy: it applies wherever --policy is left out.", ["**"])
+    else:
+        path = f"{find_repository(caller)}/sandboxrun.yaml"
+        text = inquiry.starter_for(caller, "Use it with `sandboxrun --policy sandboxrun.yaml -- COMMAND`.")
+    write_policy(path, text, force=force)
+    if as_json:
+        print_json({"policy": path})
+    else:
+        option = "" if default else f"--policy {quote(os.path.relpath(path))} "
+        out().say(escape(f"Wrote {path}"), escape(f"  next: sandboxrun {option}-- COMMAND"))
+
+
+def check(
+    policy: Annotated[str | None, Argument(metavar="[POLICY]", help="Default: the one that a run would use.")] = None,
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 if there is a warning.")] = False,
+    repo: Repo = None,
+    as_json: Json = False,
+) -> int:
+    """Validate a policy, and warn of rules that can have no effect."""
+    caller = this_process(repo)
+    own = f"{find_repository(caller)}/sandboxrun.yaml"
+    names = [policy, *[own] * (policy is None and os.path.isfile(own))]  # what `init` wrote is meant too
+    stacks = [inquiry.sources_for(caller, name) for name in names]
+    checked = {named_path(sources): inquiry.check_policy(caller, sources) for sources in stacks}
+    warnings = [warning for found in checked.values() for warning in found]
+    if as_json:
+        print_json({"policies": list(checked), "warnings": warnings})
+    else:
+        for path, found in checked.items():
+            out().say(*(escape(f"{w.source}: warning: {w.rule}: {w.message}") for w in found))
+            out().say(escape(f"{path} is valid") + f", with {count(len(found), 'warning')}" * bool(found))
+    return int(strict and bool(warnings))
+
+
+def explain(
+    subjects: Annotated[list[str] | None, Argument(metavar="PATH...", help="Paths, hosts or variables.")] = None,
+    policy: Annotated[str | None, Option(metavar="FILE", help="Default: the one that a run would use.")] = None,
+    profile: Profile = None,
+    path: Annotated[list[str] | None, Option("--path", metavar="PATH", help="Read it as a path.")] = None,
+    host: Annotated[list[str] | None, Option("--host", metavar="HOST", help="Read it as a host.")] = None,
+    env: Annotated[list[str] | None, Option("--env", metavar="NAME", help="Read it as a variable.")] = None,
+    for_prompt: Annotated[bool, Option("--for-prompt", help="Print the rules for an agent's prompt.")] = False,
+    repo: Repo = None,
+    as_json: Json = False,
+) -> None:
+    """Say what a policy makes of a path, host or variable, and why."""
+    caller = this_process(repo)
+    given: dict[Kind, list[str] | None] = {"path": path, "host": host, "variable": env}
+    questions = [(guess_kind(caller, subject), subject) for subject in subjects or ()]
+    questions += [(kind, subject) for kind, named in given.items() for subject in named or ()]
+    if for_prompt == bool(questions):
+        raise UsageError("give either something to explain or --for-prompt", "as in `sandboxrun explain README.md`")
+    rules = inquiry.rules_for(caller, inquiry.sources_for(caller, policy, profile))
+    if for_prompt:
+        lines = [escape(line) for line in prompt_lines(rules)]
+        return print_json({"prompt": "\n".join(lines)}) if as_json else out().say(*lines)
+    found = list(answers(caller, rules, questions))
+    if as_json:
+        return print_json(found)
+    for one in found:
+        origin = ", ".join(filter(None, (one.rule, one.source)))
+        out().say(escape(f"{one.kind} {one.subject}: {one.answer}: {one.reason} ({origin})"))
+    return None
+
+
+def learn(
+    argv: Annotated[list[str], Argument(metavar="COMMAND", help="With its arguments, after `--`.")],
+    output: Annotated[str, Option("-o", "--output", metavar="FILE", help="Where to write the policy.")],
+    allow_host: Annotated[list[str] | None, Option(metavar="HOST", help="Let the command reach this host.")] = None,
+    env_file: Annotated[str | None, Option(metavar="FILE", help="Adds to sandboxrun's own environment.")] = None,
+    force: Force = False,
+    repo: Repo = None,
+) -> int:
+    """Write a policy for what a command does. Nothing lands."""
+    from sandboxrun.cli.run import _forward_signals
+    from sandboxrun.pipeline.run import run
+
+    path = os.path.abspath(output)
+    refuse_to_replace(path, force=force)
+    interrupts = _forward_signals()
+    request = Request(
+        caller=this_process(repo),
+        argv=tuple(argv),
+        allow_hosts=tuple(allow_host or ()),
+        env_file=env_file,
+        review=True,
+        interrupts=interrupts,
+    )
+    report = run(request)
+    interrupts.is_heard = False
+    if report.outcome in ("error", "denied", "stopped") or (report.command.exit_code or 0) > 128:
+        return conclude(report, as_json=False)
+    text, remarks = learned_policy(request, report, path)
+    write_policy(path, text, force=force)
+    Screen(2, os.environ).say(
+        escape(f"sandboxrun: wrote {path} from run {report.run}; nothing landed"),
+        *(f"  note: {remark}" for remark in remarks),
+        escape(f"  next: read it, then sandboxrun --policy {quote(path)} -- COMMAND"),
+    )
+    return 0
+
+
+def schema(as_json: Json = True) -> None:
+    """Print the JSON Schema of policy files, for an editor."""
+    out().say(json.dumps(policy_schema(), indent=2))
+
+
+def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Argument(metavar="bash|zsh|fish")]) -> None:
+    """Print a completion script for your shell to load."""
+    from sandboxrun.cli.app import vocabulary
+    from sandboxrun.cli.completion import script
+
+    out().say(script(shell, *vocabulary()))
