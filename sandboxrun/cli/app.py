@@ -50,7 +50,8 @@ def _help() -> str:
 def vocabulary() -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """For completion: the words that may follow each command, and each option that takes a value."""
     group: Any = typer.main.get_command(build_app())
-    commands, values = {}, {}
+    commands: dict[str, list[str]] = {}
+    values: dict[str, list[str]] = {}
     for name, command in group.commands.items():
         words = commands[name] = ["--help", *getattr(command, "commands", ())]
         for parameter in command.params:
