@@ -8,8 +8,8 @@ from sandboxrun.pipeline.kept import hold_run, own_folder
 from sandboxrun.pipeline.recovery import recover_first
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.retention import Freed, clear_leftovers, sweep
+from sandboxrun.pipeline.trail import append
 from sandboxrun.promotion.recover import needs_recovery
-from sandboxrun.store import audit
 from sandboxrun.store.state import repository_folders
 
 
@@ -18,7 +18,7 @@ def drop(caller: Caller, reference: str) -> str:
     with hold_run(caller, reference) as run, locked(run.repo_folder):
         if needs_recovery(run.repo_folder):
             recover_first(caller, run.load_start().repo, run.repo_folder)
-        audit.append(run.state, {"event": "drop", "run": run.id, "uid": os.getuid()})
+        append(caller, run.state, {"event": "drop", "run": run.id, "uid": os.getuid()})
         remove(trash := f"{run.repo_folder}/trash")
         os.rename(run.folder, trash)  # so that a crash leaves no half of a run
         remove(trash)

@@ -78,10 +78,12 @@ def _change(git: Git, top: str, edit: Edit) -> Change:
 
 
 def land(scene: Scene, report: Report) -> Report:
-    for harvest, checkout, git in _opened(scene):
-        replay(git, checkout, harvest, _branches(scene.run, harvest))
+    """The record comes first, since nothing lands without one."""
+    opened = list(_opened(scene))
     report = replace(report, outcome="promoted", exit_code=0, commits=named(scene.run, landed=True))
     record(scene.caller, scene.run.state, "commits", report)
+    for harvest, checkout, git in opened:
+        replay(git, checkout, harvest, _branches(scene.run, harvest))
     return report
 
 

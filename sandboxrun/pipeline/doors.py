@@ -7,21 +7,20 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from sandboxrun.errors import SandboxrunError
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.secrets import Secret
 from sandboxrun.network.plan import Contact, GuardPlan, Mode, NetworkPlan
-from sandboxrun.pipeline.lockdown import exemptions
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.secrets import known_secrets
-from sandboxrun.policy.hosts import HostRule
 from sandboxrun.policy.layers import Policy
 from sandboxrun.policy.units import parse_size
 from sandboxrun.sandbox.supervisor import Supervisor
+from sandboxrun.store.ledger import open_ledger
 from sandboxrun.workspace.secrets import is_tracked
 
 if TYPE_CHECKING:
     from sandboxrun.network.egress import Egress
+    from sandboxrun.pipeline.lockdown_watch import LockdownWatch
 
 _LOCKDOWN_SECONDS = 0.25
 _MODES: tuple[Mode, ...] = ("off", "passive", "enforce")
@@ -33,7 +32,7 @@ class Doors:
     def __init__(self, plan: NetworkPlan, scene: Scene, supervisor: Supervisor, found: Callable[[Finding], None]):
         self._plan, self._scene, self._supervisor, self._found = plan, scene, supervisor, found
         self._egress: Egress | None = None
-        self._exempt: tuple[HostRule, ...] | None = None
+        self._lockdown: LockdownWatch | None = None
         self._is_harmless = cache(self._is_tracked)
 
     def open(self, port: int, listener: socket.socket) -> None:
@@ -43,9 +42,10 @@ class Doors:
     def _accept(self, port: int, listener: socket.socket) -> None:
         if self._egress is None:
             from sandboxrun.network.egress import Egress
+            from sandboxrun.pipeline.lockdown_watch import LockdownWatch
 
-            self._egress = Egress(replace(self._plan, guard=self._guard()), self._found)
-            self._heed_lockdown()
+            self._lockdown = LockdownWatch(open_ledger(self._scene.run.state, self._scene.caller.environ))
+            self._egress = Egress(replace(self._plan, guard=self._guard(self._lockdown)), self._found)
             self._supervisor.loop.every(_LOCKDOWN_SECONDS, self._heed_lockdown, share=1)
         try:
             connection, _ = listener.accept()
@@ -53,7 +53,7 @@ class Doors:
             return
         self._egress.serve(connection, port)
 
-    def _guard(self) -> GuardPlan:
+    def _guard(self, lockdown: "LockdownWatch") -> GuardPlan:
         policy = self._scene.rules.policy
         types = (layer.settings.network.guard.content_types for layer in policy.layers)
         return GuardPlan(
@@ -64,7 +64,7 @@ class Doors:
             ban_after=policy.lowest("network.guard.ban_after"),
             turns=policy.lowest("limits.turns"),
             find_known=self._find_known,
-            lockdown=lambda: self._exempt,
+            lockdown=lockdown.exemptions,
             stop=self._stop,
         )
 
@@ -80,14 +80,12 @@ class Doors:
         self._supervisor.stop(gently=False)
 
     def _heed_lockdown(self) -> None:
-        try:
-            self._exempt = exemptions(self._scene.run.state)
-        except SandboxrunError:  # a ledger that cannot be read might say so
-            self._exempt = ()
-        if self._egress and self._exempt is not None:
+        if self._egress and self._lockdown and self._lockdown.is_on():
             self._egress.cut_locked_out()
 
     def close(self) -> tuple[Contact, ...]:
+        if self._lockdown:
+            self._lockdown.close()
         egress, self._egress = self._egress, None
         return egress.close() if egress else ()
 

@@ -9,18 +9,27 @@ from sandboxrun.errors import UsageError
 from sandboxrun.judge.admission import judge_user
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.admit import Grant, claimed_user, narrowed
-from sandboxrun.pipeline.lockdown import lockdown_findings
+from sandboxrun.pipeline.lockdown import lockdown_findings, unreachable
 from sandboxrun.pipeline.place import Place, open_place
 from sandboxrun.pipeline.request import Caller
+from sandboxrun.pipeline.trail import append, scope
 from sandboxrun.policy.load import literal_layer
-from sandboxrun.store import audit
-from sandboxrun.store.ledger import Ledger
+from sandboxrun.store.ledger import Unreachable, open_ledger
 
 
 def enter(grant: Grant) -> tuple[Grant, list[Finding]]:
     """The grant, with what it requires frozen; and every reason to deny it."""
+    try:
+        return _enter(grant)
+    except Unreachable as error:
+        return grant, [unreachable(error, "refuse")]
+
+
+def _enter(grant: Grant) -> tuple[Grant, list[Finding]]:
     request, policy = grant.request, grant.policy
-    denials = lockdown_findings(grant.place.state, "refuse")
+    denials = lockdown_findings(request.caller, grant.place.state, "refuse")
+    if any(denial.rule == "ledger" for denial in denials):
+        return grant, denials
     denials += [*judge_user(policy, claimed_user(request), request.caller.environ), *_task_lock(grant)]
     if not denials and any(layer.settings.requires for layer in policy.layers):
         from sandboxrun.pipeline.checks import check_requirements
@@ -37,21 +46,21 @@ def enter(grant: Grant) -> tuple[Grant, list[Finding]]:
 
 
 def _task_lock(grant: Grant) -> list[Finding]:
-    task = grant.request.task
-    with closing(Ledger(grant.place.state)) as ledger:
-        reason = task and ledger.why_locked(grant.place.repo, task)
+    task, caller = grant.request.task, grant.request.caller
+    with closing(open_ledger(grant.place.state, caller.environ)) as ledger:
+        reason = task and ledger.why_locked(scope(caller, grant.place.repo), task)
     return [Finding("task", "refuse", f"{reason}; release it with `sandboxrun unlock {task}`")] if reason else []
 
 
 def lock_task(caller: Caller, place: Place, task: str, run: str | None) -> None:
-    with closing(Ledger(place.state)) as ledger:
-        ledger.lock(place.repo, task, f"task '{task}' was terminated by a security finding in run {run}")
+    with closing(open_ledger(place.state, caller.environ)) as ledger:
+        ledger.lock(scope(caller, place.repo), task, f"task '{task}' was terminated by a security finding in run {run}")
 
 
 def unlock_task(caller: Caller, task: str) -> None:
     place = open_place(caller)
-    with closing(Ledger(place.state)) as ledger:
-        if not ledger.why_locked(place.repo, task):
+    with closing(open_ledger(place.state, caller.environ)) as ledger:
+        if not ledger.why_locked(name := scope(caller, place.repo), task):
             raise UsageError(f"task '{task}' is not locked in {place.repo}", "check its name, and the repository")
-        audit.append(place.state, {"event": "unlock", "task": task, "uid": os.getuid(), "repo": place.repo})
-        ledger.unlock(place.repo, task)
+        append(caller, place.state, {"event": "unlock", "task": task, "uid": os.getuid(), "repo": place.repo})
+        ledger.unlock(name, task)

@@ -1,7 +1,7 @@
 """Landing what has passed: under the repository's lock, within the quotas, and on the record."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -55,7 +55,7 @@ def land(scene: Scene, report: Report, changes: Sequence[Change], event: str, *,
 
 def _by_lockdown(scene: Scene, report: Report, event: str) -> Report | None:
     """A run that was under way is held. Whoever asks now is denied."""
-    findings = lockdown_findings(scene.run.state, "hold" if event == "run" else "refuse")
+    findings = lockdown_findings(scene.caller, scene.run.state, "hold" if event == "run" else "refuse")
     return _stopped_by(report, findings, "held" if event == "run" else "denied") if findings else None
 
 
@@ -72,4 +72,7 @@ def land_commits(scene: Scene, report: Report, event: str) -> Report:
     try:
         return _by_lockdown(scene, report, event) or redacted(scene, commits.land(scene, report))
     except SandboxrunError as error:
-        return with_error(report, error)
+        report = with_error(report, error)
+        with suppress(SandboxrunError):
+            record(scene.caller, scene.run.state, "commits", redacted(scene, report))
+        return report

@@ -1,9 +1,8 @@
 """Charging quotas."""
 
 import os
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change
@@ -12,8 +11,9 @@ from sandboxrun.judge.quotas import Allowance, allowances, judge_quota
 from sandboxrun.pipeline.place import Place
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.scene import Scene
+from sandboxrun.pipeline.trail import scope
 from sandboxrun.policy.layers import Policy
-from sandboxrun.store.ledger import Ledger
+from sandboxrun.store.ledger import Ledger, Unreachable, open_ledger
 from sandboxrun.store.report import Creation
 from sandboxrun.store.runs import Run
 
@@ -21,8 +21,8 @@ from sandboxrun.store.runs import Run
 def charge_run(caller: Caller, place: Place, policy: Policy, user: str) -> list[Finding]:
     """A run counts from its start, or else any number could start at once."""
     wanted = {one: 1 for one in allowances(policy, caller.environ) if not one.quota.creates}
-    with closing(Ledger(place.state)) as ledger:
-        return _charge(ledger, place.repo, wanted, user, "") if wanted else []
+    with closing(open_ledger(place.state, caller.environ)) as ledger:
+        return _charge(ledger, scope(caller, place.repo), wanted, user, "") if wanted else []
 
 
 @contextmanager
@@ -30,19 +30,20 @@ def charged_creations(scene: Scene, changes: Sequence[Change], user: str) -> Ite
     """Under the promotion lock. With no finding the charge is made, and it is refunded if the block raises."""
     counting = (one for one in allowances(scene.rules.policy, scene.caller.environ) if one.quota.creates)
     wanted = {one: amount for one in counting if (amount := len(one.created(changes)))}
-    with closing(Ledger(scene.run.state)) as ledger:
+    with closing(open_ledger(scene.run.state, scene.caller.environ)) as ledger:
         charge = _receipt(scene.run)
-        findings = _charge(ledger, scene.survey.repo, wanted, user, charge) if wanted else []
+        findings = _charge(ledger, scope(scene.caller, scene.survey.repo), wanted, user, charge) if wanted else []
         try:
             yield findings
         except BaseException:
-            ledger.refund(charge)
+            with suppress(Unreachable):  # the charge then stands, which exceeds no quota
+                ledger.refund(charge)
             raise
 
 
-def refund(run: Run) -> None:
+def refund(caller: Caller, run: Run) -> None:
     """For a promotion that a crash cut short."""
-    with closing(Ledger(run.state)) as ledger:
+    with suppress(Unreachable), closing(open_ledger(run.state, caller.environ)) as ledger:
         ledger.refund(_receipt(run))
 
 
@@ -52,15 +53,15 @@ def _receipt(run: Run) -> str:
     return f"{run.id}:{os.stat(record).st_mtime_ns if os.path.exists(record) else 0}"
 
 
-def _charge(ledger: Ledger, scope: str, wanted: dict[Allowance, int], user: str, charge: str) -> list[Finding]:
+def _charge(ledger: Ledger, name: str, wanted: dict[Allowance, int], user: str, charge: str) -> list[Finding]:
     findings: list[Finding] = []
     with ledger.transaction():
-        now = time.time()
+        now = ledger.now()
         for one, amount in wanted.items():
-            earlier = ledger.charges(scope, one.account, user if one.quota.per_user else None, now - one.seconds)
+            earlier = ledger.charges(name, one.account, user if one.quota.per_user else None, now - one.seconds)
             findings += filter(None, [judge_quota(one, earlier, amount, now)])
         for account, amount in ({} if findings else {one.account: amount for one, amount in wanted.items()}).items():
-            ledger.charge(scope, account, user, charge, amount)
+            ledger.charge(name, account, user, charge, amount)
     return findings
 
 

@@ -5,8 +5,8 @@ import os
 from sandboxrun.fs.lock import locked
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.request import Caller
+from sandboxrun.pipeline.trail import append
 from sandboxrun.promotion.recover import needs_recovery, recover
-from sandboxrun.store import audit
 from sandboxrun.store.runs import Run
 
 
@@ -24,11 +24,12 @@ def recover_first(caller: Caller, repo: str, repo_folder: str) -> None:
     if not (recovery.undoing or recovery.finished):
         from sandboxrun.pipeline.quotas import refund
 
-        refund(run)
+        refund(caller, run)
     work, end = "undo" if recovery.undoing else "promotion", "finished" if recovery.finished else "rolled back"
     message = f"recovered from a crash: the {work} of run {run.id} was {end}"
     caller.notify(Finding("builtin.recovery", "warn", message))
     earlier = f"; what it held before is under {recovery.originals}" if recovery.originals else ""
     for path in recovery.spared:
         caller.notify(Finding("builtin.recovery", "warn", f"edited since the crash, so left as it is{earlier}", path))
-    audit.append(run.state, {"event": "recover", "run": run.id, "uid": os.getuid(), "repo": repo, "outcome": end})
+    fields = {"event": "recover", "run": run.id, "uid": os.getuid(), "repo": repo, "outcome": end}
+    append(caller, run.state, fields, is_binding=False)

@@ -1,17 +1,19 @@
-"""What the audit trail is told."""
+"""What the audit trail and the ledger are told."""
 
 import os
+from collections.abc import Mapping
 
 from msgspec.structs import asdict
 
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.store import audit
+from sandboxrun.store.ledger import is_shared
 from sandboxrun.store.report import Report
 
 _LEFT_OUT = ("schema", "notes")
 # By the longest prefix of a finding's rule. Every other rule is about paths.
 _PRODUCERS = {
-    "admission": ("users", "requires", "task", "lockdown"),
+    "admission": ("users", "requires", "task", "lockdown", "ledger"),
     "quota": ("quotas",),
     "check": ("checks",),
     "content scan": ("builtin.secret", "builtin.eval", "builtin.instructions"),
@@ -35,4 +37,28 @@ def record(caller: Caller, state: str, event: str, report: Report) -> None:
     producers = {rule: producer(rule) for rule in {finding.rule for finding in report.findings}}
     findings = [asdict(finding) | {"producer": producers[finding.rule]} for finding in report.findings]
     # The uid is that of whoever acts now, who for an apply or an undo need not be the one who ran.
-    audit.append(state, {"event": event, **fields, "uid": os.getuid(), "findings": findings})
+    fields = {"event": event, **fields, "uid": os.getuid(), "findings": findings}
+    is_binding = report.outcome in ("promoted", "undone")
+    if "ledger" in producers and not is_binding:  # it has just failed to answer
+        audit.append(state, fields)
+    else:
+        append(caller, state, fields, is_binding=is_binding)
+
+
+def append(caller: Caller, state: str, fields: Mapping[str, object], *, is_binding: bool = True) -> None:
+    """A binding record is of a deed that must not be done without it. Any other is at least kept on this machine."""
+    if is_shared(caller.environ):
+        from sandboxrun.pipeline.fleet import append_to_both
+
+        append_to_both(caller, state, fields, is_binding=is_binding)
+    else:
+        audit.append(state, fields)
+
+
+def scope(caller: Caller, repo: str) -> str:
+    """What the ledger calls the repository."""
+    if not is_shared(caller.environ):
+        return repo
+    from sandboxrun.pipeline.fleet import shared_scope
+
+    return shared_scope(caller, repo)

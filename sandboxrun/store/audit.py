@@ -35,16 +35,20 @@ def append(state: str, record: Mapping[str, object]) -> str:
 
 def _append(fd: int, state: str, record: Mapping[str, object]) -> str:
     end = _mend_last_line(fd)
-    previous = head_at(fd, end)
-    moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    stamp = {"version": 1, "time": moment}
-    body = stored.to_json({**stamp, **record, "previous": previous})[:-1].encode()
-    head = hashlib.sha256(body).hexdigest()
-    durable.write_all(fd, b'%s,"hash":"%s"}\n' % (body, head.encode()))
+    line, head = sealed(record, head_at(fd, end), time.time())
+    durable.write_all(fd, line)
     os.fdatasync(fd)
     if not end:
         durable.sync_folder(state)
     return head
+
+
+def sealed(record: Mapping[str, object], previous: str, now: float) -> tuple[bytes, str]:
+    """The record's line, and its hash."""
+    stamp = {"version": 1, "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))}
+    body = stored.to_json({**stamp, **record, "previous": previous})[:-1].encode()
+    head = hashlib.sha256(body).hexdigest()
+    return b'%s,"hash":"%s"}\n' % (body, head.encode()), head
 
 
 def head_at(fd: int, end: int) -> str:

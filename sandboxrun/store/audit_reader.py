@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,19 @@ from sandboxrun.fs.lock import locked
 from sandboxrun.store.audit import BLOCK, FIRST, SEAL, head_at, line_start, records_end, trail_path
 
 Record = dict[str, Any]
+
+
+class Chain(Protocol):
+    """This machine's trail, or the one in a shared ledger."""
+
+    @property
+    def end(self) -> int: ...
+    @property
+    def is_torn(self) -> bool: ...
+    def lines(self, start: int = 0) -> Iterator[tuple[int, bytes]]: ...
+    def lines_backwards(self) -> Iterator[tuple[int, bytes]]: ...
+    def bookmark(self, offset: int) -> tuple[int, str]: ...
+    def resume(self, bookmark: tuple[int, str]) -> int: ...
 
 
 class Trail(Struct, frozen=True):
@@ -83,7 +96,7 @@ class Verification(Struct, frozen=True):
     problem: str | None = None
 
 
-def verify(trail: Trail, known_head: str | None = None) -> Verification:
+def verify(trail: Chain, known_head: str | None = None) -> Verification:
     """`known_head` is a hash kept elsewhere, which the chain must pass through."""
     head, count, wanted = FIRST.encode(), 0, known_head and known_head.encode()
     for _, line in trail.lines():

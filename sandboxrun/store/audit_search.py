@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from sandboxrun.store.audit_reader import Record, Trail, parse
+from sandboxrun.store.audit_reader import Chain, Record, parse
 from sandboxrun.store.audit_text import entries, items, mapping
 
 
@@ -52,7 +52,7 @@ def search(
                 yield offset, line, record
 
 
-def start_of_last(trail: Trail, query: Query, count: int) -> int:
+def start_of_last(trail: Chain, query: Query, count: int) -> int:
     """Where the last `count` matches begin. Reads no further back than that."""
     start = trail.end
     for _, (offset, _, _) in zip(range(count), search(trail.lines_backwards(), query), strict=False):

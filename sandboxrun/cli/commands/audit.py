@@ -5,8 +5,8 @@ import os
 import re
 import select
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Annotated, get_args
 
@@ -24,14 +24,17 @@ from sandboxrun.policy.document import nearest
 from sandboxrun.policy.units import parse_time
 from sandboxrun.store import audit_reader, outbox
 from sandboxrun.store.audit import trail_path
-from sandboxrun.store.audit_reader import Record, open_trail
+from sandboxrun.store.audit_reader import Chain, Record, open_trail
 from sandboxrun.store.audit_search import Query, search, start_of_last
+from sandboxrun.store.audit_shared import SharedTrail
 from sandboxrun.store.audit_text import describe
+from sandboxrun.store.ledger import is_shared, open_shared
 from sandboxrun.store.report import Outcome
 from sandboxrun.store.runs import list_runs
 from sandboxrun.store.state import repository_folders, state_path
 
 audit = typer.Typer(rich_markup_mode=None)
+Local = Annotated[bool, Option("--local", help="This machine's trail, although SANDBOXRUN_LEDGER is set.")]
 _SHOWN = 20
 _BATCH = 100
 _POLL_MILLISECONDS = 200
@@ -52,6 +55,7 @@ def show(
     repo: Annotated[str | None, Option(metavar="DIR", help="Default: every repository.")] = None,
     limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Default: 20, and all with --json.")] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing; --json is then a line a record.")] = False,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Show the end of the audit trail, or verify it."""
@@ -69,7 +73,7 @@ def show(
         path=os.path.normpath(f"/{path}").strip("/"),
     )
     limit = _SHOWN if limit is None and (follow or not as_json) else limit
-    batches = _batches(query, limit, follow)
+    batches = _batches(query, limit, follow, local)
     if as_json and not follow:
         _print_array(batches)
     elif not _print_lines(batches, as_json) and not follow:
@@ -80,6 +84,17 @@ def show(
 def _state() -> str:
     refuse_nesting()
     return state_path(os.environ, os.getcwd())
+
+
+@contextmanager
+def _opener(local: bool) -> Iterator[Callable[[], AbstractContextManager[Chain]]]:
+    """Gives the trail as it is at each call. A shared one is read on a single connection."""
+    state = _state()
+    if local or not is_shared(os.environ):
+        yield lambda: open_trail(state)
+        return
+    with closing(open_shared(state, os.environ)) as ledger:
+        yield lambda: nullcontext(SharedTrail(ledger))
 
 
 def _run_id(name: str, repo: str | None) -> str:
@@ -104,22 +119,27 @@ def _moment(text: str) -> str:
     return moment.isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
-def _batches(query: Query, limit: int | None, follow: bool) -> Iterator[list[tuple[bytes, Record]]]:
-    state, bookmark, reader = _state(), None, select.poll()
+def _batches(query: Query, limit: int | None, follow: bool, local: bool) -> Iterator[list[tuple[bytes, Record]]]:
+    bookmark, reader = None, select.poll()
     reader.register(1, 0)  # reports only that whoever reads our output has left
 
     def warn() -> None:
         Screen(2, os.environ).say("sandboxrun: passed over a damaged line; `sandboxrun audit verify` finds it")
 
-    while True:
-        with open_trail(state) as trail:
-            start = trail.resume(bookmark) if bookmark else 0 if limit is None else start_of_last(trail, query, limit)
-            found = ((line, record) for _, line, record in search(trail.lines(start), query, warn))
-            while not reader.poll(0) and (batch := list(itertools.islice(found, _BATCH))):
-                yield batch
-            bookmark = trail.bookmark(trail.end)
-        if not follow or reader.poll(_POLL_MILLISECONDS):
-            return
+    with _opener(local) as opened:
+        while True:
+            with opened() as trail:
+                start = trail.resume(bookmark) if bookmark else _start(trail, query, limit)
+                found = ((line, record) for _, line, record in search(trail.lines(start), query, warn))
+                while not reader.poll(0) and (batch := list(itertools.islice(found, _BATCH))):
+                    yield batch
+                bookmark = trail.bookmark(trail.end)
+            if not follow or reader.poll(_POLL_MILLISECONDS):
+                return
+
+
+def _start(trail: Chain, query: Query, limit: int | None) -> int:
+    return 0 if limit is None else start_of_last(trail, query, limit)
 
 
 def _json(line: bytes, record: Record) -> str:
@@ -151,23 +171,27 @@ def _print_lines(batches: Iterator[list[tuple[bytes, Record]]], as_json: bool) -
 def verify(
     context: typer.Context,
     head: Annotated[str | None, Option(metavar="HASH", help="From a sink's latest message.")] = None,
+    local: Local = False,
     as_json: Json = False,
 ) -> int:
     """Find an edited, removed or reordered record. With --head, also a cut-off end."""
     if head is not None and not re.fullmatch("[0-9a-fA-F]{64}", head):
         raise UsageError("--head takes a record's whole hash", "copy its 64 digits from a sink's latest message")
-    with open_trail(state := _state()) as trail:
+    state, local = _state(), local or _given_before(context, "local") or not is_shared(os.environ)
+    with _opener(local) as opened, opened() as trail:
         result = audit_reader.verify(trail, head and head.lower())
-    if result.ok and not result.records and _has_runs(state):
+    if local and result.ok and not result.records and _has_runs(state):
         result = replace(result, ok=False, line=1, problem="it is empty although runs are kept: it was removed")
-    if as_json or _wants_json(context):
+    if as_json or _given_before(context, "as_json"):
         print_json(result)
     elif result.ok:
         out().say(f"The audit trail is intact: {count(result.records, 'record')}. Its head is {result.head}.")
         if trail.is_torn:
             out().say("It ends in half a line, as a crash leaves one. The next record replaces that.")
     else:
-        out().say(escape(f"{trail_path(state)}: line {result.line}: {result.problem}"))
+        out().say(
+            escape(f"{trail_path(state) if local else 'the shared ledger'}: line {result.line}: {result.problem}")
+        )
     return 0 if result.ok else 1
 
 
@@ -182,7 +206,7 @@ def flush(context: typer.Context, as_json: Json = False) -> int:
 
     state = _state()
     deliveries = [deliver(state, folder, os.environ) for folder in outbox.outboxes(state)]
-    if as_json or _wants_json(context):
+    if as_json or _given_before(context, "as_json"):
         print_json(deliveries)
     else:
         out().say(*[escape(_delivery_line(each)) for each in deliveries] or ["No run has named a sink yet."])
@@ -195,5 +219,5 @@ def _delivery_line(delivery: outbox.Delivery) -> str:
     return f"{delivery.sink}, for {delivery.repo}: sent {count(delivery.sent, 'record')}; {status}"
 
 
-def _wants_json(context: typer.Context) -> bool:
-    return bool(context.parent and context.parent.params["as_json"])
+def _given_before(context: typer.Context, flag: str) -> bool:
+    return bool(context.parent and context.parent.params[flag])
