@@ -34,7 +34,7 @@ def _run() -> None:
 
 
 def _run_options() -> list[Any]:
-    from sandboxrun.cli.run import parser
+    from sandboxrun.cli.options import parser
 
     return [action for action in parser()._actions if action.dest != "help"]
 

@@ -53,12 +53,23 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"sandboxrun {VERSION}")
         return 0
     if first == "run" or (first.startswith("-") and first not in _OWN_OPTIONS):
+        _load_msgspec_lightly()
         from sandboxrun.cli.run import run_form
 
         return run_form(arguments[first == "run" :])
     from sandboxrun.cli.app import run_command
 
     return run_command(arguments or [first])
+
+
+def _load_msgspec_lightly() -> None:
+    """It loads typing_extensions where that is installed, though it can do without. That costs 5 ms."""
+    if "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+        try:
+            import msgspec  # noqa: F401
+        finally:
+            del sys.modules["typing_extensions"]
 
 
 def _explain(error: Exception) -> int:

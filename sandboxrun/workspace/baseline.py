@@ -14,4 +14,4 @@ def save_baseline(path: str, workspace: Workspace, survey: Survey) -> None:
 
 def load_baseline(path: str, listing: str) -> tuple[Workspace, Survey]:
     workspace, survey = stored.load(path, tuple[Workspace, Survey])
-    return workspace, replace(survey, folders=load_folders(listing))
+    return workspace, replace(survey, folders=load_folders(listing) | survey.fresh)

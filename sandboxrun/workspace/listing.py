@@ -18,6 +18,7 @@ from sandboxrun.policy.rules import Rules
 # in a bare tuple, because marshal loads 10,000 of those in a few milliseconds.
 Folder = tuple[int, int, int, str, str, str]
 _SAMPLED_FILES = 2000
+_TOLERATED = 100  # reading one folder in so many again is cheaper than writing the cache
 
 
 class Files(Struct, frozen=True):
@@ -27,6 +28,7 @@ class Files(Struct, frozen=True):
 
 class Listing(Struct):
     folders: dict[str, Folder] = {}
+    fresh: dict[str, Folder] = {}  # those that differ from the run's own file
     closed: list[str] = []  # cannot be listed, or past the limits, so nobody knows what they hold
     foreign: str | None = None  # a folder of another user or group
 
@@ -48,14 +50,14 @@ def list_repository(repo: str, rules: Rules, files: Files, started: int, enters:
     listing = Listing()
     owner = (os.geteuid(), os.getegid())
     root = os.open(repo, FOLDER)
-    pending, is_outdated = [""], False
+    pending = [""]
     try:
         for path in pending:
             try:
                 status = os.stat(path or ".", dir_fd=root, follow_symlinks=False)
                 folder = known.get(path)
                 if folder is None or folder[1] != status.st_ctime_ns or folder[0] != status.st_ino:
-                    folder, is_outdated = _read_folder(root, path, rules, started), True
+                    folder = listing.fresh[path] = _read_folder(root, path, rules, started)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except PermissionError:
@@ -70,7 +72,8 @@ def list_repository(repo: str, rules: Rules, files: Files, started: int, enters:
                 pending += filter(enters, [join(path, name) for name in folder[5].split("/")])
     finally:
         os.close(root)
-    if is_outdated or len(known) != len(listing.folders):
+    if len(listing.fresh) > len(known) // _TOLERATED or known.keys() != listing.folders.keys():
+        listing.fresh = {}
         durable.replace(files.own, marshal.dumps((key, listing.folders)), sync=False)
         with suppress(OSError):
             os.link(files.own, files.own + ".shared")

@@ -22,6 +22,7 @@ class Survey(Struct):
     repo: str
     started: int  # see fs.clock
     folders: dict[str, Folder] = {}  # the nearest to the top first
+    fresh: dict[str, Folder] = {}  # see Listing
     hidden: set[str] = set()
     secrets: list[str] = []  # those of `hidden` that are so for their name, content or the policy
     outside: list[str] = []  # host paths that a hidden link leads to
@@ -43,7 +44,7 @@ def take_survey(repo: str, rules: Rules, files: Files, started: int) -> Survey:
         listing = list_repository(repo, rules, files, started, lambda path: _look_closer(survey, tree, rules, path))
         if "" not in listing.folders:
             raise HostError(f"cannot list {repo}", "check its permissions")
-        survey.folders, survey.foreign = listing.folders, listing.foreign
+        survey.folders, survey.fresh, survey.foreign = listing.folders, listing.fresh, listing.foreign
         survey.hidden.update(listing.closed)
         _hide_other_names(survey, tree)
     return survey

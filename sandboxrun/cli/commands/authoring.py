@@ -109,12 +109,12 @@ def learn(
     repo: Repo = None,
 ) -> int:
     """Write a policy for what a command does. Nothing lands."""
-    from sandboxrun.cli.run import _forward_signals
+    from sandboxrun.cli.run import forward_signals
     from sandboxrun.pipeline.run import run
 
     path = os.path.abspath(output)
     refuse_to_replace(path, force=force)
-    interrupts = _forward_signals()
+    interrupts = forward_signals()
     request = Request(
         caller=this_process(repo),
         argv=tuple(argv),

@@ -1,0 +1,73 @@
+"""The run form's options. argparse reads them, since loading typer would cost as much as a whole run."""
+
+import argparse
+from functools import partial
+from typing import Any, NoReturn
+
+from sandboxrun.cli.report_file import ReportFile
+from sandboxrun.errors import UsageError
+from sandboxrun.store.report import Program, Report, with_error
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, "options come first, then `--`, then the command; see `sandboxrun run --help`")
+
+
+def _label(text: str) -> tuple[str, str]:
+    key, has_value, value = text.partition("=")
+    if not (key and has_value):
+        raise argparse.ArgumentTypeError("write KEY=VALUE")
+    return key, value
+
+
+def parser() -> argparse.ArgumentParser:
+    options = _Parser(
+        prog="sandboxrun",
+        usage="sandboxrun [OPTIONS] -- COMMAND [ARG...]",
+        description="Run COMMAND on a private view of the repository. Its changes land only if the policy allows all.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+        formatter_class=partial(argparse.HelpFormatter, width=100),  # asking the terminal loads shutil
+    )
+    add = options.add_argument
+    add("--policy", metavar="FILE", help="a path, or the name of your own or a shipped policy (default: default)")
+    add(
+        "--allow-host",
+        dest="allow_hosts",
+        metavar="HOST",
+        action="append",
+        help="let the default policy reach this host",
+    )
+    add("--repo", metavar="DIR", help="default: the git top level, else the current folder")
+    add("--review", action="store_true", help="hold the changes for a person, even when they pass")
+    add("--report", metavar="FILE", help="write the JSON report, on every outcome")
+    add("--user", metavar="ID", help="on whose behalf (default: your login name)")
+    add("--profile", metavar="NAME", help="narrow the policy by one of its profiles")
+    add("--task", metavar="NAME", help="a security finding locks this task until `sandboxrun unlock`")
+    add("--parent", metavar="RUN", help="run as its delegate, under no more than its policy")
+    add(
+        "--label", dest="labels", metavar="KEY=VALUE", type=_label, action="append", help="for the report and the audit"
+    )
+    add("--env-file", metavar="FILE", help="adds to sandboxrun's own environment, not to the command's")
+    add("--workspace", choices=("auto", "overlay", "copy"))
+    add("--isolation", choices=("auto", "bwrap", "landlock"))
+    add("--quiet", action="store_true", help="print nothing when the run lands or changes nothing")
+    return options
+
+
+def read_options(words: list[str], argv: tuple[str, ...]) -> dict[str, Any]:
+    """Those that were given, named and typed as in a Request."""
+    try:
+        given = vars(parser().parse_args(words))
+    except UsageError as error:
+        _report_bad_usage(words, with_error(Report(command=Program(argv)), error))
+        raise
+    return given | {"allow_hosts": tuple(given.get("allow_hosts", ())), "labels": dict(given.get("labels", ()))}
+
+
+def _report_bad_usage(arguments: list[str], report: Report) -> None:
+    only_report = _Parser(add_help=False, allow_abbrev=False)
+    only_report.add_argument("--report")
+    if path := only_report.parse_known_args(arguments)[0].report:
+        ReportFile(path).write(report)
