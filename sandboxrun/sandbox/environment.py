@@ -17,8 +17,8 @@ _ALWAYS = frozenset(
 
 def passes(policy: Policy, name: str, value: str, hidden_names: Callable[[], Container[str]]) -> bool:
     """`hidden_names` gives the variables that hidden env files define, and is called only for a wildcard."""
-    if name in _ALWAYS:
-        return True
+    if name in _ALWAYS or name == "SANDBOXRUN_LEDGER":  # whoever has the ledger can lift quotas and lockdown
+        return name in _ALWAYS
     lists = [layer.get("env.pass") or () for layer in policy.permitting("env.pass")]
     if not all(any(_matches(pattern, name) for pattern in patterns) for patterns in lists):
         return False

@@ -96,8 +96,6 @@ class SharedLedger(Ledger):
 
 def _parse(url: str) -> dict[str, Any]:
     """libpq's complaints quote the URL, and a stray @ or / makes it take part of a password for a host or a port."""
-    if re.search(r"[?&]\w*password=", url):  # `env.pass` wildcards hold a URL back only for what precedes its @
-        raise BadLedger(f"{VARIABLE} has a password in its query", "write postgresql://USER:PASSWORD@HOST/DATABASE")
     with suppress(psycopg.Error, UnicodeError):
         if re.fullmatch(r"\w+://([^@/]*@)?[^@\0]*", url):
             return conninfo_to_dict(url)

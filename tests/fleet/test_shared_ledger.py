@@ -91,9 +91,7 @@ def test_a_silent_server_denies_the_run_on_the_local_record(box):
     assert PASSWORD not in result.err + json.dumps(record)
 
 
-@pytest.mark.parametrize(
-    "url", ["mysql://u:%s@/db", "postgresql:///db?password=%s", "postgresql://u:%s%%zz@/db", "postgresql://u:%s/x@/db"]
-)
+@pytest.mark.parametrize("url", ["mysql://u:%s@/db", "postgresql://u:%s%%zz@/db", "postgresql://u:%s/x@/db"])
 def test_a_bad_url_is_an_error_that_does_not_quote_it(box, url):
     result = box.stays_out(EDIT, code=125, env={"SANDBOXRUN_LEDGER": url % PASSWORD})
     assert "SANDBOXRUN_LEDGER" in result.err and PASSWORD not in result.err + json.dumps(box.audit())
