@@ -8,7 +8,7 @@ import time
 class Terminal:
     def __init__(self, box, env=None):
         self._tmux = ["tmux", "-S", str(box.root / "tmux"), "-f", "/dev/null"]
-        self._env = box.env | {"PS1": "$ ", "PAGER": "cat"} | (env or {})
+        self._env = box.env | {"PS1": "$ ", "PAGER": "cat", "SHELL": "/bin/sh"} | (env or {})
         self._launcher = box.launcher
         self.tmux("new-session", "-d", "-x", "120", "-y", "50", "-c", str(box.repo), "bash --norc --noprofile")
 
