@@ -28,14 +28,14 @@ WORKLOADS = {
         "test -s new/100/100.txt; mv new ../used-$$",
     ),
     "Edit 5,000 files": (
-        "medium",
+        "large",
         "for f in src/p[0-4]/*/*; do echo '# more' >> $f; done",
         "grep -q more src/p4/m99/f9.py; truncate -s -7 src/p[0-4]/*/*",
     ),
-    "Search 20,000 files": ("medium", "grep -r 'return 996' src > /dev/null", "true"),
+    "Search 20,000 files": ("large", "grep -r 'return 996' src/p? src/p1? > /dev/null", "true"),
     "Start 300 programs": ("small", "for n in $(seq 300); do /bin/true; done", "true"),
 }
-SIZES = {"small": 236, "medium": 20_000, "large": 100_000}
+SIZES = {"small": 236, "large": 100_000}
 
 
 def launchers(root):

@@ -1,7 +1,7 @@
-"""Values as versioned JSON files. The standard library writes them, since msgspec refuses non-UTF-8 names."""
+"""Values as versioned JSON files."""
 
-import json
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,21 +12,42 @@ T = TypeVar("T")
 VERSION = 1
 
 
+def encode(value: object) -> bytes:
+    """In ASCII, so that it is safe to print and any name survives. msgspec is ten times faster, but escapes nothing."""
+    with suppress(UnicodeEncodeError):
+        if (data := msgspec.json.encode(value)).isascii() and b"\x7f" not in data:
+            return data
+    import json
+
+    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"), check_circular=False).encode()
+
+
 def to_json(value: object, indent: int | None = None) -> str:
-    separators = None if indent else (",", ":")
-    return json.dumps(msgspec.to_builtins(value), indent=indent, separators=separators, check_circular=False)
+    if indent is None:
+        return encode(value).decode()
+    import json
+
+    return json.dumps(msgspec.to_builtins(value), indent=indent)
 
 
 def save(path: str, value: object, *, sync: bool = True) -> None:
-    durable.replace(path, to_json({"version": VERSION, "value": value}).encode(), sync=sync)
+    durable.replace(path, encode({"version": VERSION, "value": value}), sync=sync)
 
 
 def load(path: str, kind: type[T]) -> T:
     with open(path, "rb") as file:
         try:
-            stored = json.load(file)
+            stored = _decode(file.read())
             if stored["version"] > VERSION:
                 raise HostError(f"{path} was written by a later sandboxrun", "upgrade sandboxrun to read it")
             return msgspec.convert(stored["value"], kind)
         except (ValueError, KeyError, TypeError) as error:
             raise HostError(f"{path} is damaged: {error}", "restore it, or move its folder away") from error
+
+
+def _decode(data: bytes) -> Any:
+    if b"\\ud" not in data:  # msgspec refuses the escape that stands for a byte that is not UTF-8
+        return msgspec.json.decode(data)
+    import json
+
+    return json.loads(data)

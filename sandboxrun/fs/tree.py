@@ -61,7 +61,7 @@ class Tree:
     def at(self, path: str, *, create: bool = False) -> tuple[int, str]:
         """The parent's descriptor and the last name, for the `dir_fd` form of a call."""
         parent, _, name = path.rpartition("/")
-        return self.folder(parent, create=create), name or "."
+        return self._fds[-1] if parent == self._path else self.folder(parent, create=create), name or "."
 
     def stat(self, path: str) -> os.stat_result | None:
         """None where nothing is, also when a parent is no folder."""
@@ -86,10 +86,10 @@ class Tree:
         parent, name = self.at(path)
         return os.readlink(name, dir_fd=parent)
 
-    def open(self, path: str) -> int:
+    def open(self, path: str, flags: int = 0) -> int:
         """Open for reading. A FIFO put in a file's place does not block."""
         parent, name = self.at(path)
-        return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+        return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=parent)
 
     def chunks(self, path: str) -> Iterator[bytes]:
         fd = self.open(path)
@@ -105,6 +105,15 @@ class Tree:
         if status is None or not stat.S_ISREG(status.st_mode) or status.st_size > limit:
             return None
         return b"".join(self.chunks(path))
+
+    def read_small(self, path: str, size: int) -> bytes:
+        """In one call, for a file of our own that nobody is changing."""
+        fd = self.open(path, os.O_NOATIME)  # noting the access would double the cost
+        try:
+            data = os.read(fd, size + 1)
+        finally:
+            os.close(fd)
+        return data if len(data) == size else b"".join(self.chunks(path))
 
     def digest(self, path: str) -> str:
         import hashlib

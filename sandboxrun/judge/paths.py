@@ -31,19 +31,24 @@ class Paths:
         self.facts = facts
         self._virtualenvs = facts.virtualenvs | virtualenvs
         self._folders = {"": _PLAIN}
+        self._has_patterns = bool(rules.hide.rules or rules.discard.rules or rules.droppings.rules)
+        self._singled_out = {*rules.allow[0].literals, *facts.fetched, *facts.ignored, *facts.hidden, *facts.host_runs}
 
     def standing(self, path: str, is_dir: bool) -> Standing:
         if is_dir and path in self._folders:
             return self._folders[path]
         parent, _, name = path.rpartition("/")
-        above = self.standing(parent, True)
+        above = self._folders.get(parent) or self.standing(parent, True)
+        is_unlisted = above is _PLAIN and not (is_dir or self._has_patterns or path in self._singled_out)
+        if is_unlisted and not builtin.is_special_name(name):
+            return _PLAIN  # most files, and no rule below could say anything else of them
         wanted = above.wanted or path in self.facts.fetched or self._is_named_output(path, is_dir)
         discard = self._discard(path, name, is_dir, above, wanted)
         standing = Standing(
             self._hidden(path, is_dir, above, discard), discard, above.held_at or self._held_at(path, name), wanted
         )
         if is_dir:
-            self._folders[path] = standing
+            self._folders[path] = _PLAIN if standing == _PLAIN else standing
         return standing
 
     def _is_named_output(self, path: str, is_dir: bool) -> bool:

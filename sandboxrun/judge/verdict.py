@@ -16,7 +16,7 @@ from sandboxrun.policy import builtin
 from sandboxrun.policy.patterns import ancestors
 from sandboxrun.policy.rules import Rules
 
-_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = "[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 class Verdict(Struct, frozen=True):
@@ -31,12 +31,12 @@ class Verdict(Struct, frozen=True):
 
 def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
     paths = Paths(rules, facts, _new_virtualenvs(change_set.changes))
-    standings = {change.path: paths.standing(change.path, _is_dir_like(change)) for change in change_set.changes}
-    findings = {
-        change.path: finding
-        for change in change_set.changes
-        if (finding := paths.forbidden(change.path, _is_dir_like(change), standings[change.path]))
-    }
+    standings, findings = {}, {}
+    for change in change_set.changes:
+        is_dir = _is_dir_like(change)
+        standings[change.path] = standing = paths.standing(change.path, is_dir)
+        if finding := paths.forbidden(change.path, is_dir, standing):
+            findings[change.path] = finding
     left = _left_behind(change_set.changes, standings, findings)
     landing = [change for change in change_set.changes if change.path not in left]
     parents = {change.path.rpartition("/")[0] for change in landing}
@@ -105,7 +105,7 @@ def _faults(paths: Paths, change: Change, standing: Standing, has_content: bool)
     path, before, after = change.path, change.before, change.after
     if after and after.kind == "special":
         yield Finding("builtin.special", "refuse", "a device, FIFO or socket", path)
-    if after and not before and _CONTROL.search(path):
+    if after and not before and not path.isprintable() and re.search(_CONTROL, path):
         yield Finding("builtin.name", "refuse", "a name with a control character", path)
     if standing.discard and not after:
         return

@@ -97,7 +97,7 @@ def read_changes(scene: Scene, changes: Sequence[Change]) -> tuple[tuple[Change,
                 continue
             digest = sha256()
             if after.size < CHUNK:
-                digest.update(data := b"".join(files.chunks(change.path)))
+                digest.update(data := files.read_small(change.path, after.size))
                 yield whole(change.path, data)
             else:
                 yield from pieces(change.path, _passed_to(digest.update, files.chunks(change.path)))

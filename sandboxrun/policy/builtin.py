@@ -71,3 +71,11 @@ def looks_secret(variable: str) -> bool:
     """Whether an environment variable's name suggests a credential."""
     anywhere = "KEY|TOKEN|SECRET|PASS|CRED|AUTH(?!OR(?!IZ))|PRIVATE|COOKIE|SESSION|SALT|WEBHOOK|_PWD"
     return re.search(f"{anywhere}|(?:^|_)(?:DSN|PAT|PW|JWT|SK)(?:_|$)", variable.upper()) is not None
+
+
+def is_special_name(name: str) -> bool:
+    """Whether any list here could match it."""
+    return name.lower() in _LISTED or is_git(name) or is_secret_name(name)
+
+
+_LISTED = frozenset(path.rpartition("/")[2] for path in (*LITTER, *HELD))

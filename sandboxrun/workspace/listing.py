@@ -17,7 +17,7 @@ from sandboxrun.policy.rules import Rules
 # inode, ctime, mode, all names, the plain subfolders, the names that need a closer look. Names are joined by slashes,
 # in a bare tuple, because marshal loads 10,000 of those in a few milliseconds.
 Folder = tuple[int, int, int, str, str, str]
-_SAMPLED_FILES = 2000
+_SAMPLED_FILES = 1000
 _TOLERATED = 100  # reading one folder in so many again is cheaper than writing the cache
 
 
