@@ -9,6 +9,7 @@ from sandboxrun.fs.tree import FOLDER, remove
 
 _PREFIX = "trash-"
 _FEW_ENTRIES = 400
+_BYTES_AN_ENTRY = 1 << 13  # freeing this much takes about as long as one unlink
 _DELETE = 'rm -rf "$1" || { find "$1" -type d ! -perm -700 -exec chmod 700 {} ";"; rm -rf "$1"; }'  # follows no link
 
 
@@ -42,7 +43,7 @@ def _is_large(top: str) -> bool:
     while pending:
         with suppress(OSError), os.scandir(pending.pop()) as entries:
             for entry in entries:
-                count += 1
+                count += 1 + entry.stat(follow_symlinks=False).st_size // _BYTES_AN_ENTRY
                 if count > _FEW_ENTRIES:
                     return True
                 if entry.is_dir(follow_symlinks=False):

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from sandboxrun.errors import HostError
 from sandboxrun.fs import clock, libc
 from sandboxrun.judge.changes import Touch
 from sandboxrun.policy import builtin
@@ -34,7 +35,11 @@ class Watcher:
         """`view` is the command's tree. Events there have symlinks resolved."""
         self._view, self._survey, self._rules = view, survey, rules
         self._concealed = concealed
-        self._fd = libc.call("inotify_init1", os.O_CLOEXEC)
+        try:
+            self._fd = libc.call("inotify_init1", os.O_CLOEXEC)
+        except OSError as error:
+            hint = "end some programs that watch files, or run fewer at once (fs.inotify.max_user_instances)"
+            raise HostError(f"cannot watch the workspace: {error.strerror}", hint) from None
         self._events: Events | None = None
         self._folders: dict[int, str] = {}
         self._moves: dict[int, str] = {}
