@@ -12,7 +12,8 @@ import select
 import struct
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 
 from sandboxrun.fs import libc
 from sandboxrun.sandbox import seccomp
@@ -77,8 +78,8 @@ class Call:
 
 
 # Returns None to let the call go on, 0 if it has done the call's work itself, or an error number.
-# An OSError fails the call too.
-Handler = Callable[[Call], int | None]
+# An OSError fails the call too. Work that may block is returned as a function, which gets a thread of its own.
+Handler = Callable[[Call], int | Callable[[], int] | None]
 
 
 def install(calls: Iterable[str]) -> int:
@@ -125,17 +126,9 @@ class Listener:
         with suppress(OSError):  # the caller was killed or interrupted meanwhile
             fcntl.ioctl(self._fd, _RECEIVE, notice)
             ticket, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
-            error: int | None = errno.EPERM  # a handler that fails must not let the call through
             call = Call(self._names[number], pid, tuple(arguments), self._fd, ticket)
-            try:
-                error = self.handlers[call.name](call) if call.name in self.handlers else None
-            except OSError as failure:
-                error = failure.errno or error
-            except (ValueError, struct.error):  # arguments that make no sense
-                error = errno.EINVAL
-            finally:
-                call.close()
-                fcntl.ioctl(self._fd, _SEND, _ANSWER.pack(ticket, 0, -(error or 0), _GO_ON if error is None else 0))
+            with closing(call):
+                _answer(self._fd, ticket, partial(self.handlers.get(call.name, lambda _: None), call))
         return True
 
     def stop(self) -> None:
@@ -147,3 +140,29 @@ class Listener:
         self.stop()
         os.close(self._stop)
         os.close(self._fd)
+
+
+def _answer(listener: int, ticket: int, decide: Callable[[], int | Callable[[], int] | None]) -> None:
+    error: int | None = errno.EPERM  # a handler that fails must not let the call through
+    is_deferred = False
+    try:
+        if callable(result := decide()):
+            threading.Thread(target=_answer_later, args=(os.dup(listener), ticket, result), daemon=True).start()
+            is_deferred = True
+        else:
+            error = result
+    except OSError as failure:
+        error = failure.errno or error
+    except (ValueError, struct.error):  # arguments that make no sense
+        error = errno.EINVAL
+    except RuntimeError:  # the system has no thread to spare
+        error = errno.EAGAIN
+    finally:
+        if not is_deferred:
+            fcntl.ioctl(listener, _SEND, _ANSWER.pack(ticket, 0, -(error or 0), _GO_ON if error is None else 0))
+
+
+def _answer_later(listener: int, ticket: int, work: Callable[[], int]) -> None:
+    with suppress(OSError):  # the caller is gone
+        _answer(listener, ticket, work)
+    os.close(listener)

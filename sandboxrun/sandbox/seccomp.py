@@ -32,7 +32,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "semget": (64, 190), "semop": (65, 193), "semtimedop": (220, 192), "sendmmsg": (307, 269), "sendmsg": (46, 211),
     "sendto": (44, 206), "setns": (308, 268), "setpriority": (141, 140), "setxattr": (188, 5), "shmat": (30, 196),
     "shmctl": (31, 195), "shmget": (29, 194), "socket": (41, 198), "socketpair": (53, 199), "syslog": (103, 116),
-    "unshare": (272, 97), "utime": (132, None), "utimensat": (280, 88), "utimes": (235, None),
+    "unshare": (272, 97), "utime": (132, None), "utimensat": (280, 88), "utimes": (235, None), "link": (86, None),
+    "linkat": (265, 37), "unlink": (87, None), "unlinkat": (263, 35),
 }  # fmt: skip
 
 

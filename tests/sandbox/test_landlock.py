@@ -3,12 +3,14 @@
 import os
 import socket
 import subprocess
+import tempfile
 
 import pytest
 
 from tests.support.box import NARROW, SECRET, snapshot
 from tests.support.servers import serve
 
+CONNECT = "import socket, sys; socket.socket(1).connect(sys.argv[1])"
 PROBE = """
 import os, resource, socket, threading
 def attempt(action):
@@ -104,3 +106,67 @@ def test_auto_falls_back_says_so_and_can_be_forbidden(box):
     assert box.stays_out("echo ran", NARROW + "isolation: bwrap\n", 125).out == ""
     box.stays_out("echo bad > bots/a", NARROW + "checks: [{name: c, run: [grep, -q, good, bots/a]}]\n")
     box.lands("echo good > bots/a", NARROW + "checks: [{name: c, run: [grep, -q, good, bots/a]}]\n")
+
+
+def test_shared_memory_and_new_terminals_work_and_are_private(each):
+    script = """
+import multiprocessing.shared_memory, os, pty
+with multiprocessing.Pool(1) as pool:
+    print(pool.map(abs, [-1]))
+memory = multiprocessing.shared_memory.SharedMemory(create=True, size=8)
+again = multiprocessing.shared_memory.SharedMemory(memory.name)
+again.buf[0] = 7
+print(memory.buf[0])
+memory.unlink()
+master, slave = pty.openpty()
+os.write(os.open(os.ttyname(slave), os.O_RDWR), b'typed')
+print(os.read(master, 9).decode())
+"""
+    assert each.lands(["python3", "-c", script]).out == "[1]\n7\ntyped\n"
+    master, slave = os.openpty()
+    with open(master), open(slave), tempfile.NamedTemporaryFile(dir="/dev/shm") as theirs:
+        opens = [f"os.open('{path}', os.O_RDWR)" for path in (os.ttyname(slave), theirs.name)]
+        assert not succeeded(each, *opens, f"os.unlink('{theirs.name}')")
+
+
+def test_closed_settings_files_are_absent(each):
+    assert "denied" not in each.lands("bash -lc true; cat /etc/profile || grep -c . /etc/passwd").err
+
+
+def test_busy_servers_and_clients_get_on(each):
+    script = """
+import socket, threading, time
+with socket.socket() as probe:
+    probe.bind(('127.0.0.1', 0))
+    address = probe.getsockname()
+server = socket.socket()
+server.bind(address)
+for _ in range(600):
+    socket.socket().close()
+server.listen(400)
+for client in [socket.socket() for _ in range(300)]:
+    client.connect(address)
+
+narrow = socket.socket(socket.AF_UNIX)
+narrow.bind('')
+narrow.listen(0)
+def serve():
+    for _ in range(3):
+        time.sleep(0.05)
+        open('main.go').close()
+        narrow.accept()
+threading.Thread(target=serve, daemon=True).start()
+for client in [socket.socket(socket.AF_UNIX) for _ in range(3)]:
+    client.connect(narrow.getsockname())
+print('served')
+"""
+    assert each.lands(["python3", "-c", script]).out == "served\n"
+
+
+def test_a_mounted_folder_gives_up_no_socket_and_no_secret(each):
+    each.write({"kit/.env": SECRET, "kit/sub/data": "x"}, each.root)
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := str(each.root / "kit/s"))
+        server.listen()
+        script = f"cd {each.root}/kit; cat sub/data; ! cat .env; ! python3 -c '{CONNECT}' {path}"
+        assert each.lands(script + " || echo reached", NARROW + f"mounts: [{each.root}/kit]\n").out == "x"

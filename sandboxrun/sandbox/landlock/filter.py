@@ -24,8 +24,11 @@ _NOT_PLAIN_READING = os.O_ACCMODE | os.O_CREAT | os.O_PATH
 def program(heard: Iterable[str]) -> bytes:
     refused = fail(errno.EPERM)
     cases = [
-        Case("openat", NOTIFY, (2, 0, _NOT_PLAIN_READING)),
-        Case("open", NOTIFY, (1, 0, _NOT_PLAIN_READING)),
+        *(
+            Case(call, NOTIFY, (at, *flags))
+            for call, at in (("openat", 2), ("open", 1))
+            for flags in ((0, _NOT_PLAIN_READING), (os.O_RDWR, os.O_ACCMODE | os.O_PATH))
+        ),
         *BASELINE,
         *(Case(call, fail(errno.ENOSYS)) for call in _ABSENT.split()),
         *(Case(call, fail(errno.ENOTSUP)) for call in _ATTRIBUTES),

@@ -16,7 +16,7 @@ from sandboxrun.sandbox.plan import SandboxPlan
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")  # tty is the command's own pty, or nothing
 _MACHINE_FACTS = ("cpuinfo", "meminfo", "stat", "uptime", "loadavg", "version", "filesystems", "sys/vm", "sys/fs")
-# Git gives up on a settings file that exists and cannot be read.
+# Git asks whether these files exist before it opens them, and gives up if it then cannot.
 _WITHOUT_ETC = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 
 
@@ -26,7 +26,7 @@ class Site(Struct, frozen=True):
     private: tuple[str, ...]  # closed even where they lie in something shown
 
 
-def lay_out(plan: SandboxPlan, site: Site, temporary: str) -> SandboxPlan:
+def lay_out(plan: SandboxPlan, site: Site, temporary: str, shared_memory: str) -> SandboxPlan:
     """Makes the links and files. Returns the plan by the paths that the command will use."""
     home, own = plan.environment["HOME"], site.moves[OWN]
     os.mkdir(own, 0o700)
@@ -43,7 +43,7 @@ def lay_out(plan: SandboxPlan, site: Site, temporary: str) -> SandboxPlan:
         plan,
         cwd=relocated(plan.cwd, site.moves),
         environment=environment | _WITHOUT_ETC | {"TMPDIR": temporary},
-        mounts=(*plan.mounts, Bind(temporary, temporary, True), Bind(own, own)),
+        mounts=(*plan.mounts, *(Bind(folder, folder, True) for folder in (temporary, shared_memory)), Bind(own, own)),
     )
 
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from contextlib import suppress
 from functools import partial
 
 from sandboxrun.sandbox.listener import Call, Handler
@@ -16,28 +17,33 @@ _ONE_PROCESS = {"setpriority": 0, "ioprio_set": 1}  # the first argument that ma
 
 
 def handlers(keeper: int) -> dict[str, Handler]:
-    opening: dict[str, Handler] = dict.fromkeys(("open", "openat"), partial(_open, keeper))
-    return opening | dict.fromkeys((*_BY_PID, *_ONE_PROCESS), partial(_tune, keeper))
+    return dict.fromkeys((*_BY_PID, *_ONE_PROCESS), partial(_tune, keeper))
 
 
-def _open(keeper: int, call: Call) -> int | None:
-    """Any other path goes on to Landlock, so nothing is gained by changing it after we have looked."""
-    path_at = call.name == "openat"
-    try:
-        is_of_interest = call.read(call.arguments[path_at], 6) == b"/proc/"
-    except OSError:
+def open_entry(keeper: int, caller: int, path: str) -> int | None:
+    """None for a path that is left to Landlock."""
+    if not (entry := _ENTRY.fullmatch(path)):
         return None
-    if not is_of_interest or not (entry := _ENTRY.fullmatch(call.text(call.arguments[path_at]))):
-        return None
-    pid = _field(call.pid, b"Tgid:") if entry[1] == "self" else call.pid if entry[1] == "thread-self" else int(entry[1])
+    pid = _field(caller, b"Tgid:") if entry[1] == "self" else caller if entry[1] == "thread-self" else int(entry[1])
     fd = os.open(f"/proc/{pid}{entry[2]}", os.O_RDONLY)
-    try:
-        if not _is_inside(pid, keeper):
-            return errno.EACCES
-        call.give(fd, close_on_exec=bool(call.arguments[path_at + 1] & os.O_CLOEXEC))
-    finally:
-        os.close(fd)
-    return 0
+    with suppress(OSError):
+        if _is_inside(pid, keeper):
+            return fd
+    os.close(fd)
+    raise PermissionError(errno.EACCES, path)
+
+
+def open_files(keeper: int) -> set[str]:
+    """What the run's descriptors lead to, in the words of /proc."""
+    import psutil
+
+    found = set()
+    for process in psutil.Process(keeper).children(recursive=True):
+        with suppress(OSError):
+            for fd in os.listdir(folder := f"/proc/{process.pid}/fd"):
+                with suppress(OSError):
+                    found.add(os.readlink(f"{folder}/{fd}"))
+    return found
 
 
 def _tune(keeper: int, call: Call) -> int | None:

@@ -12,6 +12,7 @@ from sandboxrun.fs.mounts import relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.sandbox.child import Child, ChildFailed, Send
 from sandboxrun.sandbox.landlock import filter, keeper, layout, metadata, processes, ruleset
+from sandboxrun.sandbox.landlock.files import Files
 from sandboxrun.sandbox.landlock.sockets import Sockets
 from sandboxrun.sandbox.listener import Listener
 from sandboxrun.sandbox.plan import SandboxPlan
@@ -39,16 +40,19 @@ class Landlocked:
         outer = os.path.realpath(tempfile.mkdtemp(prefix="sandboxrun-"))
         self._resources.callback(remove, outer)
         os.mkdir(temporary := f"{outer}/tmp", 0o700)
-        self.plan = plan = layout.lay_out(plan, site, temporary)
+        os.mkdir(shared_memory := f"{outer}/shm", 0o700)
+        self.plan = plan = layout.lay_out(plan, site, temporary, shared_memory)
         writable = tuple(map(os.path.realpath, plan.written_folders()))
         self._doors = [
             self._resources.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024)) for _ in plan.ports
         ]
         ports = {port: door.getsockname()[1] for port, door in zip(plan.ports, self._doors, strict=True)}
         sockets = self._resources.enter_context(closing(Sockets(ports, writable)))
-        handlers = sockets.handlers | metadata.handlers(writable)
+        access = layout.access(plan, site)
+        files = self._resources.enter_context(closing(Files(access, shared_memory)))
+        handlers = sockets.handlers | files.handlers | metadata.handlers(writable)
         heard = [*plan.heard_calls, *handlers, *processes.handlers(0)]
-        rules = self._own(ruleset.create(layout.access(plan, site)))
+        rules = self._own(ruleset.create(access))
         gate, self._opener, orders, self._orders = map(self._own, (*os.pipe(), *os.pipe()))
         reader, status = os.pipe()
         self._status = self._resources.enter_context(open(reader, "rb", buffering=0))  # noqa: SIM115
@@ -70,6 +74,7 @@ class Landlocked:
             hint = "make bubblewrap work, or run where no other seccomp listener is in place; see `sandboxrun doctor`"
             raise NoIsolation(f"no isolation: Landlock and seccomp cannot be set up ({failure.reason})", hint) from None
         self._command = int(self._status.readline())
+        sockets.keeper = files.keeper = self.pid
         self.listener = Listener(fds[0], heard, handlers | processes.handlers(self.pid))
         self._resources.callback(self.listener.close)
 

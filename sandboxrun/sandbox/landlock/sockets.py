@@ -6,15 +6,16 @@ Landlock filters TCP by port and not by address, and covers neither UDP nor the 
 import errno
 import os
 import socket
-import struct
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
 
 from sandboxrun.sandbox.landlock.paths import pinned
+from sandboxrun.sandbox.landlock.processes import open_files
 from sandboxrun.sandbox.listener import AT_CWD, Call, Handler
 
-_MAX_UNUSED = 256
-_PATIENCE, _FOREVER = struct.pack("2q", 2, 0), bytes(16)
+_SWEEP_EVERY, _MAX_UNUSED = 128, 512
 _TCP = ((socket.AF_INET, socket.SOCK_STREAM), (socket.AF_INET6, socket.SOCK_STREAM))
 _UNIX = ((socket.AF_UNIX, socket.SOCK_STREAM), (socket.AF_UNIX, socket.SOCK_SEQPACKET))
 _HERE = {"0.0.0.0": "127.0.0.1", "127.0.0.1": "127.0.0.1", "::": "::1", "::1": "::1"}
@@ -28,12 +29,16 @@ class Sockets:
         self._doors, self._writable = doors, writable
         self._unused: dict[int, socket.socket] = {}  # by inode. Holding one for longer would keep it from closing
         self._listeners: dict[object, set[int]] = {}  # the inodes that have listened on a port or an abstract name
+        self._sweep_at = _SWEEP_EVERY
+        self._is_closed = False
+        self.keeper = 0
 
     @property
     def handlers(self) -> dict[str, Handler]:
         return {"socket": self._make, "bind": self._bind, "listen": self._listen, "connect": self._connect}
 
     def close(self) -> None:
+        self._is_closed = True
         for inode in list(self._unused):
             self._unused.pop(inode).close()
 
@@ -44,12 +49,22 @@ class Sockets:
         shape = (family, kind & 0xF)
         if not ((shape in _TCP and protocol in (0, socket.IPPROTO_TCP)) or shape in _UNIX):
             return errno.EACCES
-        if len(self._unused) >= _MAX_UNUSED:
-            self._unused.pop(next(iter(self._unused))).close()
+        if len(self._unused) >= min(self._sweep_at, _MAX_UNUSED):
+            self._sweep()
+        if len(self._unused) >= _MAX_UNUSED:  # each takes one of our own descriptors
+            return errno.EMFILE
         made = socket.socket(family, kind, protocol)
         self._unused[os.fstat(made.fileno()).st_ino] = made
         call.give(made.fileno(), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
         return 0
+
+    def _sweep(self) -> None:
+        """Let go of those that the command has closed."""
+        held = open_files(self.keeper)
+        for inode in list(self._unused):
+            if f"socket:[{inode}]" not in held:
+                self._unused.pop(inode).close()
+        self._sweep_at = len(self._unused) + _SWEEP_EVERY
 
     def _find(self, call: Call) -> tuple[int, socket.socket | None]:
         inode = os.stat(f"/proc/{call.pid}/fd/{call.number(0)}").st_ino
@@ -65,6 +80,9 @@ class Sockets:
             host = _MAPPED  # it asked for both families, and most clients come by IPv4
         if host not in (*_HERE, _MAPPED):
             return errno.EADDRNOTAVAIL
+        others = list(self._unused.values())
+        if port and any(other.family != socket.AF_UNIX and other.getsockname()[1] == port for other in others):
+            self._sweep()  # a free port is often found by binding a socket and closing it
         sock.bind((_HERE.get(host, host), port))
         return 0
 
@@ -82,36 +100,44 @@ class Sockets:
         self._unused.pop(inode).close()
         return 0
 
-    def _connect(self, call: Call) -> int:
+    def _connect(self, call: Call) -> int | Callable[[], int]:
         inode, sock = self._find(call)
         if sock is None:
             return errno.EISCONN
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _PATIENCE)  # a full backlog must not stall us for good
-        try:
-            result = self._connect_unix(call, sock) if sock.family == socket.AF_UNIX else self._connect_tcp(call, sock)
-        finally:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _FOREVER)
-        if result in (0, errno.EINPROGRESS):
-            self._unused.pop(inode).close()
+        with ExitStack() as stack:
+            address = self._unix_peer(call, stack) if sock.family == socket.AF_UNIX else self._tcp_peer(call, sock)
+            if isinstance(address, int):
+                return address
+            # Even one that does not block now may be made to by another of the command's threads.
+            return partial(self._dial, inode, self._unused.pop(inode), address, stack.pop_all())
+
+    def _dial(self, inode: int, sock: socket.socket, address: tuple[str, int] | str | bytes, held: ExitStack) -> int:
+        """On its own thread: it waits while a backlog is full, and the server may need us to get on."""
+        with held:
+            result = sock.connect_ex(address)
+        if result in (0, errno.EINPROGRESS) or self._is_closed:
+            sock.close()
+        else:
+            self._unused[inode] = sock
         return result
 
-    def _connect_tcp(self, call: Call, sock: socket.socket) -> int:
+    def _tcp_peer(self, call: Call, sock: socket.socket) -> tuple[str, int] | int:
+        """The address to dial, or an error number."""
         host, port = _internet_address(call, sock)
         if host not in (*_HERE, _MAPPED):
             return errno.ENETUNREACH
-        loopback = "127.0.0.1" if sock.family == socket.AF_INET else _MAPPED
         if port in self._doors:
-            return sock.connect_ex((loopback, self._doors[port]))
+            return "127.0.0.1" if sock.family == socket.AF_INET else _MAPPED, self._doors[port]
         if port not in self._listeners or not (now := _listening_on(port)) or not now <= self._listeners[port]:
             return errno.ECONNREFUSED
-        return sock.connect_ex((_HERE.get(host, host), port))
+        return _HERE.get(host, host), port
 
-    def _connect_unix(self, call: Call, sock: socket.socket) -> int:
+    def _unix_peer(self, call: Call, stack: ExitStack) -> str | bytes | int:
         name = call.read(call.arguments[1], min(max(call.number(2), 0), 110))[2:]
         if name[:1] == b"\0":
-            return sock.connect_ex(name) if _is_open(self._listeners.get(name, set())) else errno.ECONNREFUSED
-        with pinned(call, AT_CWD, os.fsdecode(name.partition(b"\0")[0]), self._writable) as fd:
-            return sock.connect_ex(f"/proc/self/fd/{fd}")
+            return name if _is_open(self._listeners.get(name, set())) else errno.ECONNREFUSED
+        fd = stack.enter_context(pinned(call, AT_CWD, os.fsdecode(name.partition(b"\0")[0]), self._writable))
+        return f"/proc/self/fd/{fd}"
 
 
 def _internet_address(call: Call, sock: socket.socket) -> tuple[str, int]:

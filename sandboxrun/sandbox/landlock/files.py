@@ -1,0 +1,109 @@
+"""Files that a mount would give or take away: /etc, /dev/shm and new terminals. We open those ourselves.
+
+Any other path goes on to Landlock, so nothing is gained by changing it after we have looked.
+"""
+
+import errno
+import fcntl
+import os
+import stat
+import struct
+from collections.abc import Iterable
+
+from sandboxrun.policy.patterns import is_within
+from sandboxrun.sandbox.landlock import processes
+from sandboxrun.sandbox.listener import Call, Handler
+
+_SHARED_MEMORY, _TERMINALS = "/dev/shm/", "/dev/pts/"
+_TERMINAL_NUMBER = 0x80045430
+_KEPT_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_APPEND
+
+
+class Files:
+    def __init__(self, readable: Iterable[str], shared_memory: str) -> None:
+        """`shared_memory` stands in for /dev/shm, and the command may write there anyway."""
+        self._readable = tuple(map(os.path.realpath, readable))
+        self._memory = os.open(shared_memory, os.O_PATH | os.O_DIRECTORY)
+        self._terminals: dict[str, int] = {}  # held by O_PATH, so never a later one that got the same number
+        self.keeper = 0
+
+    @property
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            **dict.fromkeys(("open", "openat"), self._open),
+            **dict.fromkeys(("link", "linkat"), self._link),
+            **dict.fromkeys(("unlink", "unlinkat"), self._unlink),
+        }
+
+    def close(self) -> None:
+        for fd in (self._memory, *self._terminals.values()):
+            os.close(fd)
+
+    def _open(self, call: Call) -> int | None:
+        at = call.name == "openat"
+        path, flags = _path(call, at), call.number(at + 1)
+        if path.startswith("/etc/"):  # tools pass over a settings file that is absent, but not one that is closed
+            real = os.path.realpath(path)
+            return None if any(is_within(real, top) for top in self._readable) else errno.ENOENT
+        if path.startswith("/proc/"):
+            fd = processes.open_entry(self.keeper, call.pid, path)
+        elif name := _memory_name(path):
+            fd = self._open_memory(name, flags, call.number(at + 2))
+        else:
+            fd = self._open_terminal(path, flags & (os.O_ACCMODE | os.O_NONBLOCK) | os.O_NOCTTY)
+        if fd is None:
+            return None
+        try:
+            call.give(fd, close_on_exec=bool(flags & os.O_CLOEXEC))
+        finally:
+            os.close(fd)
+        return 0
+
+    def _open_memory(self, name: str, flags: int, mode: int) -> int:
+        fd = os.open(name, flags & _KEPT_FLAGS | os.O_NOFOLLOW | os.O_NONBLOCK, mode & 0o666, dir_fd=self._memory)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.close(fd)
+            raise PermissionError(errno.EACCES, name)
+        return fd
+
+    def _open_terminal(self, path: str, flags: int) -> int | None:
+        if path in self._terminals:
+            return os.open(f"/proc/self/fd/{self._terminals[path]}", flags)
+        if path != "/dev/ptmx":
+            return None
+        master = os.open(path, flags)
+        try:
+            name = _TERMINALS + str(struct.unpack("I", fcntl.ioctl(master, _TERMINAL_NUMBER, bytes(4)))[0])
+            held = os.open(name, os.O_PATH)
+        except OSError:
+            os.close(master)
+            raise
+        if name in self._terminals:
+            os.close(self._terminals[name])
+        self._terminals[name] = held
+        return master
+
+    def _link(self, call: Call) -> int | None:
+        old, new = (_memory_name(_path(call, at)) for at in ((1, 3) if call.name == "linkat" else (0, 1)))
+        if not (old and new):
+            return None
+        os.link(old, new, src_dir_fd=self._memory, dst_dir_fd=self._memory, follow_symlinks=False)
+        return 0
+
+    def _unlink(self, call: Call) -> int | None:
+        if not (name := _memory_name(_path(call, call.name == "unlinkat"))):
+            return None
+        os.unlink(name, dir_fd=self._memory)
+        return 0
+
+
+def _path(call: Call, at: int) -> str:
+    try:
+        return call.text(call.arguments[at])
+    except OSError:
+        return ""
+
+
+def _memory_name(path: str) -> str | None:
+    name = path.removeprefix(_SHARED_MEMORY)
+    return name if name != path and "/" not in name and name not in (".", "..") else None
