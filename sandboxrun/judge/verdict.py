@@ -30,7 +30,7 @@ class Verdict(Struct, frozen=True):
 
 
 def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
-    paths = Paths(rules, facts, _new_virtualenvs(change_set.changes))
+    paths = Paths(rules, facts, _new_virtualenvs(change_set))
     standings, findings = {}, {}
     for change in change_set.changes:
         is_dir = _is_dir_like(change)
@@ -66,11 +66,15 @@ def _is_dir_like(change: Change) -> bool:
     return (before is not None and before.kind == "dir") or (after is not None and after.kind in ("dir", "symlink"))
 
 
-def _new_virtualenvs(changes: Sequence[Change]) -> frozenset[str]:
+def _new_virtualenvs(change_set: ChangeSet) -> frozenset[str]:
     """Only a new folder can become one: a marker dropped into the user's folder must not turn work into litter."""
-    mark = "/" + builtin.VIRTUALENV_MARK
+    mark, changes, touches = "/" + builtin.VIRTUALENV_MARK, change_set.changes, change_set.touches
     marked = {change.path.removesuffix(mark) for change in changes if change.path.endswith(mark) and change.after}
-    return frozenset(change.path for change in changes if change.path in marked and change.before is None)
+    once_marked = {touch.path.removesuffix(mark) for touch in touches if touch.path.endswith(mark)}
+    if not (marked or once_marked):
+        return frozenset()
+    gone = {touch.path for touch in touches if touch.is_new}.difference(change.path for change in changes)
+    return frozenset(c.path for c in changes if c.path in marked and c.before is None) | (once_marked & gone)
 
 
 def _left_behind(changes: Sequence[Change], standings: dict[str, Standing], refused: dict[str, Finding]) -> set[str]:

@@ -76,6 +76,7 @@ def _attempt(grant: Grant, scene: Scene, retry: Retry | None) -> Attempt:
                 live = replace(scene, caller=replace(scene.caller, notify=notify))
         workspace, sandbox = launch(grant, scene, partial(_completed, plan, grant, scene, home))
         stack.callback(sandbox.close)
+        os.fchmod(sandbox.view, scene.survey.top_mode)
         if retry:
             from sandboxrun.workspace.lay import lay_changes
 

@@ -6,7 +6,7 @@ import stat
 from sandboxrun.fs import clock
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, entry_of, tree_order
-from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.findings import Action, Finding
 from sandboxrun.policy import builtin
 from sandboxrun.policy.rules import Rules
 from sandboxrun.workspace.listing import join
@@ -17,10 +17,14 @@ from sandboxrun.workspace.survey import Survey, is_secret
 
 def scan(workspace: Workspace, survey: Survey, rules: Rules) -> ChangeSet:
     """Leaves every file of the workspace readable; the modes that the command gave are in the changes."""
-    os.chmod(workspace.files, 0o700)
+    top_mode = os.stat(workspace.files).st_mode & 0o777
+    os.chmod(workspace.files, top_mode | 0o700)
     with Tree(workspace.files) as files, Tree(survey.repo) as repo:
         scanner = _Scanner(workspace, survey, rules, files, repo)
         scanner.folder("", replaces=False, on_host=True, swapped=False)
+    if top_mode != survey.top_mode:
+        action: Action = "warn" if all(allow.covers("") for allow in rules.allow) else "refuse"
+        scanner.findings.append(Finding("write.allow", action, "a new mode of the top folder, which never lands", "."))
     return ChangeSet(tuple(sorted(scanner.changes, key=tree_order)), findings=tuple(scanner.findings))
 
 

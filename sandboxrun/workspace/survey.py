@@ -31,6 +31,11 @@ class Survey(Struct):
     host_runs: set[str] = set()
     foreign: str | None = None
 
+    @property
+    def top_mode(self) -> int:
+        """For the top of a workspace."""
+        return self.folders[""][2] & 0o777 | 0o700
+
     def names(self, folder: str) -> list[str]:
         return split(self.folders[folder][3]) if folder in self.folders else []
 

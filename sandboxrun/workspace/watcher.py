@@ -20,10 +20,9 @@ if TYPE_CHECKING:
 
     from sandboxrun.workspace.events import Events
 
-# inotify's masks. Moves and deletions, of folders alone, following no link and passing over unlinked files; then
-# creations; then writes and attributes.
-_UNDOING = 0x2C0 | 0x7000000
-_NAMING = _UNDOING | 0x100
+# inotify's masks. Creations, moves and deletions, in folders alone, following no link and passing over unlinked
+# files; then writes and attributes.
+_NAMING = 0x3C0 | 0x7000000
 _EVERYTHING = _NAMING | 0x6
 # Where the policy allows all, only a secret's name that comes and goes is of interest: not worth a watch everywhere.
 _MAX_FREE_FOLDERS = 300
@@ -42,6 +41,7 @@ class Watcher:
             raise HostError(f"cannot watch the workspace: {error.strerror}", hint) from None
         self._events: Events | None = None
         self._folders: dict[int, str] = {}
+        self._free: set[int] = set()
         self._moves: dict[int, str] = {}
         self._touches: dict[str, Touch] = {}
         self._attributes: set[str] = set()
@@ -54,6 +54,7 @@ class Watcher:
             if is_all_free and not self._free_budget:
                 break
             self._watch(folder)
+        self._free_budget = _MAX_FREE_FOLDERS  # as many again for the folders that the command makes
 
     def fileno(self) -> int:
         return self._fd
@@ -66,7 +67,7 @@ class Watcher:
         if not (is_restricted or self._free_budget > 0) or self._is_litter(folder):
             return False
         self._free_budget -= not is_restricted
-        mask = _EVERYTHING if is_restricted else _UNDOING if folder else _NAMING
+        mask = _EVERYTHING if is_restricted else _NAMING
         try:
             watch = libc.call(
                 "inotify_add_watch", self._fd, os.fsencode(f"/proc/self/fd/{self._view}/{folder}/."), mask
@@ -75,6 +76,7 @@ class Watcher:
             self.lost_events = self.lost_events or os.access(folder or ".", os.R_OK, dir_fd=self._view)
             return False
         self._folders[watch] = folder
+        (self._free.discard if is_restricted else self._free.add)(watch)
         return True
 
     def _is_litter(self, folder: str) -> bool:
@@ -99,6 +101,9 @@ class Watcher:
 
     def _note(self, event: "InotifyEvent", path: str) -> None:
         is_dir = event.is_directory
+        is_ordinary = event.wd in self._free and event.is_create and not is_dir
+        if is_ordinary and not builtin.is_secret_name(path.rpartition("/")[2]):
+            return  # if it stays, the scan finds it; if it goes, we hear of that
         if event.is_attrib:
             self._attributes.add(path)
             return

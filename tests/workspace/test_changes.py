@@ -54,6 +54,8 @@ def test_uncommitted_and_untracked_files_are_there(each):
         ("chmod +x src/app.py; chmod -x src/app.py", "src/app.py"),
         ("mv README.md bots/r; mv bots/r README.md", "README.md"),
         ("ln -s ../src bots/l; echo x > bots/l/t; rm bots/l/t bots/l", "src/t"),
+        ("mkdir bots/n; sleep 0.5; echo x > bots/n/.env; rm -r bots/n", "bots/n/.env"),
+        ("chmod 711 .", "."),
         ("echo x > bots/old/.env; rm bots/old/.env", "bots/old/.env"),
     ],
 )
@@ -65,6 +67,10 @@ def test_a_forbidden_touch_is_shown_while_the_command_runs(each):
     process = each.paused("sed -i s/a/b/ main.go; echo x > src/new")
     assert "src/new" in process.stderr.readline()
     assert each.finish(process, "go\n").blamed == {"src/new": "write.allow"}
+
+
+def test_a_virtualenv_that_comes_and_goes_is_litter(each):
+    each.lands("mkdir v; sleep 0.5; touch v/pyvenv.cfg v/python; rm -r v")
 
 
 def test_setuid_bits_and_attributes_never_land(each):
