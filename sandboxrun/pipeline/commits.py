@@ -39,7 +39,25 @@ def findings(scene: Scene) -> Iterator[Finding]:
         earlier: dict[str, Entry | None] = {}
         for commit in harvest.commits:
             for finding in _appraise(scene, git, harvest, commit, earlier):
-                yield replace(finding, message=f"in commit {commit.id[:7]}: {finding.message}")
+                yield _blamed(commit, finding)
+    if os.path.exists(scene.run.commit_secrets):
+        yield from stored.load(scene.run.commit_secrets, list[Finding])
+
+
+def remember_secrets(scene: Scene) -> None:
+    """Whoever lands the commits later may not know the values that this run knows."""
+    found = [
+        _blamed(commit, finding)
+        for harvest, _, git in _opened(scene)
+        for commit in harvest.commits
+        for finding in secrets_in(scene, git, harvest.path, commit, edits_of(git, harvest, commit))
+    ]
+    if found:
+        stored.save(scene.run.commit_secrets, found)
+
+
+def _blamed(commit: Commit, finding: Finding) -> Finding:
+    return replace(finding, message=f"in commit {commit.id[:7]}: {finding.message}")
 
 
 def _appraise(
@@ -96,7 +114,8 @@ def _branches(run: Run, harvest: Harvest) -> dict[str, str]:
 
 
 def _harvests(run: Run) -> list[Harvest]:
-    files = (f"{run.commits}/{name}/harvest.json" for name in sorted(os.listdir(run.commits)))
+    names = filter(str.isdigit, os.listdir(run.commits))  # the other folders hold what the command wrote
+    files = (f"{run.commits}/{name}/harvest.json" for name in sorted(names))
     return [stored.load(file, Harvest) for file in files if os.path.exists(file)]
 
 

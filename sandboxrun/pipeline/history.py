@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -10,14 +11,16 @@ from sandboxrun.errors import HostError
 from sandboxrun.fs import stored
 from sandboxrun.fs.mounts import Bind
 from sandboxrun.fs.tree import Tree
-from sandboxrun.judge.changes import ChangeSet
+from sandboxrun.judge.changes import Change, ChangeSet
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.undoing import Usage, git_calls, usage_of
 from sandboxrun.pipeline.scene import Scene
-from sandboxrun.policy.patterns import is_within
+from sandboxrun.policy.builtin import LITTER, MAX_PATH_BYTES, VIRTUALENV_MARK
+from sandboxrun.policy.patterns import ancestors, is_within
+from sandboxrun.sandbox.programs import MAX_RECORDED
 from sandboxrun.workspace.git import refs
 from sandboxrun.workspace.git.host import Checkout
-from sandboxrun.workspace.git.scratch import Outset, Site, make_scratch_gits
+from sandboxrun.workspace.git.scratch import ORIGIN, Outset, Site, make_scratch_gits
 from sandboxrun.workspace.listing import join
 from sandboxrun.workspace.space import Workspace
 
@@ -53,24 +56,72 @@ def _why_cut(scene: Scene, outset: Outset) -> str:
 def conclude(scene: Scene, change_set: ChangeSet, commands: Sequence[Sequence[str]] = ()) -> ChangeSet:
     """Keeps the new commits with the run, and adds the holds. No process starts unless the command used git."""
     calls, findings = git_calls(commands), list(change_set.findings)
+    is_record_whole = 0 < len(commands) < MAX_RECORDED
     checkouts = {checkout.path: checkout for checkout in scene.checkouts}
+    strays = [change.path for change in change_set.changes if _is_new_git(change)]
     with Tree(scene.run.files) as files:
         for number, outset in enumerate(stored.load(scene.run.outsets, list[Outset])):
-            place, checkout = join(outset.path, ".git"), checkouts.get(outset.path)
-            status, ended, was_read = files.stat(place), outset.refs, True
-            if checkout and status and stat.S_ISDIR(status.st_mode):
+            if not (checkout := checkouts.get(outset.path)):
+                continue
+            ended, was_read = outset.refs, True
+            if place := _find_scratch(files, outset, strays):
                 os.chmod(f"{files.root}/{place}", 0o700)
                 with Tree(f"{files.root}/{place}") as git_dir:
                     ended, config = refs.written_refs(git_dir), git_dir.stat("config")
                     was_read = config is None or config.st_atime_ns > 0
                     if ended != outset.refs:
                         findings += _keep_commits(scene, checkout, outset, git_dir, ended, number)
-            if checkout and (calls or was_read or ended != outset.refs):
-                stashes = set(ended.get(refs.STASHES, "").split("\n")) - set(
-                    outset.refs.get(refs.STASHES, "").split("\n")
-                )
-                findings += _undone(scene, checkout, files, change_set, usage_of(calls, has_stashed=bool(stashes)))
+                    _keep_new_submodules(scene, git_dir, number)
+            if calls or was_read or ended != outset.refs:
+                # What git was asked to do is not known without the record, so the worst is assumed.
+                usage = usage_of(calls, has_stashed=not _stashes(ended) <= _stashes(outset.refs))
+                findings += _undone(scene, checkout, files, change_set, usage if is_record_whole else Usage(True, True))
+        scene.notes.extend(_stray_notes(files, strays))
     return replace(change_set, findings=tuple(findings))
+
+
+def _is_new_git(change: Change) -> bool:
+    return change.path.rpartition("/")[2] == ".git" and change.after is not None and change.after.kind == "dir"
+
+
+def _stashes(references: refs.RefFiles) -> set[str]:
+    return set(references.get(refs.STASHES, "").splitlines())
+
+
+def _find_scratch(files: Tree, outset: Outset, strays: list[str]) -> str | None:
+    """Where it ended up. One that was moved is taken off `strays`."""
+    place = join(outset.path, ".git")
+    for candidate in (place, *strays) if outset.path else ():
+        with suppress(OSError):
+            if files.read(f"{candidate}/{ORIGIN}", MAX_PATH_BYTES) == os.fsencode(outset.path):
+                place = candidate
+                break
+    if place in strays:
+        strays.remove(place)
+    status = files.stat(place)
+    return place if status and stat.S_ISDIR(status.st_mode) else None
+
+
+def _stray_notes(files: Tree, strays: list[str]) -> Iterator[str]:
+    """A repository that the run made is discarded as any .git is, and so stays with the run."""
+    for place in strays[:_SHOWN]:
+        is_litter = not LITTER.isdisjoint(place.split("/")) or any(
+            files.stat(join(folder, VIRTUALENV_MARK)) for folder in ancestors(place)
+        )
+        if not is_litter:
+            yield f"a new repository never lands: the commits of {place} stay in {files.root}/{place}"
+
+
+def _keep_new_submodules(scene: Scene, git_dir: Tree, number: int) -> None:
+    """Git puts their repositories inside the scratch .git, which is about to go."""
+    if (status := git_dir.stat("modules")) and stat.S_ISDIR(status.st_mode):
+        from sandboxrun.workspace.git.harvest import make_durable
+
+        os.makedirs(scene.run.commits, exist_ok=True)
+        os.chmod(f"{git_dir.root}/modules", 0o700)
+        os.rename(f"{git_dir.root}/modules", kept := f"{scene.run.commits}/{number}-modules")
+        make_durable(kept)
+        scene.notes.append(f"a new repository never lands: the commits of new submodules stay in {kept}")
 
 
 def _keep_commits(

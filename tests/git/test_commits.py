@@ -1,5 +1,7 @@
 """What becomes of what the command did with git."""
 
+import re
+
 import pytest
 
 from tests.support.box import NARROW, WIDE
@@ -69,3 +71,27 @@ def test_undoing_is_held_and_editing_is_not(box, script, code):
     box.write({"README.md": "readme\nmine\n", "draft": "mine\n"})
     result = box.run(script, WIDE + "hide: [/vault/]\n")
     assert result.code == code, result.err
+
+
+def test_commits_in_a_moved_repository_or_an_added_worktree_are_named(each):
+    each.sh("git clone -q . lib")
+    script = f"(cd lib; {ADD}); mv lib moved; git worktree add -q --detach ~/w; cd ~/w; {ADD}-aside"
+    assert {commit["subject"] for commit in each.lands(script, WIDE).report["commits"]} == {"added", "added-aside"}
+
+
+def test_commits_in_a_new_repository_or_submodule_stay_where_the_summary_says(box):
+    identity = "git config --global user.name A; git config --global user.email a@example.test"
+    submodule = f"git -c protocol.file.allow=always submodule -q add $PWD/new sub; cd sub; git rm -q a; {ADD}2 a"
+    script = f"{identity}; git init -q new; (cd new; {ADD}); {submodule.replace('x >', 'y >')}"
+    notes = re.findall(r"stay in (\S+)", box.run(script, WIDE).err)
+    folders = [f"{notes[0]}/sub", notes[1]]
+    logs = [box.sh(f"git --git-dir={folder} --work-tree=. log --format=%s") for folder in folders]
+    assert logs == ["added2\nadded\n", "added\n"]
+
+
+def test_undoing_is_held_when_the_programs_are_not_known(box):
+    box.write({"README.md": "readme\nmine\n"})
+    process = box.paused("git restore .; echo more >> README.md", policy=WIDE)
+    process.kill()
+    process.communicate()
+    assert "builtin.uncommitted" in [finding["rule"] for finding in box.cli("show", "--json").json["findings"]]

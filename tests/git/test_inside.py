@@ -16,6 +16,9 @@ SHAPES = {
     "submodule": "git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib; git commit -qm s",
     "shallow": SECOND + "git clone -q --depth 1 file://$PWD ../c; rm -rf .git; mv ../c/.git .",
     "borrowing": "git clone -q . ../a; git clone -qs ../a ../c; rm -rf .git; mv ../c/.git .",
+    "sha256": "rm -rf .git; git init -q --object-format=sha256; git add main.go; git commit -qm start",
+    "partial": SECOND + "git config uploadpack.allowFilter true; git clone -q --filter=blob:none file://$PWD ../c;"
+    "rm -rf .git; mv ../c/.git .",
     "excludes": "mkdir -p ~/.config/git; echo vault > ~/.config/git/ignore",
 }
 

@@ -5,7 +5,9 @@ import re
 
 from msgspec import Struct
 
+from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.policy.patterns import ancestors
 from sandboxrun.workspace.git import refs
 from sandboxrun.workspace.git.host import Checkout, Git, as_lines, read_file, write_files
 from sandboxrun.workspace.git.scratch import Outset
@@ -71,8 +73,20 @@ def harvest(checkout: Checkout, outset: Outset, git_dir: Tree, ended: refs.RefFi
     last = found.get("HEAD")
     descends = not (last and outset.base) or last == outset.base or git.descends(str(last), str(outset.base))
     remove(unchecked.git_dir)
+    make_durable(folder)
     view, name = outset.view, os.path.basename(folder)
     return Harvest(outset.path, name, outset.head, view.stand_in, view.hidden, named, tuple(commits), descends)
+
+
+def make_durable(folder: str) -> None:
+    """For a folder in the run's `commits`, which holds the only copy once the workspace is gone."""
+    commits, name = os.path.split(folder)
+    run, top = os.path.split(commits)
+    with Tree(run) as tree, Barrier() as barrier:
+        for path in refs.plain_files(tree, f"{top}/{name}"):
+            barrier.file(tree, path)
+            for parent in ("", *ancestors(path)):
+                barrier.folder(tree, parent)
 
 
 def _commits(git: Git, ids: list[str]) -> dict[str, str]:

@@ -28,11 +28,9 @@ def host_refs(checkout: Checkout) -> RefFiles:
 
 
 def written_refs(git_dir: Tree) -> RefFiles:
-    """With the log of HEAD, which starts empty."""
-    tops = ("HEAD", "packed-refs", "refs", "logs")
-    names = (
-        name for name in plain_files(git_dir, *tops) if not name.startswith("logs/") or name in (STASHES, "logs/HEAD")
-    )
+    """With the log of HEAD, which starts empty, and the HEAD of each worktree that the command added."""
+    names = plain_files(git_dir, "HEAD", "packed-refs", "refs")
+    names += (name for name in plain_files(git_dir, "logs", "worktrees") if name == STASHES or name.endswith("/HEAD"))
     return {name: os.fsdecode(git_dir.read(name, _MAX_BYTES) or b"") for name in names}
 
 
@@ -65,6 +63,7 @@ def tips(files: RefFiles) -> dict[str, str]:
     if (branch := current_branch(files)) in found:
         found["HEAD"] = found[str(branch)]
     stashes = re.findall(f"(?m)^{_ID} ({_ID}) ", files.get(STASHES, ""))
-    left = re.findall(f"(?m)^({_ID}) .*\tcheckout: moving from {_ID} to ", files.get("logs/HEAD", ""))
+    logs = "\n".join(text for name, text in files.items() if name.endswith("logs/HEAD"))
+    left = re.findall(f"(?m)^({_ID}) .*\tcheckout: moving from {_ID} to ", logs)
     found |= {f"stash-{number}": id_ for number, id_ in enumerate(reversed(stashes)) if number}
     return found | {f"detached-{id_[:7]}": id_ for id_ in left}

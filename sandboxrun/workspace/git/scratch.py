@@ -17,6 +17,8 @@ from sandboxrun.workspace.listing import join
 from sandboxrun.workspace.overlay import copy_folder_modes
 from sandboxrun.workspace.survey import Survey
 
+ORIGIN = "info/origin"  # in a nested scratch .git, the path of its checkout, by which it is known after a move
+
 
 class Site(Struct, frozen=True):
     survey: Survey
@@ -88,6 +90,7 @@ def _make(site: Site, checkout: Checkout, packs: str, mounts: list[Bind]) -> Out
     files |= {name: os.fsencode(text) for name, text in references.items()} | rule_files(checkout, site.environ)
     files |= {
         "config": config_text(checkout, site.environ),
+        ORIGIN: os.fsencode(checkout.path),
         "objects/info/alternates": as_lines(map(site.inside, stores)),
     }
     write_files(scratch, {name: content for name, content in files.items() if content})
