@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from sandboxrun.network.plan import NetworkPlan, Route
+from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route
 from sandboxrun.network.refusal import denied
 from sandboxrun.network.urls import parse_url
 from sandboxrun.policy.hosts import (
@@ -17,8 +17,6 @@ from sandboxrun.policy.hosts import (
     lists_exactly,
     permits,
 )
-
-LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 class Permit(Struct, frozen=True):

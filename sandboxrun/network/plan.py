@@ -10,6 +10,7 @@ from sandboxrun.policy.hosts import Allowlist, HostRule
 from sandboxrun.policy.layers import Limit
 
 Mode = Literal["enforce", "passive", "off"]
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 class Route(Struct, frozen=True):
@@ -50,6 +51,7 @@ class NetworkPlan(Struct, frozen=True):
     policy_file: str | None  # None under the default policy
     quiet: tuple[str, ...] = ()  # hosts that the agent always tries: still denied and recorded, but with no warning
     guard: GuardPlan = field(default_factory=GuardPlan)
+    local: dict[int, str] = {}  # the allowed ports of the host's loopback, which NO_PROXY keeps from the proxy
 
     def __repr__(self) -> str:
         return f"NetworkPlan(proxy_port={self.proxy_port}, allow={self.allow}, routes={self.routes}, ...)"

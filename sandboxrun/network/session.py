@@ -64,6 +64,8 @@ class Session:
                 self._serve_gateway(route)
             elif port in self._plan.forwards:
                 self._forward(Permit(Destination("localhost", port), any_address=True, any_protocol=True))
+            elif port in self._plan.local:
+                self._carry(Destination(self._plan.local[port], port), None)
         except Refusal as refusal:
             self._ledger.refuse(refusal)
             self._guard.refused(refusal)
@@ -118,13 +120,18 @@ class Session:
             self._client.restart(self._client.unread())
             self._serve_gateway(route)
             return
+        self._carry(to, established)
+
+    def _carry(self, to: Destination, established: h11.Response | None) -> None:
+        """What a tunnel carries. A client that came straight to the port is told nothing."""
         permit = admit(self._plan, to)
         self._guard.connection(to)
         self._to = to
         proxy = company_proxy(self._plan.environ, to, plain_http=False)
         upstream = self._keep(self._dialler.dial(permit, proxy, tunnel=True), to, (to, False, None))
         self._ledger.count(to)
-        self._client.send(established)
+        if established:
+            self._client.send(established)
         opening, received = self._read_opening(permit, upstream)
         if opening.protocol == "http":
             self._guard.forget_connection()

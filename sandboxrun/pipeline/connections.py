@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from sandboxrun.agents.access import Gateway
 from sandboxrun.errors import UsageError
-from sandboxrun.network.plan import NetworkPlan, Route
+from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route
 from sandboxrun.pipeline.admit import Grant
-from sandboxrun.policy.hosts import Allowlist, parse_rules
+from sandboxrun.policy.hosts import Allowlist, Destination, lists_exactly, parse_rules
 from sandboxrun.policy.layers import Policy
 from sandboxrun.sandbox.environment import proxy_variables
 
@@ -21,7 +21,8 @@ class Connections(Struct, frozen=True):
 
     @property
     def ports(self) -> tuple[int, ...]:
-        return (self.plan.proxy_port, *(route.port for route in self.plan.routes), *self.plan.forwards)
+        plan = self.plan
+        return (plan.proxy_port, *(route.port for route in plan.routes), *plan.forwards, *plan.local)
 
 
 def allowlist(policy: Policy, extra_hosts: tuple[str, ...] = ()) -> Allowlist:
@@ -36,7 +37,14 @@ def allowlist(policy: Policy, extra_hosts: tuple[str, ...] = ()) -> Allowlist:
 def plan_connections(grant: Grant) -> Connections:
     environ, policy = grant.request.caller.environ, grant.policy
     forwards = tuple(dict.fromkeys(int(rule.pattern) for rule in policy.granted("network.forward")))
-    ports = (port for port in count(_FIRST_PORT) if port not in forwards)
+    listed = allowlist(policy, grant.request.allow_hosts)
+    local = {
+        rule.port: rule.host
+        for rule in listed[0]
+        if rule.host in LOOPBACK and rule.port and rule.port not in forwards
+        if lists_exactly(listed, Destination(rule.host, rule.port))
+    }
+    ports = (port for port in count(_FIRST_PORT) if port not in (*forwards, *local))
     proxy_port = next(ports)
     variables = proxy_variables(proxy_port)
     routes, models = [], grant.agent.profile.endpoints
@@ -51,10 +59,10 @@ def plan_connections(grant: Grant) -> Connections:
         url = f"http://127.0.0.1:{port}{gateway.endpoint.path}"
         variables |= gateway.placeholders | dict.fromkeys(gateway.endpoint.url_env, url)
     implied = tuple(rule for entry in grant.access.hosts for rule in parse_rules(entry))
-    allow = tuple(rules + implied for rules in allowlist(policy, grant.request.allow_hosts))
+    allow = tuple(rules + implied for rules in listed)
     policy_file = policy.base.name if grant.request.policy or grant.parents else None
     plan = NetworkPlan(
-        proxy_port, allow, tuple(routes), forwards, environ, policy_file, grant.agent.profile.quiet_hosts
+        proxy_port, allow, tuple(routes), forwards, environ, policy_file, grant.agent.profile.quiet_hosts, local=local
     )
     return Connections(plan, variables)
 

@@ -8,8 +8,10 @@ from msgspec import Struct
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.mounts import Link, Mount, Overlay
 from sandboxrun.pipeline.admit import Grant
+from sandboxrun.pipeline.connections import allowlist
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.policy.builtin import is_secret_name
+from sandboxrun.policy.hosts import parse_destination, permits
 from sandboxrun.policy.load import home_folder
 from sandboxrun.policy.patterns import is_within
 from sandboxrun.sandbox.toolchains.caches import GO_MODULES, find_caches
@@ -22,7 +24,7 @@ _LOCATORS = (
     "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON_INSTALL_DIR", "ASDF_DATA_DIR",
 )  # fmt: skip
 # npm never frees a connection that the proxy refused, so it would hang once its pool is used up.
-_NPM_WITHOUT_HOSTS = {
+_NPM_WITHOUT_REGISTRY = {
     "npm_config_maxsockets": "9999",
     "npm_config_audit": "false",
     "npm_config_update_notifier": "false",
@@ -47,8 +49,8 @@ def gather_tools(grant: Grant, scene: Scene, home: str, private: Iterable[str], 
     listed = {path: real for path, real in _listed_mounts(grant) if real not in scene.survey.outside}
     variables = {name: environ[name] for name in _LOCATORS if environ.get(name)}
     variables["UV_LINK_MODE"] = "copy"  # its cache and the workspace are different mounts
-    if not (grant.request.allow_hosts or any(grant.policy.granted("network.allow"))):
-        variables |= _NPM_WITHOUT_HOSTS
+    if not _reaches_npm(grant):
+        variables |= _NPM_WITHOUT_REGISTRY
     mounts: list[Mount] = [
         Link(text, target)
         for path, text in view.links.items()
@@ -87,6 +89,16 @@ def missing_note(grant: Grant, failed: Iterable[str]) -> str | None:
     from sandboxrun.sandbox.toolchains.missing import mounts_hint
 
     return mounts_hint(_empty_view(grant), failed)
+
+
+def _reaches_npm(grant: Grant) -> bool:
+    settings = {name.lower(): value for name, value in grant.policy.base.settings.env.set.items()}
+    scheme, _, rest = settings.get("npm_config_registry", "https://registry.npmjs.org").partition("://")
+    try:
+        registry = parse_destination(rest.partition("/")[0], 80 if scheme == "http" else 443)
+    except ValueError:
+        return False
+    return permits(allowlist(grant.policy, grant.request.allow_hosts), registry)
 
 
 def _empty_view(grant: Grant) -> View:

@@ -1,6 +1,7 @@
 """Real clients inside reach a server on the host's loopback, which only the proxy can take them to."""
 
 import http.server
+import json
 import os
 import shutil
 import ssl
@@ -9,7 +10,8 @@ import threading
 
 import pytest
 
-from tests.support.box import WIDE
+from tests.support.box import SECRET, WIDE
+from tests.support.servers import serve
 
 HOST = "registry.localhost"  # Go sends no loopback address to a proxy
 CARGO_PROJECT = (
@@ -98,3 +100,20 @@ def test_a_bundle_gives_up_only_its_certificates(box, authority):
 def test_an_ssh_remote_gets_a_hint(box):
     result = box.run("git ls-remote ssh://git@127.0.0.1:2222/a.git")
     assert result.code == 128 and "Use the https:// URL" in result.err
+
+
+def test_an_allowed_loopback_port_is_reached_directly_and_is_still_guarded(each):
+    with serve() as server:
+        script = f"curl -s {server.url}; curl -sw '%{{http_code}}' -o /dev/null -d {SECRET} {server.url}"
+        result = each.run(script, f"network: {{allow: ['127.0.0.1:{server.port}']}}\n")
+    assert result.out == "pong403" and len(server.seen) == 1
+
+
+def test_npm_fails_and_does_not_hang_where_only_other_hosts_are_allowed(box):
+    box.write({"package.json": json.dumps({"dependencies": {f"p{number}": "1" for number in range(40)}})})
+    with serve() as server:
+        policy = f"network: {{allow: ['127.0.0.1:{server.port}']}}\n"
+        result = box.run(
+            "npm install --registry https://registry.example.test", policy, env={"PATH": os.environ["PATH"]}
+        )
+    assert "403" in result.err and result.report["command"]["exit_code"] == 1
