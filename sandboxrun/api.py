@@ -4,17 +4,17 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
-from typing import IO, Any, Literal, TypedDict, Unpack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import IO, Any, TypedDict, Unpack
 
 from msgspec import structs
 
-from sandboxrun.errors import UsageError
+from sandboxrun.errors import UsageError, explained
 from sandboxrun.fs import stored
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline import run as pipeline
-from sandboxrun.pipeline.request import Caller, Request
+from sandboxrun.pipeline.request import Caller, IsolationChoice, Request, WorkspaceChoice
 from sandboxrun.sandbox.supervisor import Interrupts
 from sandboxrun.store.report import Report
 
@@ -35,8 +35,8 @@ class Options(TypedDict, total=False):
     parent: str | None
     labels: Mapping[str, str]
     env_file: Path | None
-    workspace: Literal["auto", "overlay", "copy"]
-    isolation: Literal["auto", "bwrap", "landlock"]
+    workspace: WorkspaceChoice
+    isolation: IsolationChoice
     cwd: Path | None  # default: the current folder
     env: Mapping[str, str] | None  # sandboxrun's own environment; default: this process's
     input: bytes | str | None  # for stdin, which is otherwise empty
@@ -67,10 +67,8 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
         from sandboxrun.pipeline.kept import open_kept
         from sandboxrun.store.patch import patch_lines
 
-        with open_kept(*self._kept()) as kept:
-            return os.fsdecode(
-                b"".join(line for diff in file_diffs(self._kept()[0], kept) for line in patch_lines(diff))
-            )
+        with self._kept() as (caller, run), open_kept(caller, run) as kept:
+            return os.fsdecode(b"".join(line for diff in file_diffs(caller, kept) for line in patch_lines(diff)))
 
     def apply(
         self,
@@ -87,24 +85,31 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
         choice = Choice(
             policy=_text(policy), only=paths, only_allowed=only_allowed, overwrite=overwrite, commits=commits
         )
-        return _result(apply(*self._kept(), choice), self._kept()[0])
+        with self._kept() as (caller, run):
+            return _result(apply(caller, run, choice), caller)
 
     def undo(self) -> "Result":
         from sandboxrun.pipeline.apply import undo
 
-        return _result(undo(*self._kept()), self._kept()[0])
+        with self._kept() as (caller, run):
+            return _result(undo(caller, run), caller)
 
     def drop(self) -> None:
         from sandboxrun.pipeline.cleanup import drop
 
-        drop(*self._kept())
+        with self._kept() as (caller, run):
+            drop(caller, run)
 
-    def _kept(self) -> tuple[Caller, str]:
+    @contextmanager
+    def _kept(self) -> Iterator[tuple[Caller, str]]:
         if self.run is None:
             raise UsageError(
                 "the command never started, so there is no run", "see this result's `error` and `findings`"
             )
-        return self.__dict__["caller"], self.run
+        try:
+            yield self.__dict__["caller"], self.run
+        except OSError as error:
+            raise explained(error) from error
 
 
 def run(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
@@ -162,9 +167,9 @@ def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Resu
             policy=_text(options.get("policy")),
             env_file=_text(options.get("env_file")),
             allow_hosts=_words("allow_hosts", options.get("allow_hosts", ())),
-            labels=dict(options.get("labels", {})),
+            labels={str(key): str(value) for key, value in options.get("labels", {}).items()},
             review=options.get("review", False),
-            user=options.get("user"),
+            user=None if (user := options.get("user")) is None else str(user),
             profile=options.get("profile"),
             task=options.get("task"),
             parent=options.get("parent"),
@@ -193,7 +198,7 @@ def _caller(options: Options) -> Caller:
     return Caller(
         cwd=os.path.abspath(options.get("cwd") or "."),
         environ=dict(os.environ if environ is None else environ),
-        repo=os.path.abspath(repo) if repo else None,
+        repo=_text(repo) if repo else None,
         notify=notify,
     )
 
@@ -207,7 +212,7 @@ def _result(report: Report, caller: Caller) -> Result:
 def _words(name: str, words: Sequence[Path]) -> tuple[str, ...]:
     if isinstance(words, str | bytes):
         raise TypeError(f"{name} is a list of strings, not one string")
-    return tuple(os.fspath(word) for word in words)
+    return tuple(os.fsdecode(word) for word in words)
 
 
 def _text(path: Path | None) -> str | None:

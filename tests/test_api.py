@@ -79,3 +79,28 @@ def test_cancelling_ends_the_command_and_keeps_its_work(python, each):
 def test_the_examples_in_the_manual(python):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     assert "+hello" in python("\n".join(examples))
+
+
+def test_bad_input_is_an_error_and_paths_are_from_cwd(python):
+    python("""
+        assert "NUL" in sandboxrun.run(["echo", "a\\0b"], **OPTIONS).error.message
+        assert "workspace" in sandboxrun.run(["true"], workspace="cpy").error.message
+        assert sandboxrun.run(["touch", b"a"], cwd="..", repo="repo", **OPTIONS).outcome == "promoted"
+    """)
+
+
+def test_cancelled_before_its_start_the_command_never_starts(python, each):
+    python("""
+        os.mkfifo("../slow.env")
+
+        async def main():
+            task = asyncio.create_task(sandboxrun.run_async(["touch", "a"], env_file="../slow.env", **OPTIONS))
+            await asyncio.sleep(0)
+            with open("../slow.env", "w"):
+                task.cancel()
+                await asyncio.sleep(0.01)
+            await asyncio.wait([task])
+
+        asyncio.run(main())
+    """)
+    assert [(record["run"], record["exit_code"]) for record in each.audit()] == [(None, 143)]

@@ -7,9 +7,11 @@ from sandboxrun.cli.text import Screen
 from sandboxrun.store.report import Report
 
 
-def announce(screen: Screen, report: Report, *, has_summary: bool, has_annotations: bool = True) -> None:
+def announce(
+    screen: Screen, report: Report, *, has_summary: bool, has_annotations: bool = True, asked: str = ""
+) -> None:
     if has_summary:
-        screen.say(*summary(screen, report))
+        screen.say(*summary(screen, report, asked=asked))
     if screen.is_github:
         from sandboxrun.cli import github
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sandboxrun.cli.summary import finding_line
 from sandboxrun.cli.text import Screen
+from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.request import Caller
 
@@ -47,11 +48,18 @@ class _ProgressBar:
         self._task, self._bar = "", None
 
 
+def current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the current folder has been deleted", "change to one that exists") from None
+
+
 def this_process(repo: str | None = None, *, quiet: bool = False) -> Caller:
     screen = Screen(2, os.environ)
 
     def notify(finding: Finding) -> None:
         screen.say(f"sandboxrun: {finding_line(screen, finding)}")
 
-    caller = Caller(cwd=os.getcwd(), environ=dict(os.environ), repo=repo, notify=notify)
+    caller = Caller(cwd=current_folder(), environ=dict(os.environ), repo=repo, notify=notify)
     return replace(caller, progress=_ProgressBar()) if screen.is_terminal and not quiet else caller

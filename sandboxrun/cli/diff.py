@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
@@ -40,7 +39,6 @@ def _for_terminal(screen: Screen, line: bytes) -> bytes:
 def _output(fd: int, is_terminal: bool) -> Iterator[IO[bytes]]:
     pager = os.environ.get("PAGER", shutil.which("less") or "") if is_terminal else ""
     if not pager:
-        sys.stdout.flush()
         with open(fd, "wb", closefd=False) as output:
             yield output
         return

@@ -4,8 +4,10 @@ import argparse
 from functools import partial
 from typing import Any, NoReturn
 
+from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.report_file import ReportFile
 from sandboxrun.errors import UsageError
+from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.store.report import Program, Report, with_error
 
 
@@ -59,15 +61,19 @@ def parser() -> argparse.ArgumentParser:
 def read_options(words: list[str], argv: tuple[str, ...]) -> dict[str, Any]:
     """Those that were given, named and typed as in a Request."""
     try:
-        given = vars(parser().parse_args(words))
+        known, rest = parser().parse_known_args(words)
+        if rest:  # not quoted whole, since a command line may hold a secret
+            problem = "there is no option" if rest[0].startswith("-") else "`--` is missing before"
+            parser().error(f"{problem} {rest[0].partition('=')[0]}")
+        given = vars(known)
     except UsageError as error:
-        _report_bad_usage(words, with_error(Report(command=Program(argv)), error))
+        _report_bad_usage(words, argv, error)
         raise
     return given | {"allow_hosts": tuple(given.get("allow_hosts", ())), "labels": dict(given.get("labels", ()))}
 
 
-def _report_bad_usage(arguments: list[str], report: Report) -> None:
+def _report_bad_usage(arguments: list[str], argv: tuple[str, ...], error: UsageError) -> None:
     only_report = _Parser(add_help=False, allow_abbrev=False)
     only_report.add_argument("--report")
     if path := only_report.parse_known_args(arguments)[0].report:
-        ReportFile(path).write(report)
+        ReportFile(path).write(redacted(this_process(), with_error(Report(command=Program(argv)), error)))

@@ -34,4 +34,5 @@ class ReportFile:
                 os.unlink(self._name, dir_fd=self._folder)
             fd = os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self._folder)
         write_all(fd, stored.to_json(report).encode() + b"\n")
-        os.close(fd)
+        if fd != self._stream:
+            os.close(fd)

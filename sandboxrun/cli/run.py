@@ -8,9 +8,12 @@ from sandboxrun.cli.announce import announce
 from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.report_file import ReportFile
 from sandboxrun.cli.text import Screen
+from sandboxrun.errors import UsageError
+from sandboxrun.pipeline.interruption import Interrupted
 from sandboxrun.pipeline.request import Request
 from sandboxrun.pipeline.run import run
 from sandboxrun.sandbox.supervisor import Interrupts
+from sandboxrun.store.report import Program, Report, with_error
 
 
 def run_form(arguments: list[str]) -> int:
@@ -23,18 +26,25 @@ def run_form(arguments: list[str]) -> int:
         options = read_options(arguments[:split], argv)
     report_file = ReportFile(options.pop("report")) if "report" in options else None
     is_quiet, interrupts = options.pop("quiet", False), forward_signals()
-    caller = this_process(options.pop("repo", None), quiet=is_quiet)
+    try:
+        caller = this_process(options.pop("repo", None), quiet=is_quiet)
+    except UsageError as error:
+        if report_file:
+            report_file.write(with_error(Report(command=Program(())), error))
+        raise
     request = Request(caller=caller, argv=argv, interrupts=interrupts, **options)
     report = run(request)
+    if report_file:  # now, since a signal or a closed terminal may cut the rest short
+        report_file.write(report)
     interrupts.is_heard = False
     is_aloud = bool(report.exit_code) or not is_quiet
     announce(screen, report, has_summary=is_aloud, has_annotations=is_aloud)
     if request.review and report.outcome == "held" and screen.is_terminal and os.isatty(0):
         from sandboxrun.cli.review import review
 
-        report = review(screen, request.caller, report)
-    if report_file:
-        report_file.write(report)
+        held, report = report, review(screen, request.caller, report)
+        if report_file and report is not held:
+            report_file.write(report)
     return report.exit_code
 
 
@@ -43,7 +53,7 @@ def forward_signals() -> Interrupts:
 
     def handle(number: int, _: object) -> None:
         if not interrupts.is_heard:
-            raise SystemExit(128 + number)
+            raise Interrupted(number)
         interrupts.send(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):

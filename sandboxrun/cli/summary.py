@@ -1,15 +1,21 @@
 """A report in a few lines, for a person."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
+from sandboxrun.cli.next_steps import next_steps
 from sandboxrun.cli.text import Screen, count, escape
+from sandboxrun.judge.changes import Op
 from sandboxrun.judge.findings import Finding
 from sandboxrun.policy.patterns import ancestors
 from sandboxrun.store.report import ChangedPath, NewCommit, Report
 
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
 _COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held": "yellow"}
+_REVERSED: dict[Op, Op] = {"add": "delete", "modify": "modify", "delete": "add"}
 _SHORT = 12
 _UNTOUCHED = "nothing changed in the repository"
 
@@ -25,7 +31,9 @@ def finding_line(screen: Screen, finding: Finding, op: str = "") -> str:
     return f"{screen.paint(*_MARKS[finding.action])} {subject}{escape(finding.message + (origin and f' ({origin})'))}"
 
 
-def summary(screen: Screen, report: Report, *, whole: bool = False) -> Iterator[str]:
+def summary(screen: Screen, report: Report, *, whole: bool = False, asked: str = "") -> Iterator[str]:
+    if asked.startswith("undo"):
+        report = replace(report, changes=tuple(replace(c, op=_REVERSED[c.op]) for c in report.changes))
     if report.error:
         yield from problem_lines(screen, report.error.message, report.error.hint)
         if not (report.run and report.changes):
@@ -42,14 +50,22 @@ def summary(screen: Screen, report: Report, *, whole: bool = False) -> Iterator[
     groups = _grouped(passed) if not whole else [f"{change.op:<7}{escape(change.path)}" for change in passed]
     yield from _shortened([f"{screen.paint('✓', 'green')} {line}" for line in groups[:limit]], len(groups), report)
     if report.discarded:
-        shown = ", ".join(map(escape, report.discarded[:limit]))
-        yield f"  left behind: {shown}{', …' if limit and len(report.discarded) > limit else ''}"
+        left = report.discarded if whole else _by_name(report.discarded)
+        yield f"  left behind: {', '.join(map(escape, left[:limit]))}{', …' if limit and len(left) > limit else ''}"
     commits = [_commit_line(commit) for commit in report.commits[:limit]]
     yield from _shortened(commits, len(report.commits), report)
     yield from (f"  note: {escape(note)}" for note in report.notes)
     yield from (f"  not checked: {escape(gap)}" for gap in report.not_checked)
-    if steps := _next_steps(report, bool(passed)):
-        yield "  next: " + " · ".join(f"sandboxrun {step}" for step in steps)
+    if steps := next_steps(report, asked):
+        yield "  next: " + " · ".join(f"sandboxrun {escape(step)}" for step in steps)
+
+
+def _by_name(paths: Sequence[str]) -> list[str]:
+    """A cache that turns up in many folders is named once, after the rest."""
+    names = Counter(map(os.path.basename, paths))
+    common = {name: number for name, number in names.items() if number > 2}
+    rest = [path for path in paths if os.path.basename(path) not in common]
+    return rest + [f"{name} in {number:,} folders" for name, number in common.items()]
 
 
 def _commit_line(commit: NewCommit) -> str:
@@ -69,9 +85,11 @@ def _headline(screen: Screen, report: Report) -> str:
     }.get(report.outcome, _UNTOUCHED)
     if report.outcome == "promoted" and not report.changes:
         detail = f"{count(len(report.commits), 'commit')} landed"
+    if report.outcome == "failed" and not report.command.exit_code:
+        detail = f"interrupted, {_UNTOUCHED}"
     origin = [escape(os.path.basename(report.policy or "")), f"run {report.run}" if report.run else ""]
     outcome = screen.paint(report.outcome, _COLOURS.get(report.outcome, "red"))
-    return f"sandboxrun: {outcome}, {detail} ({', '.join(filter(None, origin))})"
+    return f"sandboxrun: {outcome}, {detail}" + f" ({', '.join(filter(None, origin))})" * any(origin)
 
 
 def _shortened(lines: list[str], total: int, report: Report) -> Iterator[str]:
@@ -94,22 +112,4 @@ def _grouped(changes: Sequence[ChangedPath]) -> list[str]:
     return [
         f"{top.op:<7}{escape(top.path)}" + (f"/  {count(folders[top.path], 'file')}" if top.path in folders else "")
         for top in tops
-    ]
-
-
-def _next_steps(report: Report, has_permitted: bool) -> list[str]:
-    run = report.run
-    is_waiting = report.outcome != "refused" and any(not commit.branch for commit in report.commits)
-    commits = [f"apply {run} --commits"] * is_waiting
-    if not report.changes:
-        return commits
-    last = {
-        "promoted": f"undo {run}",
-        "refused": f"apply {run} --only-allowed" if has_permitted else f"drop {run}",
-        "conflict": f"apply {run} --overwrite",
-    }
-    return [
-        f"diff {run}",
-        last.get("refused" if report.step == "escalate" else report.outcome, f"apply {run}"),
-        *commits,
     ]

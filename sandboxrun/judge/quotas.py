@@ -1,15 +1,13 @@
 """Quotas: how much a sliding window has room for."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from sandboxrun.errors import PolicyError
-from sandboxrun.judge.changes import Change
 from sandboxrun.judge.findings import Finding
 from sandboxrun.policy.layers import Policy
-from sandboxrun.policy.patterns import Permitting, Rule
 from sandboxrun.policy.schema import Quota
 from sandboxrun.policy.units import parse_time, show_time
 
@@ -24,11 +22,6 @@ class Allowance(Struct, frozen=True):
     def account(self) -> str:
         """Layers and policies that count the same thing under the same name share its record."""
         return f"{self.quota.name}:{self.quota.creates or ''}"
-
-    def created(self, changes: Iterable[Change]) -> list[str]:
-        pattern = Permitting([Rule("quotas", self.quota.creates or "")], lambda _: False)
-        new = (c for c in changes if c.after and c.kind != "dir" and (not c.before or c.before.kind == "dir"))
-        return [change.path for change in new if pattern.match(change.path)]
 
 
 def allowances(policy: Policy, environ: Mapping[str, str]) -> list[Allowance]:

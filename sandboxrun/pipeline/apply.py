@@ -9,21 +9,22 @@ from msgspec.structs import replace
 
 from sandboxrun.errors import HostError, UsageError
 from sandboxrun.fs.lock import locked
-from sandboxrun.fs.tree import remove
 from sandboxrun.judge import selection
+from sandboxrun.judge.admission import judge_user
 from sandboxrun.judge.changes import Change, ChangeSet
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict
 from sandboxrun.pipeline import settle
-from sandboxrun.pipeline.admit import compile_rules
-from sandboxrun.pipeline.kept import Kept, open_kept, waiting_changes
+from sandboxrun.pipeline.env_file import with_env_file
+from sandboxrun.pipeline.kept import Kept, open_kept, revisit, waiting_changes
 from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.recovery import recover_first
 from sandboxrun.pipeline.request import Caller
-from sandboxrun.pipeline.scene import Scene, open_scene
+from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.pipeline.trail import record
-from sandboxrun.policy.load import fingerprint, named_path, parse_policy, read_sources
+from sandboxrun.policy.layers import Policy
+from sandboxrun.policy.load import Source, fingerprint, is_literal, named_path, parse_policy, read_sources
 from sandboxrun.policy.patterns import ancestors, is_within
 from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.undo import undo as reverse
@@ -42,27 +43,55 @@ class Choice(Struct, frozen=True, kw_only=True):
 def apply(caller: Caller, reference: str, choice: Choice) -> Report:
     """Judges again. Asking is the approval that a held run waits for; nothing lands a refused path."""
     with open_kept(caller, reference) as kept:
-        repo = kept.start.repo
-        sources = read_sources(choice.policy, caller.cwd, caller.environ) if choice.policy else kept.start.sources
-        scene = open_scene(caller, kept.run, repo, compile_rules(parse_policy(sources), repo, kept.start.droppings))
-        try:
-            report = replace(kept.report, policy=named_path(sources), policy_hash=fingerprint(sources))
-            report = _apply(scene, kept, _afresh(report), choice)
-        finally:
-            remove(kept.run.scratch)
+        caller = _as_at_the_start(caller, kept)
+        sources = _chosen_sources(caller, kept, choice.policy) if choice.policy else kept.start.sources
+        report = replace(_afresh(kept.report), policy=named_path(sources), policy_hash=fingerprint(sources))
+        frozen, denials = _preconditions(caller, kept, parse_policy(sources), is_other=bool(choice.policy))
+        with revisit(caller, kept, (*sources, *frozen)) as scene:
+            if denials:
+                report = redacted(scene, with_outcome(replace(report, findings=denials), "denied"))
+                record(caller, kept.run.state, "apply", report)
+            else:
+                report = _apply(scene, kept, report, choice)
     settle.announce(caller, kept.run.state, scene.rules.policy, report)
     return report
 
 
+def _as_at_the_start(caller: Caller, kept: Kept) -> Caller:
+    """The run's --env-file may name its secrets, its quotas' limits, its ledger and its sinks' tokens."""
+    path = kept.start.env_file
+    return with_env_file(caller, path) if path and os.path.isfile(path) else caller
+
+
+def _chosen_sources(caller: Caller, kept: Kept, name: str) -> tuple[Source, ...]:
+    """What the run's circumstances hid or froze stays so under any policy."""
+    return (*read_sources(name, caller.cwd, caller.environ), *filter(is_literal, kept.start.sources))
+
+
+def _preconditions(
+    caller: Caller, kept: Kept, policy: Policy, *, is_other: bool
+) -> tuple[tuple[Source, ...], tuple[Finding, ...]]:
+    """The layer that freezes what is required, and every reason to deny. An approval may have been withdrawn."""
+    denials = tuple(judge_user(policy, kept.report.user or "", caller.environ)) if is_other else ()
+    if denials or not any(layer.settings.requires for layer in policy.layers):
+        return (), denials
+    from sandboxrun.pipeline.checks import check_requirements
+
+    required = check_requirements(policy, kept.start.repo, replace(caller, repo=kept.start.repo))
+    return (required.layer,), required.findings
+
+
 def _afresh(report: Report) -> Report:
-    """Without what belonged to the run's own ending."""
-    return replace(report, uid=os.getuid(), step="finish", notes=(), not_checked=(), error=None)
+    """Without what belonged to the run's own ending. What could not be seen then is still not checked."""
+    gaps = tuple(gap for gap in report.not_checked if not gap.startswith("check '"))
+    return replace(report, uid=os.getuid(), step="finish", notes=(), not_checked=gaps, error=None)
 
 
 def _apply(scene: Scene, kept: Kept, report: Report, choice: Choice) -> Report:
     verdict = _verdict(scene, sparing_hidden(scene, waiting_changes(kept)), choice)
     with_commits = choice.commits or (settle.lands_commits(scene) and not (choice.only or choice.only_allowed))
     report = redacted(scene, settle.with_commits(scene, settle.with_verdict(report, verdict), judged=with_commits))
+    report = replace(report, findings=tuple(dict.fromkeys(report.findings)))
     approved = replace(report, findings=tuple(finding for finding in report.findings if finding.action != "hold"))
     if settle.has(report, "refuse"):
         report = with_outcome(report, "refused")
@@ -86,7 +115,8 @@ def _verdict(scene: Scene, change_set: ChangeSet, choice: Choice) -> Verdict:
         fetched = frozenset(change.path for change in discarded if change.path in tops)
         change_set = _reduced(change_set, selection.only(change_set.changes, tops))
     elif choice.only_allowed:
-        change_set = _reduced(change_set, change_set.changes)
+        unscanned = {f.path for f in change_set.findings if f.rule == "builtin.limit" and f.path}
+        change_set = _reduced(change_set, selection.without(change_set.changes, unscanned))
     while True:
         verdict = settle.appraise(scene, change_set, fetched)
         _check_digests(scene, change_set.changes, verdict.changes)
@@ -139,6 +169,7 @@ def _check_digests(scene: Scene, stored: Sequence[Change], fresh: Sequence[Chang
 def undo(caller: Caller, reference: str) -> Report:
     """The report lists the changes that were taken back. The run is then kept, as if it had been held."""
     with open_kept(caller, reference) as kept, locked(kept.run.repo_folder):
+        caller = _as_at_the_start(caller, kept)
         recover_first(caller, kept.start.repo, kept.run.repo_folder)
         report = _undone_report(kept)
         try:
@@ -154,4 +185,5 @@ def undo(caller: Caller, reference: str) -> Report:
 def _undone_report(kept: Kept) -> Report:
     changes = tuple(ChangedPath(change.path, change.op, change.kind) for change in kept.landed)
     report = replace(_afresh(kept.report), findings=(), commands=(), network=(), discarded=(), creations=())
+    report = replace(report, checked=(), not_checked=())
     return with_outcome(replace(report, changes=changes), "undone")

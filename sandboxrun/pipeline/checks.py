@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change
-from sandboxrun.judge.checks.files import Comparison, judged_path
-from sandboxrun.judge.checks.finding import resolve
+from sandboxrun.judge.checks.files import Comparison, content, judged_path
+from sandboxrun.judge.checks.finding import State, resolve
 from sandboxrun.judge.checks.reading import Unreadable, documents_of
 from sandboxrun.judge.checks.scripts import graders
 from sandboxrun.judge.checks.values import field
@@ -20,9 +20,10 @@ from sandboxrun.pipeline.bounded import faults_of
 from sandboxrun.pipeline.place import Place, open_place
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.scene import Scene
-from sandboxrun.pipeline.states import Landed, Present, read_whole
+from sandboxrun.pipeline.states import Landed, Present
 from sandboxrun.policy.checks import Check
 from sandboxrun.policy.layers import Policy
+from sandboxrun.policy.load import Source, literal_layer
 from sandboxrun.policy.patterns import ancestors
 
 _FIELD_LENGTH = 80
@@ -37,6 +38,10 @@ class Checked(Struct, frozen=True):
 class Required(Struct, frozen=True):
     findings: tuple[Finding, ...] = ()
     frozen: dict[str, str] = {}  # each path's SHA-256; for a link, that of its text
+
+    @property
+    def layer(self) -> Source:
+        return literal_layer("requires", "write.deny", self.frozen)
 
 
 class _Listed(Struct, frozen=True):
@@ -74,7 +79,7 @@ def run_checks(scene: Scene, changes: Sequence[Change], *, thorough: bool = True
                 findings += _file_findings(comparison, listed, paths)
                 checked.append(f"{label}, on {len(paths)} file{'s' * (len(paths) != 1)}")
             if check.run and not thorough:
-                not_checked.append(f"{label}: its command was not run, since the changes are refused anyway")
+                not_checked.append(f"{label}: its command runs only once the changes can land")
             elif check.run:
                 findings += _command_findings(scene, listed, files, _without(changes, altered))
                 checked.append(f"{label}, by running {' '.join(check.run)}")
@@ -107,10 +112,10 @@ def check_requirements(policy: Policy, repo: str, caller: Caller) -> Required:
     return Required(tuple(findings), dict(sorted(frozen.items())))
 
 
-def field_of(files: Tree, path: str, key: str) -> str | None:
+def field_of(state: State, path: str, key: str) -> str | None:
     """A scalar of a YAML, JSON or TOML file by its dotted key: at the top, or else the shallowest nested."""
     try:
-        value = field(documents_of(path, read_whole(files, path)), key)
+        value = field(documents_of(path, content(state, path) or b""), key)
     except (Unreadable, RecursionError):
         return None
     return value and value[:_FIELD_LENGTH]

@@ -1,14 +1,16 @@
 """`drop` and `gc`."""
 
 import os
+from contextlib import suppress
 
+from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.lock import locked
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.kept import hold_run, own_folder
 from sandboxrun.pipeline.recovery import recover_first
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.retention import Freed, clear_leftovers, sweep
-from sandboxrun.pipeline.trail import append
+from sandboxrun.pipeline.trail import append_deed
 from sandboxrun.promotion.recover import needs_recovery
 from sandboxrun.store.state import repository_folders
 
@@ -18,7 +20,10 @@ def drop(caller: Caller, reference: str) -> str:
     with hold_run(caller, reference) as run, locked(run.repo_folder):
         if needs_recovery(run.repo_folder):
             recover_first(caller, run.load_start().repo, run.repo_folder)
-        append(caller, run.state, {"event": "drop", "run": run.id, "uid": os.getuid()})
+        fields = {"event": "drop", "run": run.id, "uid": os.getuid(), "repo": None}
+        with suppress(SandboxrunError, FileNotFoundError):  # a damaged run can be dropped too
+            fields["repo"] = run.load_start().repo
+        append_deed(caller, run.state, fields)
         remove(trash := f"{run.repo_folder}/trash")
         os.rename(run.folder, trash)  # so that a crash leaves no half of a run
         remove(trash)

@@ -12,8 +12,8 @@ from sandboxrun.pipeline.admit import Grant, claimed_user, narrowed
 from sandboxrun.pipeline.lockdown import lockdown_findings, unreachable
 from sandboxrun.pipeline.place import Place, open_place
 from sandboxrun.pipeline.request import Caller
-from sandboxrun.pipeline.trail import append, scope
-from sandboxrun.policy.load import literal_layer
+from sandboxrun.pipeline.secrets import redacted
+from sandboxrun.pipeline.trail import append_deed, scope
 from sandboxrun.store.ledger import Unreachable, open_ledger
 
 
@@ -36,8 +36,7 @@ def _enter(grant: Grant) -> tuple[Grant, list[Finding]]:
 
         required = check_requirements(policy, grant.place.repo, request.caller)
         denials += required.findings
-        frozen = literal_layer("requires", "write.deny", required.frozen)
-        grant = replace(narrowed(grant, (*grant.sources, frozen)), required=required.frozen)
+        grant = replace(narrowed(grant, (*grant.sources, required.layer)), required=required.frozen)
     if not denials and any(layer.settings.quotas for layer in policy.layers):
         from sandboxrun.pipeline.quotas import charge_run
 
@@ -62,5 +61,6 @@ def unlock_task(caller: Caller, task: str) -> None:
     with closing(open_ledger(place.state, caller.environ)) as ledger:
         if not ledger.why_locked(name := scope(caller, place.repo), task):
             raise UsageError(f"task '{task}' is not locked in {place.repo}", "check its name, and the repository")
-        append(caller, place.state, {"event": "unlock", "task": task, "uid": os.getuid(), "repo": place.repo})
+        fields = {"event": "unlock", "task": redacted(caller, task), "uid": os.getuid(), "repo": place.repo}
+        append_deed(caller, place.state, fields)
         ledger.unlock(name, task)

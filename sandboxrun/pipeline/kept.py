@@ -7,8 +7,9 @@ from contextlib import ExitStack, contextmanager
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.errors import SandboxrunError, UsageError
+from sandboxrun.errors import HostError, SandboxrunError, UsageError
 from sandboxrun.fs.lock import locked
+from sandboxrun.fs.tree import remove
 from sandboxrun.judge.changes import Change, ChangeSet
 from sandboxrun.pipeline import history, settle
 from sandboxrun.pipeline.admit import compile_rules
@@ -17,7 +18,7 @@ from sandboxrun.pipeline.recovery import recover_if_needed
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.scene import Scene, open_scene
 from sandboxrun.pipeline.secrets import redacted
-from sandboxrun.policy.load import fingerprint, named_path, parse_policy
+from sandboxrun.policy.load import Source, fingerprint, named_path, parse_policy
 from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.site import Site
 from sandboxrun.store.report import Program, Report, with_outcome
@@ -105,12 +106,36 @@ def hold_run(caller: Caller, reference: str) -> Iterator[Run]:
 
 @contextmanager
 def open_kept(caller: Caller, reference: str) -> Iterator[Kept]:
-    with hold_run(caller, reference) as run:
+    with hold_run(caller, reference) as run, _explaining_losses(run):
         start = run.load_start()
         recover_if_needed(caller, start.repo, run.repo_folder)
         if not run.has_report():
             run.save_report(_salvage(caller, run, start))
         yield Kept(run, start, run.load_report(), landed(run.folder))
+
+
+@contextmanager
+def _explaining_losses(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        if str(error.filename).startswith(run.folder):
+            problem = f"run {run.id} is damaged: {error.filename} is missing"
+            raise HostError(problem, f"restore it, or delete the run with `sandboxrun drop {run.id}`") from None
+        if not os.path.isdir(repo := run.load_start().repo):
+            hint = f"move it back, or `sandboxrun export {run.id} -o FILE` and `import` that where it is now"
+            raise UsageError(f"the repository of run {run.id} is no longer at {repo}", hint) from None
+        raise
+
+
+@contextmanager
+def revisit(caller: Caller, kept: Kept, sources: tuple[Source, ...]) -> Iterator[Scene]:
+    """The run's repository as it is now."""
+    repo = kept.start.repo
+    try:
+        yield open_scene(caller, kept.run, repo, compile_rules(parse_policy(sources), repo, kept.start.droppings))
+    finally:
+        remove(kept.run.scratch)
 
 
 def _salvage(caller: Caller, run: Run, start: Start) -> Report:
@@ -119,6 +144,8 @@ def _salvage(caller: Caller, run: Run, start: Start) -> Report:
         run=run.id,
         command=Program(start.argv),
         repo=start.repo,
+        user=start.user,
+        parents=start.parents,
         policy=named_path(start.sources),
         policy_hash=fingerprint(start.sources),
         notes=("sandboxrun was interrupted before it could finish this run",),

@@ -71,7 +71,7 @@ def _retry(grant: Grant, report: Report, reasons: list[str]) -> Retry:
 
 def _copy_out(spool: int, stdout: int) -> None:
     position = 0
-    with suppress(BrokenPipeError):
+    with suppress(OSError):  # a reader that has left changes no outcome
         while chunk := os.pread(spool, 1 << 20, position):
             write_all(stdout, chunk)
             position += len(chunk)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -30,8 +31,9 @@ def land(scene: Scene, report: Report, changes: Sequence[Change], event: str, *,
         if any(layer.settings.quotas for layer in scene.rules.policy.layers):
             from sandboxrun.pipeline.quotas import charged_creations, creations
 
-            promoted = redacted(scene, replace(promoted, creations=tuple(creations(scene, changes))))
-            charge = charged_creations(scene, changes, report.user or "")
+            made = creations(scene, changes)
+            promoted = redacted(scene, replace(promoted, creations=tuple(chain(*made.values()))))
+            charge = charged_creations(scene, made, report.user or "")
         with locked(run.repo_folder):
             recover_first(scene.caller, scene.survey.repo, run.repo_folder)
             if stopped := _by_lockdown(scene, report, event):

@@ -8,7 +8,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import Action, Finding
 from sandboxrun.pipeline.place import refuse_nesting
 from sandboxrun.pipeline.request import Caller
-from sandboxrun.pipeline.trail import append
+from sandboxrun.pipeline.trail import append_deed
 from sandboxrun.policy.hosts import HostRule, parse_rules
 from sandboxrun.store.ledger import Ledger, Unreachable, open_ledger
 from sandboxrun.store.state import open_state, state_path
@@ -27,7 +27,7 @@ def set_lockdown(caller: Caller, *, is_on: bool, exempt: Sequence[str] = ()) -> 
     with closing(open_ledger(state, caller.environ)) as ledger:
         if is_on:  # a trail that cannot be written must not keep it from starting, only from ending
             ledger.lock(*_LOCK, " ".join(exempt))
-        append(caller, state, record, is_binding=not is_on)
+        append_deed(caller, state, record, is_binding=not is_on)
         if not is_on:
             ledger.unlock(*_LOCK)
 

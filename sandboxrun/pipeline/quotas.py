@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, suppress
 
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change
+from sandboxrun.judge.checks.finding import State
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.quotas import Allowance, allowances, judge_quota
 from sandboxrun.pipeline.place import Place
@@ -13,9 +14,12 @@ from sandboxrun.pipeline.request import Caller
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.pipeline.trail import scope
 from sandboxrun.policy.layers import Policy
+from sandboxrun.policy.schema import Quota
 from sandboxrun.store.ledger import Ledger, Unreachable, open_ledger
 from sandboxrun.store.report import Creation
 from sandboxrun.store.runs import Run
+
+Made = dict[Allowance, list[Creation]]
 
 
 def charge_run(caller: Caller, place: Place, policy: Policy, user: str) -> list[Finding]:
@@ -26,10 +30,9 @@ def charge_run(caller: Caller, place: Place, policy: Policy, user: str) -> list[
 
 
 @contextmanager
-def charged_creations(scene: Scene, changes: Sequence[Change], user: str) -> Iterator[list[Finding]]:
+def charged_creations(scene: Scene, made: Made, user: str) -> Iterator[list[Finding]]:
     """Under the promotion lock. With no finding the charge is made, and it is refunded if the block raises."""
-    counting = (one for one in allowances(scene.rules.policy, scene.caller.environ) if one.quota.creates)
-    wanted = {one: amount for one in counting if (amount := len(one.created(changes)))}
+    wanted = {one: len(files) for one, files in made.items() if files}
     with closing(open_ledger(scene.run.state, scene.caller.environ)) as ledger:
         charge = _receipt(scene.run)
         findings = _charge(ledger, scope(scene.caller, scene.survey.repo), wanted, user, charge) if wanted else []
@@ -65,18 +68,28 @@ def _charge(ledger: Ledger, name: str, wanted: dict[Allowance, int], user: str, 
     return findings
 
 
-def creations(scene: Scene, changes: Sequence[Change]) -> Iterator[Creation]:
-    for one in allowances(scene.rules.policy, scene.caller.environ):
-        for path in one.created(changes) if one.quota.creates else ():
-            *_, folder, name = f"/{path}".split("/")
-            is_named_by_folder = "*" not in str(one.quota.creates).rpartition("/")[2]
-            yield Creation(one.quota.name, path, (is_named_by_folder and folder) or name, _field(scene, one, path))
+def creations(scene: Scene, changes: Sequence[Change]) -> Made:
+    counting = [one for one in allowances(scene.rules.policy, scene.caller.environ) if one.quota.creates]
+    if not (counting and any(change.after for change in changes)):
+        return {}
+    from sandboxrun.judge.creations import created
+    from sandboxrun.pipeline.states import Landed, Present
+
+    with Tree(scene.survey.repo) as repo, Tree(scene.run.files) as files:
+        before = Present(repo)
+        after = Landed(before, files, changes)
+        return {
+            one: [_creation(one.quota, after, path) for path in created(str(one.quota.creates), before, after, changes)]
+            for one in counting
+        }
 
 
-def _field(scene: Scene, allowance: Allowance, path: str) -> str | None:
-    if not allowance.quota.field:
-        return None
-    from sandboxrun.pipeline.checks import field_of
+def _creation(quota: Quota, state: State, path: str) -> Creation:
+    *_, folder, name = f"/{path}".split("/")
+    is_named_by_folder = "*" not in str(quota.creates).rpartition("/")[2]
+    field = None
+    if quota.field:
+        from sandboxrun.pipeline.checks import field_of
 
-    with Tree(scene.run.files) as files:
-        return field_of(files, path, allowance.quota.field)
+        field = field_of(state, path, quota.field)
+    return Creation(quota.name, path, (is_named_by_folder and folder) or name, field)

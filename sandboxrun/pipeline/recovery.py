@@ -5,7 +5,7 @@ import os
 from sandboxrun.fs.lock import locked
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.request import Caller
-from sandboxrun.pipeline.trail import append
+from sandboxrun.pipeline.trail import append_deed
 from sandboxrun.promotion.recover import needs_recovery, recover
 from sandboxrun.store.runs import Run
 
@@ -32,4 +32,4 @@ def recover_first(caller: Caller, repo: str, repo_folder: str) -> None:
     for path in recovery.spared:
         caller.notify(Finding("builtin.recovery", "warn", f"edited since the crash, so left as it is{earlier}", path))
     fields = {"event": "recover", "run": run.id, "uid": os.getuid(), "repo": repo, "outcome": end}
-    append(caller, run.state, fields, is_binding=False)
+    append_deed(caller, run.state, fields, is_binding=False)

@@ -1,14 +1,17 @@
 """What the caller says. These are facts; the policy draws the conclusions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 from msgspec import Struct
 
+from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import Finding
 from sandboxrun.sandbox.supervisor import Interrupts
 
 T = TypeVar("T")
+WorkspaceChoice = Literal["auto", "overlay", "copy"]
+IsolationChoice = Literal["auto", "bwrap", "landlock"]
 
 
 def _ignore(*_: object) -> None:
@@ -39,10 +42,21 @@ class Request(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = {}
     env_file: str | None = None
     bundle: str | None = None  # take the changes from this file, and run nothing
-    workspace: Literal["auto", "overlay", "copy"] = "auto"
-    isolation: Literal["auto", "bwrap", "landlock"] = "auto"
+    workspace: WorkspaceChoice = "auto"
+    isolation: IsolationChoice = "auto"
     streams: tuple[int, int, int] = (0, 1, 2)
     interrupts: Interrupts | None = None
+
+
+def check_request(request: Request) -> None:
+    """For what a program can pass, and a command line cannot."""
+    caller = request.caller
+    paths = (caller.cwd, caller.repo, request.policy, request.env_file)
+    if any("\0" in text for text in (*request.argv, *paths, *caller.environ, *caller.environ.values()) if text):
+        raise UsageError("an argument, path or variable holds a NUL character", "pass such data on stdin")
+    for name, kind in (("workspace", WorkspaceChoice), ("isolation", IsolationChoice)):
+        if (choice := getattr(request, name)) not in get_args(kind):
+            raise UsageError(f"there is no {name} {choice!r}", f"choose from {', '.join(get_args(kind))}")
 
 
 def counted(caller: Caller, task: str, items: Sequence[T]) -> Iterator[T]:

@@ -11,14 +11,17 @@ from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.tree import remove
 from sandboxrun.judge import ladder, selection
 from sandboxrun.judge.changes import ChangeSet
+from sandboxrun.judge.content import SECRET
+from sandboxrun.judge.verdict import Verdict
 from sandboxrun.pipeline import history, settle
 from sandboxrun.pipeline.admit import Grant, admit, claimed_user
 from sandboxrun.pipeline.attempt import Attempt, attempt
 from sandboxrun.pipeline.entry import enter, lock_task
+from sandboxrun.pipeline.interruption import Interrupted, cut_short, pending_signal
 from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.place import Place, open_place
 from sandboxrun.pipeline.recovery import recover_if_needed
-from sandboxrun.pipeline.request import Caller, Request
+from sandboxrun.pipeline.request import Caller, Request, check_request
 from sandboxrun.pipeline.retention import sweep_if_due
 from sandboxrun.pipeline.retry import Retry
 from sandboxrun.pipeline.scene import Scene, open_scene
@@ -40,6 +43,7 @@ def run(request: Request) -> Report:
     )
     place = grant = None
     try:
+        check_request(request)
         if request.env_file:
             from sandboxrun.pipeline.env_file import with_env_file
 
@@ -51,7 +55,7 @@ def run(request: Request) -> Report:
         report = replace(report, policy=named_path(grant.sources), parents=grant.parents, required=grant.required)
         report = replace(report, policy_hash=fingerprint(grant.sources))
         if denials:
-            report = _never_ran(request.caller, place, with_outcome(replace(report, findings=tuple(denials)), "denied"))
+            report = _never_ran(request, place, grant, with_outcome(replace(report, findings=tuple(denials)), "denied"))
         elif (rungs := ladder.rungs(grant.policy)) == ["finish"] or request.bundle is not None:
             report = _attempt(grant, report, "finish", None)
         else:
@@ -59,15 +63,19 @@ def run(request: Request) -> Report:
 
             report = climb(grant, report, rungs, _attempt)
     except (SandboxrunError, OSError) as error:
-        report = _never_ran(request.caller, place, with_error(report, error))
+        report = _never_ran(request, place, grant, with_error(report, error))
+    except Interrupted as interruption:
+        report = _never_ran(request, place, grant, cut_short(report, interruption.number))
     if grant:
         settle.announce(request.caller, grant.place.state, grant.policy, report)
     return report
 
 
-def _never_ran(caller: Caller, place: Place | None, report: Report) -> Report:
-    report = redacted(caller, report)
-    return _recorded(caller, place, report) if place else report
+def _never_ran(request: Request, place: Place | None, grant: Grant | None, report: Report) -> Report:
+    from sandboxrun.pipeline.unstarted import without_secrets
+
+    report = without_secrets(request, place, grant.policy if grant else None, report)
+    return _recorded(request.caller, place, report) if place else report
 
 
 def _recorded(caller: Caller, place: Place, report: Report) -> Report:
@@ -84,8 +92,9 @@ def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | Non
     with create_run(place.folder, new_id()) as kept:
         try:
             scene = open_scene(caller, kept, place.repo, grant.rules)
-            argv = redacted(scene, grant.request.argv)
-            kept.save_start(Start(place.repo, argv, grant.sources, grant.agent.profile.discard, grant.parents))
+            kept.save_start(_start(grant, scene))
+            if number := pending_signal(grant.request.interrupts):
+                raise Interrupted(number)
             result = _changes(grant, scene, retry)
         except BaseException as error:
             if not kept.has_begun() or getattr(error, "exit_code", None) in (126, 127):
@@ -95,12 +104,18 @@ def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | Non
         try:
             report = _settle(grant, scene, result, report, rung)
         except (SandboxrunError, OSError) as error:
-            return _recorded(
-                caller, place, redacted(scene, with_error(report, error))
-            )  # listed as interrupted, with its work
+            # With no report saved, it is listed as interrupted, and keeps its work.
+            return _recorded(caller, place, redacted(scene, with_error(report, error)))
         with suppress(OSError):
             kept.save_report(report)
     return report
+
+
+def _start(grant: Grant, scene: Scene) -> Start:
+    request = grant.request
+    argv, user = redacted(scene, (request.argv, claimed_user(request)))
+    env_file = request.env_file and os.path.realpath(os.path.join(request.caller.cwd, request.env_file))
+    return Start(grant.place.repo, argv, grant.sources, grant.agent.profile.discard, grant.parents, user, env_file)
 
 
 def _changes(grant: Grant, scene: Scene, retry: Retry | None) -> Attempt:
@@ -141,7 +156,11 @@ def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: l
     report = settle.with_verdict(report, verdict, [finding for finding in result.findings if finding.action == "warn"])
     report = settle.with_commits(scene, report, judged=with_commits)
     report = with_outcome(report, _outcome(report, result, grant.request.review, with_commits))
-    report = _with_step(grant, report, rung)
+    number = pending_signal(grant.request.interrupts)
+    if number and (report.outcome == "promoted" or (with_commits and report.outcome == "unchanged")):
+        report = cut_short(report, number)
+    report = _with_step(grant, report, "finish" if number or result.ending.cause == "signal" else rung)
+    change_set = _with_secrets(scene, change_set, verdict, report)
     notes = unchanged_notes(grant.agent, grant.request.argv) if report.outcome == "unchanged" else ()
     report = redacted(scene, replace(report, notes=(*report.notes, *scene.notes, *notes)))
     if verdict.changes or verdict.discarded or change_set.findings:
@@ -157,6 +176,16 @@ def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: l
         if report.outcome == "promoted":
             sweep_if_due(scene.run)
     return land_commits(scene, report, "run") if with_commits else report
+
+
+def _with_secrets(scene: Scene, change_set: ChangeSet, verdict: Verdict, report: Report) -> ChangeSet:
+    """A secret stays one, though `apply` may lack the variable, or find the env file changed."""
+    if report.commits and not (settle.lands_commits(scene) and report.exit_code == 0):
+        from sandboxrun.pipeline.commits import remember_secrets
+
+        remember_secrets(scene)
+    secrets = (finding for finding in verdict.findings if finding.rule == SECRET)
+    return replace(change_set, findings=tuple(dict.fromkeys((*change_set.findings, *secrets))))
 
 
 def _outcome(report: Report, result: Attempt, review: bool, with_commits: bool) -> Outcome:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 from sandboxrun.errors import HostError, SandboxrunError, explained
 from sandboxrun.fs.spawn import detach
@@ -22,7 +23,16 @@ def tell_sinks(caller: Caller, state: str, repo: str, policy: Policy, policy_has
                 caller.notify(Finding("audit.sinks", "warn", f"{sink.name} {problem}", source=source))
 
 
-def _tell(state: str, address: outbox.Address, policy_hash: str, environ: Mapping[str, str]) -> str:
+def tell_known_sinks(caller: Caller, state: str, repo: object) -> None:
+    """Those that runs have named: of one repository, or for None, of all."""
+    for folder in outbox.outboxes(state):
+        with suppress(SandboxrunError, OSError):
+            address = outbox.address_of(folder)
+            if repo in (None, address.repo) and (problem := _tell(state, address, None, caller.environ)):
+                caller.notify(Finding("audit.sinks", "warn", f"{address.sink.name} {problem}"))
+
+
+def _tell(state: str, address: outbox.Address, policy_hash: str | None, environ: Mapping[str, str]) -> str:
     secrets = {name: environ.get(name, "") for name in address.sink.variables}
     environ = host_environment(environ, address.repo) | secrets
     try:

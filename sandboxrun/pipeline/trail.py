@@ -55,6 +55,15 @@ def append(caller: Caller, state: str, fields: Mapping[str, object], *, is_bindi
         audit.append(state, fields)
 
 
+def append_deed(caller: Caller, state: str, fields: Mapping[str, object], *, is_binding: bool = True) -> None:
+    """One that is done under no policy. It goes to every sink of its repository, or with none, of all."""
+    append(caller, state, fields, is_binding=is_binding)
+    if os.path.isdir(f"{state}/sinks"):
+        from sandboxrun.pipeline.sinks import tell_known_sinks
+
+        tell_known_sinks(caller, state, fields.get("repo"))
+
+
 def scope(caller: Caller, repo: str) -> str:
     """What the ledger calls the repository."""
     if not is_shared(caller.environ):

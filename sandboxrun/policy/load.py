@@ -115,9 +115,13 @@ def literal_layer(name: str, key: str, paths: Iterable[str]) -> Source:
     return Source(f"{_NO_FOLDER}{name}", json.dumps(value).replace("{", '{"version": 1, ', 1).encode())
 
 
+def is_literal(source: Source) -> bool:
+    return source.path.startswith(_NO_FOLDER)
+
+
 def named_path(sources: tuple[Source, ...]) -> str:
     """The file that the user chose."""
-    files = [source.path for source in sources if not (source.profile or source.path.startswith(_NO_FOLDER))]
+    files = [source.path for source in sources if not (source.profile or is_literal(source))]
     return next((path for path in reversed(files) if not path.endswith(f"/{REPOSITORY_FILE}")), files[0])
 
 

@@ -14,6 +14,8 @@ from sandboxrun.policy.sinks import Sink
 from sandboxrun.store.audit import FIRST
 from sandboxrun.store.audit_reader import Record, Trail, open_trail, parse
 
+_UNDER_NO_POLICY = ("lockdown", "unlock", "drop", "recover")
+
 
 class Address(Struct, frozen=True):
     sink: Sink
@@ -34,10 +36,10 @@ class Delivery(Struct):
     problem: str | None = None
 
 
-def subscribe(state: str, address: Address, policy_hash: str) -> str:
+def subscribe(state: str, address: Address, policy_hash: str | None) -> str:
     """From now on the sink is owed this repository's records under that policy. Returns the outbox's folder."""
     folder = os.path.join(state, "sinks", hashlib.sha256(stored.to_json(address).encode()).hexdigest()[:20])
-    if not os.path.exists(marker := f"{folder}/policies/{policy_hash}"):
+    if policy_hash and not os.path.exists(marker := f"{folder}/policies/{policy_hash}"):
         os.makedirs(f"{folder}/policies", 0o700, exist_ok=True)
         stored.save(f"{folder}/address.json", address)
         durable.replace(marker, b"")
@@ -70,6 +72,12 @@ def drain(state: str, folder: str, send: Callable[[bytes, Record], None], *, wai
         return _drain(turn.enter_context(open_trail(state)), folder, send)
 
 
+def _is_owed(record: Record, end: int, repo: str, starts: dict[str, int]) -> bool:
+    if record.get("event") in _UNDER_NO_POLICY:
+        return record.get("repo", repo) == repo and end > max(starts.values())
+    return record.get("repo") == repo and end > starts.get(str(record.get("policy_hash")), end)
+
+
 def _drain(trail: Trail, folder: str, send: Callable[[bytes, Record], None]) -> Delivery:
     address, progress = address_of(folder), progress_of(folder)
     policies = os.listdir(f"{folder}/policies")
@@ -82,7 +90,7 @@ def _drain(trail: Trail, folder: str, send: Callable[[bytes, Record], None]) -> 
 
     for end, line in trail.lines(min(starts.values(), default=trail.end)):
         record = parse(line) or {}
-        if record.get("repo") == address.repo and end > starts.get(str(record.get("policy_hash")), end):
+        if _is_owed(record, end, address.repo, starts):
             if not delivery.problem:
                 try:
                     send(line, record)

@@ -26,6 +26,8 @@ class Start(Struct, frozen=True):
     sources: tuple[Source, ...]
     droppings: tuple[str, ...]
     parents: tuple[str, ...] = ()
+    user: str | None = None
+    env_file: str | None = None  # its path; its values are never stored
 
 
 class Run(Struct, frozen=True):
@@ -72,6 +74,10 @@ class Run(Struct, frozen=True):
     def commits(self) -> str:
         """Exists only if the command changed a reference."""
         return f"{self.folder}/commits"
+
+    @property
+    def commit_secrets(self) -> str:
+        return f"{self.folder}/commit-secrets.json"
 
     def has_begun(self) -> bool:
         """Whether the command was let start. It is so until the run is tidied."""

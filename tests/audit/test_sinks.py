@@ -86,6 +86,13 @@ def test_a_command_reads_each_record_once(box):
     assert log.read_text() == (box.state / "audit.jsonl").read_text()
 
 
+def test_deeds_under_no_policy_reach_the_sinks(box, server):
+    box.stays_out("echo x > .env", with_sinks({"webhook": server.url}), flags=["--task", "t"])
+    for command in ("unlock t", "drop last", "lockdown on", "lockdown off"):
+        assert box.cli(*command.split()).code == 0
+    assert bodies(server, 5) == box.audit()
+
+
 def test_a_command_is_never_taken_from_the_repository(tmp_path):
     repo = tmp_path / "repo"
     repo.mkdir()

@@ -13,6 +13,7 @@ from sandboxrun.judge.checks.scripts import graders
 from sandboxrun.pipeline import bounded
 from sandboxrun.pipeline.checks import check_requirements, field_of, run_checks
 from sandboxrun.pipeline.request import Caller
+from sandboxrun.pipeline.states import Present
 from sandboxrun.policy.checks import Check
 from sandboxrun.policy.document import read_document
 from sandboxrun.policy.layers import Layer, Policy
@@ -232,7 +233,11 @@ def test_a_requirement_freezes_the_link_and_its_target(tmp_path):
 def test_a_field(tmp_path):
     (tmp_path / "c.yaml").write_text("a: {b: {type: deep}}\nagent: {type: robot}\n")
     with Tree(str(tmp_path)) as tree:
-        assert [field_of(tree, "c.yaml", key) for key in ("type", "a.b.type", "none")] == ["robot", "deep", None]
+        assert [field_of(Present(tree), "c.yaml", key) for key in ("type", "a.b.type", "none")] == [
+            "robot",
+            "deep",
+            None,
+        ]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import typer
 from msgspec.structs import replace
 from typer import Option
 
-from sandboxrun.cli.caller import this_process
+from sandboxrun.cli.caller import current_folder, this_process
 from sandboxrun.cli.commands.common import Json, out, parsed, print_json
 from sandboxrun.cli.text import Screen, count, escape
 from sandboxrun.errors import UsageError
@@ -83,7 +83,7 @@ def show(
 
 def _state() -> str:
     refuse_nesting()
-    return state_path(os.environ, os.getcwd())
+    return state_path(os.environ, current_folder())
 
 
 @contextmanager

@@ -26,10 +26,10 @@ def print_json(value: object) -> None:
     out().say(stored.to_json(value, indent=2 if out().is_terminal else None))
 
 
-def conclude(report: Report, as_json: bool) -> int:
+def conclude(report: Report, as_json: bool, asked: str = "") -> int:
     if as_json:
         print_json(report)
-    announce(Screen(2, os.environ), report, has_summary=not as_json)
+    announce(Screen(2, os.environ), report, has_summary=not as_json, asked=asked)
     return report.exit_code
 
 

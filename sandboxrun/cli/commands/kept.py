@@ -49,6 +49,8 @@ def show(run: RunName = "last", repo: Repo = None, as_json: Json = False) -> Non
             return
         headline, *details = summary(out(), report, whole=True)
         command = escape(" ".join(map(quote, report.command.argv)))
+        if kept.status == "partly applied":
+            details[-1] = f"  next: sandboxrun diff {report.run} · sandboxrun undo {report.run}"
         status = [f"  since then: {kept.status}"] if kept.status != report.outcome else []
         out().say(headline, *status, f"  command: {command}", *details)
 
@@ -83,12 +85,16 @@ def apply(
     choice = applying.Choice(
         policy=policy, only=only or (), only_allowed=only_allowed, overwrite=overwrite, commits=commits
     )
-    return conclude(applying.apply(this_process(repo), run, choice), as_json)
+    report = applying.apply(this_process(repo), run, choice)
+    words = ["--policy", policy] if policy else []
+    words += [word for path in choice.only for word in ("--only", path)]
+    words += ["--only-allowed"] * only_allowed + ["--overwrite"] * overwrite + ["--commits"] * commits
+    return conclude(report, as_json, " ".join(["apply", str(report.run), *map(quote, words)]))
 
 
 def undo(run: RunName, repo: Repo = None, as_json: Json = False) -> int:
     """Take back all that a run has landed."""
-    return conclude(applying.undo(this_process(repo), run), as_json)
+    return conclude(applying.undo(this_process(repo), run), as_json, "undo")
 
 
 def drop(run: RunName, repo: Repo = None, as_json: Json = False) -> None:
