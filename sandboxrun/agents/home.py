@@ -1,9 +1,11 @@
 """The private home. A kept one was written by an earlier run, so all in it is hostile."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import reduce
 from itertools import count
 
 from sandboxrun.agents.profile import Seeds
@@ -15,6 +17,7 @@ from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.policy.patterns import ancestors
 
 _MAX_SETTINGS_BYTES = 1 << 25
+_LONGEST_NAME = 200
 
 
 @contextmanager
@@ -29,6 +32,35 @@ def kept_home(folder: str) -> Iterator[str]:
                 break
         os.chmod(f"{slot}/home", 0o700)
         yield f"{slot}/home"
+
+
+@contextmanager
+def same_sessions(folder: str, cwd: str, moved: str) -> Iterator[None]:
+    """Lets an agent that files its conversations by working folder find those of `cwd` from `moved`."""
+    name, alias = _filed_as(cwd), f"{folder}/{_filed_as(moved)}"
+    with suppress(FileExistsError):
+        os.mkdir(f"{folder}/{name}", 0o700)
+    with suppress(FileExistsError):
+        os.symlink(name, alias)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.unlink(alias)
+
+
+def _filed_as(path: str) -> str:
+    """A long name is cut, and ends in the path's 31-fold hash in base 36."""
+    units = memoryview(path.encode("utf-16-le", "surrogatepass")).cast("H")
+    name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
+    if len(name) <= _LONGEST_NAME:
+        return name
+    number, digits = reduce(lambda total, unit: (total * 31 + unit) % 2**32, units, 0), ""
+    number = min(number, 2**32 - number)
+    while number:
+        number, digit = divmod(number, 36)
+        digits = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + digits
+    return f"{name[:_LONGEST_NAME]}-{digits}"
 
 
 def clear_mount_points(home: str, inside: str, mounts: Iterable[Mount]) -> None:

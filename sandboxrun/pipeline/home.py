@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec import Struct
 
-from sandboxrun.agents.home import get_file, kept_home, put_file, seed_home
+from sandboxrun.agents.home import get_file, kept_home, put_file, same_sessions, seed_home
 from sandboxrun.agents.settings import expand
 from sandboxrun.fs import durable
 from sandboxrun.fs.mounts import Bind, Mount
@@ -39,7 +39,9 @@ def open_home(grant: Grant, scene: Scene, connections: Connections, feedback: st
             os.mkdir(folder := fresh_home(scene), 0o700)
         inside = home_inside(grant, scene, folder)
         variables = _seed(grant, scene, connections, folder, inside)
-        mounts = [*_sessions(grant, inside)] if is_kept else []
+        mounts = [*_sessions(grant, scene, inside, stack)] if is_kept else []
+        if is_kept and scene.moves and profile.resume_hint:
+            scene.notes.append(f"to go on with an earlier conversation under Landlock, {profile.resume_hint}")
         if profile.share or profile.instructions:
             mounts += _shared(grant, inside)
         if path := profile.instructions:
@@ -98,12 +100,14 @@ def _seed(grant: Grant, scene: Scene, connections: Connections, folder: str, ins
     return variables
 
 
-def _sessions(grant: Grant, inside: str) -> Iterator[Mount]:
+def _sessions(grant: Grant, scene: Scene, inside: str, stack: ExitStack) -> Iterator[Mount]:
     """They belong to the policy's files, not their content, so a conversation outlives an edit of the policy."""
     for path in grant.agent.profile.sessions:
         folder = _kept(grant, path, [os.path.realpath(layer.path) for layer in grant.policy.layers])
         os.makedirs(folder, 0o700, exist_ok=True)
         os.chmod(folder, 0o700)
+        if scene.moves and grant.agent.profile.sessions_by_cwd:
+            stack.enter_context(same_sessions(folder, grant.cwd, scene.inside(grant.cwd)))
         yield Bind(folder, f"{inside}/{path}", True)
 
 

@@ -104,10 +104,12 @@ def test_interactive_work_needs_no_answer(box, scripted, name):
     ("name", "again"),
     [
         ("claude", ["-p", "--continue", "more"]),
-        pytest.param("codex", ["exec", "resume", "--last", "more"], marks=pytest.mark.slow),
+        pytest.param("codex", ["exec", "resume", "--last", "--all", "more"], marks=pytest.mark.slow),
     ],
 )
-def test_a_conversation_outlives_an_edit_of_the_policy(box, scripted, name, again):
+@pytest.mark.parametrize("isolation", ["bwrap", pytest.param("landlock", marks=pytest.mark.slow)])
+def test_a_conversation_outlives_an_edit_of_the_policy(make_box, scripted, name, again, isolation):
+    box = make_box("--isolation", isolation, name="long" * 25)
     with scripted(name, "echo remember-$((6*7))") as (model, env):
         box.lands([name, *CLIS[name].headless], "home: keep\n", env=env)
         model.seen.clear()

@@ -31,5 +31,6 @@ home:
 instructions: .claude/CLAUDE.md
 share: [.claude/skills, .claude/agents, .claude/commands, .claude/rules, .claude/output-styles]
 sessions: [.claude/projects]
+sessions_by_cwd: true
 discard: [/.claude/settings.local.json]
 unchanged_hint: if it was meant to edit, check --permission-mode and the permissions in .claude/settings.json

@@ -35,4 +35,5 @@ home:
 instructions: .codex/AGENTS.md
 share: [.codex/skills, .codex/prompts, .agents/skills]
 sessions: [.codex/sessions]
+resume_hint: add --all to `resume`
 unchanged_hint: if it was meant to edit, check --sandbox and sandbox_mode in .codex/config.toml
