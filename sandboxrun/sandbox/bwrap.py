@@ -1,19 +1,19 @@
 """A sandbox made by bubblewrap."""
 
+import fcntl
 import json
 import os
 import select
 import signal
 import socket
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 from sandboxrun.errors import CommandNotRunnable, HostError, UsageError
 from sandboxrun.fs.durable import write_all
-from sandboxrun.fs.mounts import Bind, Link, Scratch
-from sandboxrun.sandbox import listener, namespaces, seccomp
-from sandboxrun.sandbox.bwrap_host import FILTER, ISOLATION, is_doubtful, refusal
+from sandboxrun.sandbox import listener, namespaces
+from sandboxrun.sandbox.bwrap_command import FAILURE_FD, options, shim
 from sandboxrun.sandbox.bwrap_host import diagnose as diagnose
+from sandboxrun.sandbox.bwrap_host import is_doubtful, refusal
 from sandboxrun.sandbox.child import Child, ChildFailed, Send, prepare_exec
 from sandboxrun.sandbox.plan import SandboxPlan
 
@@ -23,34 +23,6 @@ _DYING_MS = 200  # a process loses its namespaces a moment before it counts as d
 
 class OverlayRefused(HostError):
     """This machine cannot mount the overlay. A copy may still work."""
-
-
-def _arguments(plan: SandboxPlan, in_memory: Callable[[bytes], int]) -> Iterator[str]:
-    yield from ISOLATION
-    if os.geteuid() == 0:  # root owns the files of /proc, whose modes the host shares
-        yield from ("--remount-ro", "/proc")
-    for mount in plan.mounts:
-        if isinstance(mount, Bind):
-            yield from ("--bind" if mount.writable else "--ro-bind", mount.source, mount.target)
-        elif isinstance(mount, Link):
-            yield from ("--symlink", mount.source, mount.target)
-        elif isinstance(mount, Scratch):
-            yield from ("--tmpfs", mount.target)
-        else:
-            yield from ("--perms", "0644", "--file", str(in_memory(mount.content)), mount.target)
-    yield from ("--remount-ro", "/", "--chdir", plan.cwd)
-    yield from ("--seccomp", str(in_memory(seccomp.assemble(FILTER))))
-    for name, value in plan.environment.items():
-        yield from ("--setenv", name, value)
-
-
-def _shim(plan: SandboxPlan) -> list[str]:
-    """Makes the pty the command's controlling terminal: a session's leader gets the first one that it opens."""
-    if plan.terminal is None:
-        return []
-    stream = next(number for number, fd in enumerate(plan.streams) if os.isatty(fd))
-    setsid = next(filter(os.path.exists, ("/usr/bin/setsid", "/bin/setsid")), None)
-    return [setsid, "/bin/sh", "-c", f': <> /proc/self/fd/{stream}; exec "$@"', "sandboxrun"] if setsid else []
 
 
 class Sandbox:
@@ -66,7 +38,7 @@ class Sandbox:
         self._init = self._init_fd = -1
         self._was_killed = False
         self.listener: listener.Listener | None = None
-        self.shims = 2 * bool(_shim(plan))
+        self.shims = 2 * bool(shim(plan))
         self._resources = ExitStack()
         try:
             self._launch(view)
@@ -82,20 +54,21 @@ class Sandbox:
         self._gate, self._opener = map(self._own, os.pipe())
         reader, status = os.pipe()
         self._status = self._resources.enter_context(open(reader, "rb", buffering=0))  # noqa: SIM115
-        passed = [status, os.dup(self._gate)]
+        self._failure, self._failure_writer = map(self._own, os.pipe())
+        passed = [_out_of_the_way(status), _out_of_the_way(os.dup(self._gate))]
 
         def in_memory(content: bytes) -> int:
-            passed.append(os.memfd_create("sandboxrun"))
+            passed.append(_out_of_the_way(os.memfd_create("sandboxrun")))
             write_all(passed[-1], content)
             os.lseek(passed[-1], 0, os.SEEK_SET)
             return passed[-1]
 
         try:
             # Through a descriptor, so that no process list shows the environment.
-            options = in_memory(os.fsencode("\0".join(_arguments(self.plan, in_memory)) + "\0"))
-            argv = ["bwrap", "--json-status-fd", str(status), "--block-fd", str(passed[1]), "--args", str(options)]
+            settings = in_memory(os.fsencode("\0".join(options(self.plan, in_memory)) + "\0"))
+            argv = ["bwrap", "--json-status-fd", str(passed[0]), "--block-fd", str(passed[1]), "--args", str(settings)]
             self._outer = Child(
-                lambda send: self._become_bwrap([*argv, "--", *_shim(self.plan), *self.plan.argv], passed, view, send)
+                lambda send: self._become_bwrap([*argv, "--", *shim(self.plan), *self.plan.argv], passed, view, send)
             )
         finally:
             for fd in passed:
@@ -121,6 +94,8 @@ class Sandbox:
             with suppress(OSError):  # a process can have only one listener, and some container runtimes take it
                 fds.append(listener.install(self.plan.heard_calls))
         send(fds)
+        if self.shims:
+            os.dup2(_out_of_the_way(self._failure_writer), FAILURE_FD)
         os.execve(self._program, argv, {})  # /proc/1/environ shows what bubblewrap itself was given
 
     def listen(self) -> list[socket.socket]:
@@ -174,7 +149,7 @@ class Sandbox:
         line = self._status.readline()
         was_killed = self._was_killed
         self._kill_all()
-        if line:
+        if line and not _is_readable(self._failure, 0):
             return int(json.loads(line)["exit-code"])
         if was_killed:
             return 128 + signal.SIGKILL
@@ -199,6 +174,14 @@ class Sandbox:
 
     def close(self) -> None:
         self._resources.close()
+
+
+def _out_of_the_way(fd: int) -> int:
+    """Moves a descriptor above the shim's."""
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, FAILURE_FD + 1)
+    finally:
+        os.close(fd)
 
 
 def _is_readable(fd: int, timeout_ms: int | None) -> bool:

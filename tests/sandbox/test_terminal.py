@@ -59,3 +59,11 @@ def test_pipes_stay_pipes_beside_a_terminal(terminal, each):
     terminal.type(f"echo in | {command} -- sh -c 'tr a-z A-Z; echo tty-$((1+1)) > /dev/tty' | od -c; echo end-$?")
     screen = terminal.wait_for("end-0")
     assert "I   N  \\n" in screen and "tty-2" in screen
+
+
+def test_a_command_that_cannot_start_is_an_error_and_ours_leaves_no_descriptor(terminal, each):
+    each.sh("echo '#!/no/such' > bad; chmod +x bad")
+    terminal.sandboxrun(each.arguments(["./bad"]))
+    assert "cannot be run inside" in terminal.wait_for("exit=126")
+    terminal.run("echo open: $(ls /proc/$$/fd | grep -c 9); exit 127")
+    assert "open: 0" in (screen := terminal.wait_for("exit=127")) and "exited with 127" in screen
