@@ -1,10 +1,10 @@
 """A sandbox-only login: one JSON file, lent to each run. Only refreshed tokens come back."""
 
 import json
+import os
 import threading
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
-from os.path import dirname
 from typing import Any
 
 from sandboxrun.agents.home import get_file, put_file, swap_file
@@ -12,8 +12,13 @@ from sandboxrun.agents.profile import Login
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import durable
 from sandboxrun.fs.lock import locked
+from sandboxrun.judge.credentials import could_be_secret
+from sandboxrun.judge.secrets import Secret
+from sandboxrun.policy.builtin import looks_secret
 
 _POLL_SECONDS = 0.2
+_SHORTEST_TOKEN = 16
+TOKEN_NAME = "a token of an agent's login"
 
 
 def read_login(home: str, login: Login) -> dict[str, Any] | None:
@@ -25,6 +30,20 @@ def read_login(home: str, login: Login) -> dict[str, Any] | None:
 
 def save_login(path: str, content: dict[str, Any]) -> None:
     durable.replace(path, json.dumps({"version": 1, "content": content}).encode())
+
+
+def login_secrets(state: str) -> Iterator[Secret]:
+    """The tokens of every stored login."""
+    pending: list[dict[str, Any]] = []
+    for name in os.listdir(folder) if os.path.isdir(folder := f"{state}/logins") else ():
+        with suppress(OSError, ValueError):
+            pending.append(_load(f"{folder}/{name}"))
+    for fields in pending:
+        pending += (value for value in fields.values() if isinstance(value, dict))
+        for name, value in fields.items():
+            is_token = name in ("access", "refresh") or looks_secret(name.upper())
+            if is_token and isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and could_be_secret(value):
+                yield Secret(value.encode(errors="replace"), TOKEN_NAME, is_certain=True)
 
 
 @contextmanager
@@ -57,7 +76,7 @@ def lent_login(path: str, login: Login, home: str) -> Iterator[None]:
 
 def _exchange(path: str, login: Login, home: str, lent: dict[str, Any]) -> dict[str, Any]:
     """Returns what the home and the store now agree on."""
-    with locked(dirname(path)):
+    with locked(os.path.dirname(path)):
         stored = _load(path)
         if stored != lent:
             swap_file(home, login.file, json.dumps(stored).encode())

@@ -69,7 +69,9 @@ class Doors:
         )
 
     def _find_known(self, data: bytes) -> set[str]:
-        hits = known_secrets(self._scene).find(data)
+        from sandboxrun.agents.login import TOKEN_NAME  # the agent must send those to its model
+
+        hits = (hit for hit in known_secrets(self._scene).find(data) if hit.secret and hit.secret.name != TOKEN_NAME)
         return {hit.what for hit in hits if hit.secret and not self._is_harmless(hit.secret)}
 
     def _is_tracked(self, secret: Secret) -> bool:

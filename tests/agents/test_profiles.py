@@ -6,6 +6,7 @@ import tomllib
 import pytest
 
 from sandboxrun.agents.aftermath import unchanged_notes, without_inserts
+from sandboxrun.agents.login import login_secrets, save_login
 from sandboxrun.agents.profile import NO_AGENT, find_agent
 from sandboxrun.agents.settings import updated
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, Touch
@@ -143,3 +144,10 @@ def test_an_unasked_insert_is_dropped_and_a_real_edit_is_not(box, model, is_drop
 def test_only_an_agent_that_was_set_to_work_is_said_to_have_changed_nothing():
     assert "codex changed nothing" in unchanged_notes(recognised("codex"), ["codex", "exec", "go"])[0]
     assert unchanged_notes(recognised("codex"), ["codex", "--version"]) == unchanged_notes(NO_AGENT, ["true"]) == ()
+
+
+def test_a_logins_tokens_are_secrets_and_its_other_fields_are_not(tmp_path):
+    (tmp_path / "logins").mkdir()
+    content = {"user": {"accessToken": SECRET, "token_type": "Bearer", "email": "somebody@example.test"}}
+    save_login(f"{tmp_path}/logins/bot.json", content)
+    assert [secret.value for secret in login_secrets(str(tmp_path))] == [SECRET.encode()]
