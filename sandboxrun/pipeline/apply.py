@@ -15,8 +15,7 @@ from sandboxrun.judge.changes import Change, ChangeSet
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict
 from sandboxrun.pipeline import settle
-from sandboxrun.pipeline.env_file import with_env_file
-from sandboxrun.pipeline.kept import Kept, open_kept, revisit, waiting_changes
+from sandboxrun.pipeline.kept import Kept, as_at_the_start, open_kept, revisit, waiting_changes
 from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.recovery import recover_first
 from sandboxrun.pipeline.request import Caller
@@ -28,7 +27,7 @@ from sandboxrun.policy.load import Source, fingerprint, is_literal, named_path, 
 from sandboxrun.policy.patterns import ancestors, is_within
 from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.undo import undo as reverse
-from sandboxrun.store.report import ChangedPath, Report, with_outcome
+from sandboxrun.store.report import Report, with_outcome
 from sandboxrun.workspace.listing import join
 
 
@@ -43,7 +42,7 @@ class Choice(Struct, frozen=True, kw_only=True):
 def apply(caller: Caller, reference: str, choice: Choice) -> Report:
     """Judges again. Asking is the approval that a held run waits for; nothing lands a refused path."""
     with open_kept(caller, reference) as kept:
-        caller = _as_at_the_start(caller, kept)
+        caller = as_at_the_start(caller, kept.start)
         sources = _chosen_sources(caller, kept, choice.policy) if choice.policy else kept.start.sources
         report = replace(_afresh(kept.report), policy=named_path(sources), policy_hash=fingerprint(sources))
         frozen, denials = _preconditions(caller, kept, parse_policy(sources), is_other=bool(choice.policy))
@@ -55,12 +54,6 @@ def apply(caller: Caller, reference: str, choice: Choice) -> Report:
                 report = _apply(scene, kept, report, choice)
     settle.announce(caller, kept.run.state, scene.rules.policy, report)
     return report
-
-
-def _as_at_the_start(caller: Caller, kept: Kept) -> Caller:
-    """The run's --env-file may name its secrets, its quotas' limits, its ledger and its sinks' tokens."""
-    path = kept.start.env_file
-    return with_env_file(caller, path) if path and os.path.isfile(path) else caller
 
 
 def _chosen_sources(caller: Caller, kept: Kept, name: str) -> tuple[Source, ...]:
@@ -169,7 +162,7 @@ def _check_digests(scene: Scene, stored: Sequence[Change], fresh: Sequence[Chang
 def undo(caller: Caller, reference: str) -> Report:
     """The report lists the changes that were taken back. The run is then kept, as if it had been held."""
     with open_kept(caller, reference) as kept, locked(kept.run.repo_folder):
-        caller = _as_at_the_start(caller, kept)
+        caller = as_at_the_start(caller, kept.start)
         recover_first(caller, kept.start.repo, kept.run.repo_folder)
         report = _undone_report(kept)
         try:
@@ -183,7 +176,5 @@ def undo(caller: Caller, reference: str) -> Report:
 
 
 def _undone_report(kept: Kept) -> Report:
-    changes = tuple(ChangedPath(change.path, change.op, change.kind) for change in kept.landed)
     report = replace(_afresh(kept.report), findings=(), commands=(), network=(), discarded=(), creations=())
-    report = replace(report, checked=(), not_checked=())
-    return with_outcome(replace(report, changes=changes), "undone")
+    return with_outcome(replace(report, changes=kept.landed_paths, checked=(), not_checked=()), "undone")

@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack
 from functools import cache
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -49,9 +50,16 @@ def export(caller: Caller, reference: str, output: str) -> Manifest:
             return tree_at(root).open(path)
 
         manifest = Manifest(bundle.VERSION, kept.run.id, kept.report.command.argv, tuple(map(item, changes.values())))
-        with open(os.path.join(caller.cwd, output), "wb") as file:
+        with _created(caller, output) as file:
             bundle.write(file, manifest, open_content)
         return manifest
+
+
+def _created(caller: Caller, output: str) -> BinaryIO:
+    try:
+        return open(os.path.join(caller.cwd, output), "wb")
+    except OSError as error:
+        raise UsageError(f"cannot write {output}: {error.strerror}", "give -o another path") from None
 
 
 def _check_exportable(kept: Kept) -> None:

@@ -13,6 +13,7 @@ from sandboxrun.fs.tree import remove
 from sandboxrun.judge.changes import Change, ChangeSet
 from sandboxrun.pipeline import history, settle
 from sandboxrun.pipeline.admit import compile_rules
+from sandboxrun.pipeline.env_file import with_env_file
 from sandboxrun.pipeline.place import find_repository, refuse_nesting
 from sandboxrun.pipeline.recovery import recover_if_needed
 from sandboxrun.pipeline.request import Caller
@@ -21,7 +22,7 @@ from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.policy.load import Source, fingerprint, named_path, parse_policy
 from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.site import Site
-from sandboxrun.store.report import Program, Report, with_outcome
+from sandboxrun.store.report import ChangedPath, Program, Report, with_outcome
 from sandboxrun.store.runs import Run, Start, find_run, list_runs
 from sandboxrun.store.state import repository_folder, state_path
 from sandboxrun.workspace.baseline import load_baseline
@@ -51,9 +52,17 @@ class Kept(Struct, frozen=True):
 
     @property
     def current_report(self) -> Report:
-        if self.status not in ("promoted", "undone"):
-            return self.report
-        return replace(with_outcome(self.report, "promoted" if self.status == "promoted" else "held"), error=None)
+        status, report = self.status, self.report
+        if status == "promoted":  # `apply --only` may have fetched what was left behind
+            changes = {c.path: c for c in (*report.changes, *self.landed_paths)}
+            left = tuple(path for path in report.discarded if path not in changes)
+            report = replace(report, changes=tuple(changes.values()), discarded=left)
+            return replace(with_outcome(report, "promoted"), error=None)
+        return with_outcome(report, "held") if status != self.report.outcome == "promoted" else report
+
+    @property
+    def landed_paths(self) -> tuple[ChangedPath, ...]:
+        return tuple(ChangedPath(change.path, change.op, change.kind) for change in self.landed)
 
 
 class Listed(Struct, frozen=True):
@@ -110,7 +119,7 @@ def open_kept(caller: Caller, reference: str) -> Iterator[Kept]:
         start = run.load_start()
         recover_if_needed(caller, start.repo, run.repo_folder)
         if not run.has_report():
-            run.save_report(_salvage(caller, run, start))
+            run.save_report(_salvage(as_at_the_start(caller, start), run, start))
         yield Kept(run, start, run.load_report(), landed(run.folder))
 
 
@@ -136,6 +145,11 @@ def revisit(caller: Caller, kept: Kept, sources: tuple[Source, ...]) -> Iterator
         yield open_scene(caller, kept.run, repo, compile_rules(parse_policy(sources), repo, kept.start.droppings))
     finally:
         remove(kept.run.scratch)
+
+
+def as_at_the_start(caller: Caller, start: Start) -> Caller:
+    """The run's --env-file may name its secrets, its quotas' limits, its ledger and its sinks' tokens."""
+    return with_env_file(caller, start.env_file) if start.env_file and os.path.isfile(start.env_file) else caller
 
 
 def _salvage(caller: Caller, run: Run, start: Start) -> Report:

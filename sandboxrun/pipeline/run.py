@@ -6,29 +6,24 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from sandboxrun.agents.aftermath import unchanged_notes
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.tree import remove
 from sandboxrun.judge import ladder, selection
 from sandboxrun.judge.changes import ChangeSet
-from sandboxrun.judge.content import SECRET
-from sandboxrun.judge.verdict import Verdict
 from sandboxrun.pipeline import history, settle
 from sandboxrun.pipeline.admit import Grant, admit, claimed_user
 from sandboxrun.pipeline.attempt import Attempt, attempt
-from sandboxrun.pipeline.entry import enter, lock_task
+from sandboxrun.pipeline.entry import enter
 from sandboxrun.pipeline.interruption import Interrupted, cut_short, pending_signal
-from sandboxrun.pipeline.landing import land, land_commits
+from sandboxrun.pipeline.outcome import decide, recorded
 from sandboxrun.pipeline.place import Place, open_place
 from sandboxrun.pipeline.recovery import recover_if_needed
-from sandboxrun.pipeline.request import Caller, Request, check_request
-from sandboxrun.pipeline.retention import sweep_if_due
+from sandboxrun.pipeline.request import Request, check_request
 from sandboxrun.pipeline.retry import Retry
 from sandboxrun.pipeline.scene import Scene, open_scene
 from sandboxrun.pipeline.secrets import redacted
-from sandboxrun.pipeline.trail import record
 from sandboxrun.policy.load import fingerprint, named_path
-from sandboxrun.store.report import Outcome, Program, Report, with_error, with_outcome
+from sandboxrun.store.report import Program, Report, with_error, with_outcome
 from sandboxrun.store.runs import Run, Start, create_run, new_id
 
 
@@ -75,15 +70,7 @@ def _never_ran(request: Request, place: Place | None, grant: Grant | None, repor
     from sandboxrun.pipeline.unstarted import without_secrets
 
     report = without_secrets(request, place, grant.policy if grant else None, report)
-    return _recorded(request.caller, place, report) if place else report
-
-
-def _recorded(caller: Caller, place: Place, report: Report) -> Report:
-    try:
-        record(caller, place.state, "run", report)
-    except SandboxrunError as error:
-        return report if report.error else with_error(report, error)
-    return report
+    return recorded(request.caller, place, report) if place else report
 
 
 def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | None) -> Report:
@@ -102,10 +89,10 @@ def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | Non
             raise
         report = _with_attempt(report, kept, result)
         try:
-            report = _settle(grant, scene, result, report, rung)
+            report = decide(grant, scene, result, report, rung)
         except (SandboxrunError, OSError) as error:
             # With no report saved, it is listed as interrupted, and keeps its work.
-            return _recorded(caller, place, redacted(scene, with_error(report, error)))
+            return recorded(caller, place, redacted(scene, with_error(report, error)))
         with suppress(OSError):
             kept.save_report(report)
     return report
@@ -146,69 +133,3 @@ def _with_attempt(report: Report, kept: Run, result: Attempt) -> Report:
         commands=result.commands,
         not_checked=tuple(result.not_checked),
     )
-
-
-def _settle(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: ladder.Step) -> Report:
-    lasting = (redacted(scene, finding) for finding in result.findings if finding.action != "warn")
-    change_set = replace(result.change_set, findings=(*result.change_set.findings, *lasting))  # for `apply` too
-    verdict = settle.appraise(scene, change_set, thorough=result.ending.exit_code == 0)
-    with_commits = settle.lands_commits(scene)
-    report = settle.with_verdict(report, verdict, [finding for finding in result.findings if finding.action == "warn"])
-    report = settle.with_commits(scene, report, judged=with_commits)
-    report = with_outcome(report, _outcome(report, result, grant.request.review, with_commits))
-    number = pending_signal(grant.request.interrupts)
-    if number and (report.outcome == "promoted" or (with_commits and report.outcome == "unchanged")):
-        report = cut_short(report, number)
-    report = _with_step(grant, report, "finish" if number or result.ending.cause == "signal" else rung)
-    change_set = _with_secrets(scene, change_set, verdict, report)
-    notes = unchanged_notes(grant.agent, grant.request.argv) if report.outcome == "unchanged" else ()
-    report = redacted(scene, replace(report, notes=(*report.notes, *scene.notes, *notes)))
-    if verdict.changes or verdict.discarded or change_set.findings:
-        settle.save_changes(scene, change_set, verdict, for_later=report.outcome != "promoted")
-    if report.outcome == "promoted":
-        report = land(scene, report, verdict.changes, "run")
-        if report.outcome != "promoted":
-            settle.save_changes(scene, change_set, verdict, for_later=True)
-    if report.outcome != "promoted":
-        report = _recorded(scene.caller, grant.place, report)
-    with suppress(OSError):
-        settle.tidy(scene, verdict.discarded + (() if report.outcome == "promoted" else verdict.changes))
-        if report.outcome == "promoted":
-            sweep_if_due(scene.run)
-    return land_commits(scene, report, "run") if with_commits else report
-
-
-def _with_secrets(scene: Scene, change_set: ChangeSet, verdict: Verdict, report: Report) -> ChangeSet:
-    """A secret stays one, though `apply` may lack the variable, or find the env file changed."""
-    if report.commits and not (settle.lands_commits(scene) and report.exit_code == 0):
-        from sandboxrun.pipeline.commits import remember_secrets
-
-        remember_secrets(scene)
-    secrets = (finding for finding in verdict.findings if finding.rule == SECRET)
-    return replace(change_set, findings=tuple(dict.fromkeys((*change_set.findings, *secrets))))
-
-
-def _outcome(report: Report, result: Attempt, review: bool, with_commits: bool) -> Outcome:
-    if result.ending.cause == "limit":
-        return "stopped"
-    if settle.has(report, "refuse"):
-        return "refused"
-    if result.ending.exit_code:
-        return "failed"
-    if settle.has(report, "hold") or (review and (report.changes or (with_commits and report.commits))):
-        return "held"
-    return "promoted" if report.changes else "unchanged"
-
-
-def _with_step(grant: Grant, report: Report, rung: ladder.Step) -> Report:
-    is_retriable = report.outcome == "refused" and (report.command.exit_code or 0) <= 128  # not ended by a signal
-    step = ladder.next_step(ladder.grade(report.findings), rung if is_retriable else "finish")
-    report = replace(report, step=step)
-    if step == "escalate":
-        note = "escalated: every attempt was refused, so a person must decide"
-        return with_outcome(replace(report, notes=(*report.notes, note)), "held")
-    if step == "terminate" and (task := grant.request.task):
-        lock_task(grant.request.caller, grant.place, task, report.run)
-        note = f"terminated by a security finding: the task stays locked until `sandboxrun unlock {task}`"
-        return replace(report, notes=(*report.notes, note))
-    return report

@@ -62,3 +62,14 @@ def test_diff_takes_a_closed_stdout(box):
 def test_a_cache_in_many_folders_is_named_once(box):
     result = box.lands("for d in . bots src; do mkdir $d/__pycache__; done; echo > a.log")
     assert "left behind: a.log, __pycache__ in 3 folders" in result.err
+
+
+def test_a_bundle_that_cannot_be_written_is_named(box):
+    box.lands("echo x > bots/a")
+    assert "give -o another path" in box.cli("export", "last", "-o", "none/x").err
+
+
+def test_lockdown_and_unlock_speak_json(box):
+    box.stays_out("echo x > .env", flags=["--task", "t"])
+    assert box.cli("unlock", "t", "--json").json == {"unlocked": "t"}
+    assert box.cli("lockdown", "on", "--json").json == {"lockdown": "on"}

@@ -113,3 +113,14 @@ def test_a_moved_repository_and_a_damaged_run_are_named(box):
     assert box.cli("diff").out == ""
     shutil.rmtree(files)
     assert f"sandboxrun drop {run}" in box.cli("apply", run).err
+
+
+def test_show_says_what_is_in_the_repository(box):
+    box.stays_out("echo x > bots/a; echo x > README.md")
+    box.cli("apply", "last", "--only-allowed")
+    shown = box.cli("show").out
+    assert "in the repository now: bots/a" in shown and "nothing changed" not in shown
+    box.lands("mkdir dist; echo x > dist/a", WIDE)
+    box.cli("apply", "last", "--only", "dist")
+    shown = box.cli("show").out
+    assert "1 file changed" in shown and "left behind" not in shown

@@ -49,9 +49,11 @@ def show(run: RunName = "last", repo: Repo = None, as_json: Json = False) -> Non
             return
         headline, *details = summary(out(), report, whole=True)
         command = escape(" ".join(map(quote, report.command.argv)))
-        if kept.status == "partly applied":
-            details[-1] = f"  next: sandboxrun diff {report.run} · sandboxrun undo {report.run}"
         status = [f"  since then: {kept.status}"] if kept.status != report.outcome else []
+        if kept.status == "partly applied":
+            headline = f"sandboxrun: partly applied (run {report.run}); it ended as {kept.report.outcome}"
+            status = [f"  in the repository now: {escape(', '.join(change.path for change in kept.landed))}"]
+            details[-1] = f"  next: sandboxrun diff {report.run} · sandboxrun undo {report.run}"
         out().say(headline, *status, f"  command: {command}", *details)
 
 
