@@ -16,7 +16,7 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.undoing import Usage, git_calls, usage_of
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.policy.builtin import LITTER, MAX_PATH_BYTES, VIRTUALENV_MARK
-from sandboxrun.policy.patterns import ancestors, is_within
+from sandboxrun.policy.patterns import ancestors
 from sandboxrun.sandbox.programs import MAX_RECORDED
 from sandboxrun.workspace.git import refs
 from sandboxrun.workspace.git.host import Checkout
@@ -149,7 +149,7 @@ def _undone(scene: Scene, checkout: Checkout, files: Tree, change_set: ChangeSet
     changes = {
         change.path[len(checkout.path) :].lstrip("/"): change
         for change in change_set.changes
-        if change.kind != "dir" and not change.stale and is_within(change.path, checkout.path)
+        if change.kind != "dir" and not change.stale and change.path.startswith(join(checkout.path, ""))
     }
     if changes:
         with Tree(scene.survey.repo) as repo:

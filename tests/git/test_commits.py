@@ -95,3 +95,8 @@ def test_undoing_is_held_when_the_programs_are_not_known(box):
     process.kill()
     process.communicate()
     assert "builtin.uncommitted" in [finding["rule"] for finding in box.cli("show", "--json").json["findings"]]
+
+
+def test_a_nested_checkout_that_becomes_a_link_is_judged(box):
+    box.sh("git clone -q . lib")
+    box.stays_out("git -C lib status -s; rm -rf lib; ln -s src lib", WIDE)
