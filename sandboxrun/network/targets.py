@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from sandboxrun.network.company import CompanyProxy, company_proxy
 from sandboxrun.network.destinations import Permit, admit, route_at
-from sandboxrun.network.plan import NetworkPlan, Route
+from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route
 from sandboxrun.network.refusal import Refusal, denied, malformed
 from sandboxrun.network.urls import Url, parse_url
 from sandboxrun.policy.hosts import Destination, parse_authority, parse_destination
@@ -50,7 +50,8 @@ def tunnel_target(permit: Permit, proxy: CompanyProxy | None, request: h11.Reque
         hosts = {parse_authority(value.decode("latin-1"))[0] for name, value in request.headers if name == b"host"}
     except ValueError as error:
         raise _bad_destination(error) from None
-    if url.tls or url.to != permit.to or hosts - {permit.to.host}:
+    names = LOOPBACK if permit.to.host in LOOPBACK else (permit.to.host,)  # one port inside stands for all three
+    if url.tls or url.to != permit.to or hosts.difference(names):
         raise denied(permit.to, "its tunnel carries HTTP for another host")
     return Target(permit, url, proxy, in_tunnel=True)
 

@@ -104,7 +104,7 @@ def test_an_ssh_remote_gets_a_hint(box):
 
 def test_an_allowed_loopback_port_is_reached_directly_and_is_still_guarded(each):
     with serve() as server:
-        script = f"curl -s {server.url}; curl -sw '%{{http_code}}' -o /dev/null -d {SECRET} {server.url}"
+        script = f"curl -s localhost:{server.port}; curl -sw '%{{http_code}}' -o /dev/null -d {SECRET} {server.url}"
         result = each.run(script, f"network: {{allow: ['127.0.0.1:{server.port}']}}\n")
     assert result.out == "pong403" and len(server.seen) == 1
 
