@@ -104,3 +104,12 @@ def test_cancelled_before_its_start_the_command_never_starts(python, each):
         asyncio.run(main())
     """)
     assert [(record["run"], record["exit_code"]) for record in each.audit()] == [(None, 143)]
+
+
+def test_a_retry_gets_the_same_input_and_only_its_output_is_captured(python, each):
+    each.policy("write: {allow: [bots/]}\nrecovery: {reprompt: 1}\n")
+    python("""
+        script = 'cat; [ -n "$SANDBOXRUN_FEEDBACK" ] || echo > README.md'
+        result = sandboxrun.run(["sh", "-c", script], policy="../policy.yaml", input="hi", capture=True, **OPTIONS)
+        assert (result.attempt, result.stdout) == (2, b"hi"), result
+    """)

@@ -106,10 +106,12 @@ def _verdict(scene: Scene, change_set: ChangeSet, choice: Choice) -> Verdict:
         tops = {_named(scene, change_set.changes, path) for path in choice.only}
         discarded = settle.verdict_on(scene, change_set).discarded
         fetched = frozenset(change.path for change in discarded if change.path in tops)
+        unscanned = (f for f in _unscanned(change_set) if any(is_within(str(f.path), top) for top in tops))
         change_set = _reduced(change_set, selection.only(change_set.changes, tops))
+        change_set = replace(change_set, findings=(*change_set.findings, *unscanned))
     elif choice.only_allowed:
-        unscanned = {f.path for f in change_set.findings if f.rule == "builtin.limit" and f.path}
-        change_set = _reduced(change_set, selection.without(change_set.changes, unscanned))
+        beyond = {str(finding.path) for finding in _unscanned(change_set)}
+        change_set = _reduced(change_set, selection.without(change_set.changes, beyond))
     while True:
         verdict = settle.appraise(scene, change_set, fetched)
         _check_digests(scene, change_set.changes, verdict.changes)
@@ -118,6 +120,11 @@ def _verdict(scene: Scene, change_set: ChangeSet, choice: Choice) -> Verdict:
         if len(rest) == len(change_set.changes):
             return verdict
         change_set = _reduced(change_set, rest)
+
+
+def _unscanned(change_set: ChangeSet) -> list[Finding]:
+    """Where the scan gave up. What lies there is no change, so the folders above it are incomplete."""
+    return [finding for finding in change_set.findings if finding.rule == "builtin.limit" and finding.path]
 
 
 def _reduced(change_set: ChangeSet, changes: tuple[Change, ...]) -> ChangeSet:

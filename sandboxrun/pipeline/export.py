@@ -30,6 +30,8 @@ def export(caller: Caller, reference: str, output: str) -> Manifest:
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
         landed, listed = {change.path for change in kept.landed}, {change.path for change in kept.report.changes}
         changes = {c.path: c for c in kept.run.load_changes().changes if c.path in listed}
+        if len(changes) < len(listed):  # the report has the name redacted
+            raise NotExportable(f"run {kept.run.id} cannot be exported: a path's name holds a secret", "apply it here")
 
         def item(change: Change) -> Item:
             before, (old, new) = change.before, locate(kept.site, change, change.path in landed)

@@ -98,6 +98,7 @@ def test_undo_says_what_it_did(box):
 
 def test_no_part_of_a_tree_that_is_too_deep_lands(box):
     box.stays_out(f"mkdir -p bots/{'d/' * 300}; echo x > bots/z")
+    assert box.cli("apply", "last", "--only", "bots").code == 120
     assert box.cli("apply", "last", "--only-allowed").code == 0
     assert box.has("bots/z") and not box.has("bots/d")
 
@@ -113,6 +114,12 @@ def test_a_moved_repository_and_a_damaged_run_are_named(box):
     assert box.cli("diff").out == ""
     shutil.rmtree(files)
     assert f"sandboxrun drop {run}" in box.cli("apply", run).err
+
+
+def test_export_omits_no_path_whose_name_is_redacted(box):
+    box.write({f"bots/{VALUE}": "old\n"})
+    box.stays_out("for f in bots/inv*; do echo new > $f; done", code=121, flags=["--review"], env=KEY)
+    assert box.cli("export", "last", "-o", "../run.tar").code == 120
 
 
 def test_show_says_what_is_in_the_repository(box):
