@@ -21,6 +21,7 @@ from sandboxrun.pipeline.place import find_repository
 from sandboxrun.pipeline.request import Caller, counted
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.policy.load import config_folder
+from sandboxrun.store.state import state_path
 from sandboxrun.workspace.secrets import hidden_entries, is_visible, top_entries
 
 T = TypeVar("T")
@@ -51,6 +52,10 @@ def _gather(caller: Caller, declared: set[str], entries: Iterable[tuple[str, str
             yield Secret(os.fsencode(value.strip()), name, is_certain=True)
         for part in credentials_in(name, value.strip(), any_name=name in caller.env_file):
             yield Secret(os.fsencode(part), name)
+    if os.path.isdir(f"{(state := state_path(caller.environ, caller.cwd))}/logins"):
+        from sandboxrun.agents.login import login_secrets
+
+        yield from login_secrets(state)
     for file, name, value in entries:
         for part in credentials_in(name, value.strip(), any_name=True):
             yield Secret(os.fsencode(part), f"{name} in {file}")

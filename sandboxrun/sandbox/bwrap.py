@@ -1,12 +1,13 @@
 """A sandbox made by bubblewrap."""
 
 import fcntl
-import json
 import os
 import select
 import signal
 import socket
 from contextlib import ExitStack, suppress
+
+from msgspec import json
 
 from sandboxrun.errors import CommandNotRunnable, HostError, UsageError
 from sandboxrun.fs.durable import write_all
@@ -116,7 +117,7 @@ class Sandbox:
     def _find_init(self) -> None:
         if self._init >= 0 or not (line := self._status.readline()):
             raise ProcessLookupError
-        self._init = int(json.loads(line)["child-pid"])
+        self._init = int(json.decode(line)["child-pid"])
         self._init_fd = os.pidfd_open(self._init)
 
     def _setup_failure(self) -> HostError:
@@ -150,7 +151,7 @@ class Sandbox:
         was_killed = self._was_killed
         self._kill_all()
         if line and not _is_readable(self._failure, 0):
-            return int(json.loads(line)["exit-code"])
+            return int(json.decode(line)["exit-code"])
         if was_killed:
             return 128 + signal.SIGKILL
         if _is_readable(self._gate, 0):  # it never came to read the byte that released it
