@@ -63,8 +63,8 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
 
     def diff(self) -> str:
         """A patch for `git apply`. `os.fsencode` gives its exact bytes."""
-        from sandboxrun.pipeline.diff import file_diffs
-        from sandboxrun.pipeline.kept import open_kept
+        from sandboxrun.pipeline.afterwards.diff import file_diffs
+        from sandboxrun.pipeline.afterwards.kept import open_kept
         from sandboxrun.store.patch import patch_lines
 
         with self._kept() as (caller, run), open_kept(caller, run) as kept:
@@ -79,7 +79,7 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
         commits: bool = False,
         policy: Path | None = None,
     ) -> "Result":
-        from sandboxrun.pipeline.apply import Choice, apply
+        from sandboxrun.pipeline.afterwards.apply import Choice, apply
 
         paths = _words("only", only)
         choice = Choice(
@@ -89,13 +89,13 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
             return _result(apply(caller, run, choice), caller)
 
     def undo(self) -> "Result":
-        from sandboxrun.pipeline.apply import undo
+        from sandboxrun.pipeline.afterwards.apply import undo
 
         with self._kept() as (caller, run):
             return _result(undo(caller, run), caller)
 
     def drop(self) -> None:
-        from sandboxrun.pipeline.cleanup import drop
+        from sandboxrun.pipeline.afterwards.cleanup import drop
 
         with self._kept() as (caller, run):
             drop(caller, run)

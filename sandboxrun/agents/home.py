@@ -8,8 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from itertools import count
 
-from sandboxrun.agents.profile import Seeds
-from sandboxrun.agents.settings import expand, updated
+from sandboxrun.agents.profile import Seeds, expand
 from sandboxrun.fs.durable import write_all
 from sandboxrun.fs.lock import locked
 from sandboxrun.fs.mounts import Bind, Link, Mount, Scratch
@@ -75,6 +74,8 @@ def clear_mount_points(home: str, inside: str, mounts: Iterable[Mount]) -> None:
 
 def seed_home(home: str, seeds: Seeds, variables: Mapping[str, str]) -> None:
     for path, settings in seeds.items():
+        from sandboxrun.agents.settings import updated  # a command that is no agent has no seeds
+
         put_file(home, path, updated(path, get_file(home, path), expand(settings, variables)))
 
 

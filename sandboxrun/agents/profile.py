@@ -122,3 +122,14 @@ def _package(words: list[str]) -> str | None:
                 elif named := re.match(r"(?:--(?:package|from|spec)=)?(@?\w[\w./-]*)", word):
                     return named[1]
     return None
+
+
+def expand(value: Any, variables: Mapping[str, str]) -> Any:
+    """Fill in each known `${name}`, in keys too."""
+    if isinstance(value, dict):
+        return {expand(key, variables): expand(item, variables) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [expand(item, variables) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"\$\{(\w+)\}", lambda found: variables.get(found[1], found[0]), value)
+    return value

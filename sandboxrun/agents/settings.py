@@ -1,8 +1,7 @@
 """Merging a profile's settings into an agent's JSON and TOML files."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,17 +12,6 @@ def updated(path: str, present: bytes | None, wanted: dict[str, Any]) -> bytes:
     with suppress(ValueError, RecursionError):
         return dump(_merged(load((present or b"").decode()), wanted)).encode(errors="replace")
     return dump(wanted).encode(errors="replace")
-
-
-def expand(value: Any, variables: Mapping[str, str]) -> Any:
-    """Fill in each known `${name}`, in keys too."""
-    if isinstance(value, dict):
-        return {expand(key, variables): expand(item, variables) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return [expand(item, variables) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"\$\{(\w+)\}", lambda found: variables.get(found[1], found[0]), value)
-    return value
 
 
 def _merged(present: Any, wanted: Any) -> Any:

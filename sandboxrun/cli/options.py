@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.report_file import ReportFile
 from sandboxrun.errors import UsageError
-from sandboxrun.pipeline.secrets import redacted
+from sandboxrun.pipeline.appraisal.secrets import redacted
 from sandboxrun.store.report import Program, Report, with_error
 
 

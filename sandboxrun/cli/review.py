@@ -6,10 +6,10 @@ import termios
 from sandboxrun.cli.diff import show_diff
 from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen
-from sandboxrun.pipeline.apply import Choice, apply
-from sandboxrun.pipeline.cleanup import drop
-from sandboxrun.pipeline.diff import file_diffs
-from sandboxrun.pipeline.kept import open_kept
+from sandboxrun.pipeline.afterwards.apply import Choice, apply
+from sandboxrun.pipeline.afterwards.cleanup import drop
+from sandboxrun.pipeline.afterwards.diff import file_diffs
+from sandboxrun.pipeline.afterwards.kept import open_kept
 from sandboxrun.pipeline.request import Caller
 from sandboxrun.store.report import Report
 

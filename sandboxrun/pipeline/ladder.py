@@ -11,7 +11,7 @@ from sandboxrun.fs.durable import write_all
 from sandboxrun.judge import selection
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.ladder import Step, reduced_profile
-from sandboxrun.pipeline.admit import Grant, narrowed
+from sandboxrun.pipeline.admission.admit import Grant, narrowed
 from sandboxrun.pipeline.retry import Retry
 from sandboxrun.policy.load import with_profile
 from sandboxrun.sandbox.replay import Replay

@@ -11,11 +11,11 @@ from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.lock import locked
 from sandboxrun.judge.changes import Change
 from sandboxrun.judge.findings import Finding
-from sandboxrun.pipeline.lockdown import lockdown_findings
+from sandboxrun.pipeline.admission.lockdown import lockdown_findings
+from sandboxrun.pipeline.appraisal.secrets import redacted
+from sandboxrun.pipeline.auditing.trail import record
 from sandboxrun.pipeline.recovery import recover_first
 from sandboxrun.pipeline.scene import Scene
-from sandboxrun.pipeline.secrets import redacted
-from sandboxrun.pipeline.trail import record
 from sandboxrun.store.report import Outcome, Report, with_error, with_outcome
 
 
@@ -29,7 +29,7 @@ def land(scene: Scene, report: Report, changes: Sequence[Change], event: str, *,
     charge: AbstractContextManager[list[Finding]] = nullcontext([])
     try:
         if any(layer.settings.quotas for layer in scene.rules.policy.layers):
-            from sandboxrun.pipeline.quotas import charged_creations, creations
+            from sandboxrun.pipeline.admission.quotas import charged_creations, creations
 
             made = creations(scene, changes)
             promoted = redacted(scene, replace(promoted, creations=tuple(chain(*made.values()))))
@@ -69,7 +69,7 @@ def land_commits(scene: Scene, report: Report, event: str) -> Report:
     """Once the files, if there are any, have landed."""
     if not report.commits or report.outcome not in ("promoted", "unchanged"):
         return report
-    from sandboxrun.pipeline import commits
+    from sandboxrun.pipeline.appraisal import commits
 
     try:
         return _by_lockdown(scene, report, event) or redacted(scene, commits.land(scene, report))

@@ -10,18 +10,17 @@ from sandboxrun.judge import ladder
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.content import SECRET
 from sandboxrun.judge.verdict import Verdict
-from sandboxrun.pipeline import settle
-from sandboxrun.pipeline.admit import Grant
-from sandboxrun.pipeline.attempt import Attempt
-from sandboxrun.pipeline.entry import lock_task
+from sandboxrun.pipeline.admission.admit import Grant
+from sandboxrun.pipeline.admission.entry import lock_task
+from sandboxrun.pipeline.appraisal import settle
+from sandboxrun.pipeline.appraisal.secrets import redacted
+from sandboxrun.pipeline.auditing.trail import record
+from sandboxrun.pipeline.confinement.attempt import Attempt
 from sandboxrun.pipeline.interruption import cut_short, pending_signal
 from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.place import Place
 from sandboxrun.pipeline.request import Caller
-from sandboxrun.pipeline.retention import sweep_if_due
 from sandboxrun.pipeline.scene import Scene
-from sandboxrun.pipeline.secrets import redacted
-from sandboxrun.pipeline.trail import record
 from sandboxrun.store.report import Outcome, Report, with_error, with_outcome
 
 
@@ -52,6 +51,8 @@ def decide(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: la
     with suppress(OSError):
         settle.tidy(scene, verdict.discarded + (() if report.outcome == "promoted" else verdict.changes))
         if report.outcome == "promoted":
+            from sandboxrun.pipeline.afterwards.retention import sweep_if_due
+
             sweep_if_due(scene.run)
     return land_commits(scene, report, "run") if with_commits else report
 
@@ -59,7 +60,7 @@ def decide(grant: Grant, scene: Scene, result: Attempt, report: Report, rung: la
 def _with_secrets(scene: Scene, change_set: ChangeSet, verdict: Verdict, report: Report) -> ChangeSet:
     """A secret stays one, though `apply` may lack the variable, or find the env file changed."""
     if report.commits and not (settle.lands_commits(scene) and report.exit_code == 0):
-        from sandboxrun.pipeline.commits import remember_secrets
+        from sandboxrun.pipeline.appraisal.commits import remember_secrets
 
         remember_secrets(scene)
     secrets = (finding for finding in verdict.findings if finding.rule == SECRET)

@@ -4,9 +4,9 @@ import os
 
 from sandboxrun.fs.lock import locked
 from sandboxrun.judge.findings import Finding
+from sandboxrun.pipeline.auditing.trail import append_deed
 from sandboxrun.pipeline.request import Caller
-from sandboxrun.pipeline.trail import append_deed
-from sandboxrun.promotion.recover import needs_recovery, recover
+from sandboxrun.promotion.site import needs_recovery
 from sandboxrun.store.runs import Run
 
 
@@ -18,11 +18,13 @@ def recover_if_needed(caller: Caller, repo: str, repo_folder: str) -> None:
 
 def recover_first(caller: Caller, repo: str, repo_folder: str) -> None:
     """The caller holds the lock."""
+    from sandboxrun.promotion.recover import recover
+
     if not (recovery := recover(repo, repo_folder)):
         return
     run = Run(recovery.run)
     if not (recovery.undoing or recovery.finished):
-        from sandboxrun.pipeline.quotas import refund
+        from sandboxrun.pipeline.admission.quotas import refund
 
         refund(caller, run)
     work, end = "undo" if recovery.undoing else "promotion", "finished" if recovery.finished else "rolled back"

@@ -10,10 +10,12 @@ from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.tree import remove
 from sandboxrun.judge import ladder, selection
 from sandboxrun.judge.changes import ChangeSet
-from sandboxrun.pipeline import history, settle
-from sandboxrun.pipeline.admit import Grant, admit, claimed_user
-from sandboxrun.pipeline.attempt import Attempt, attempt
-from sandboxrun.pipeline.entry import enter
+from sandboxrun.pipeline.admission.admit import Grant, admit, claimed_user
+from sandboxrun.pipeline.admission.entry import enter
+from sandboxrun.pipeline.appraisal import settle
+from sandboxrun.pipeline.appraisal.secrets import redacted
+from sandboxrun.pipeline.confinement import history
+from sandboxrun.pipeline.confinement.attempt import Attempt, attempt
 from sandboxrun.pipeline.interruption import Interrupted, cut_short, pending_signal
 from sandboxrun.pipeline.outcome import decide, recorded
 from sandboxrun.pipeline.place import Place, open_place
@@ -21,7 +23,6 @@ from sandboxrun.pipeline.recovery import recover_if_needed
 from sandboxrun.pipeline.request import Request, check_request
 from sandboxrun.pipeline.retry import Retry
 from sandboxrun.pipeline.scene import Scene, open_scene
-from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.policy.load import fingerprint, named_path
 from sandboxrun.store.report import Program, Report, with_error, with_outcome
 from sandboxrun.store.runs import Run, Start, create_run, new_id
@@ -40,7 +41,7 @@ def run(request: Request) -> Report:
     try:
         check_request(request)
         if request.env_file:
-            from sandboxrun.pipeline.env_file import with_env_file
+            from sandboxrun.pipeline.admission.env_file import with_env_file
 
             request = replace(request, caller=with_env_file(request.caller, request.env_file))
         place = open_place(request.caller)
@@ -107,7 +108,7 @@ def _start(grant: Grant, scene: Scene) -> Start:
 
 def _changes(grant: Grant, scene: Scene, retry: Retry | None) -> Attempt:
     if grant.request.bundle is not None:
-        from sandboxrun.pipeline.arrival import arrive
+        from sandboxrun.pipeline.hand_off.arrival import arrive
 
         return arrive(scene, grant.request.bundle)
     result = attempt(grant, scene, retry and _permitted(scene, retry))

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.tree import remove
-from sandboxrun.pipeline.admit import compile_rules
+from sandboxrun.pipeline.admission.admit import compile_rules
+from sandboxrun.pipeline.appraisal.secrets import redacted
 from sandboxrun.pipeline.place import Place
 from sandboxrun.pipeline.request import Caller, Request
 from sandboxrun.pipeline.scene import open_scene
-from sandboxrun.pipeline.secrets import redacted
 from sandboxrun.policy.layers import Policy
 from sandboxrun.policy.load import literal_layer, parse_policy, read_sources
 from sandboxrun.store.report import Report

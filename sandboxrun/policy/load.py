@@ -1,7 +1,6 @@
 """Finding policy files and reading them into layers."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +9,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from sandboxrun.errors import PolicyError
+from sandboxrun.fs import stored
 from sandboxrun.policy.document import nearest, read_document
 from sandboxrun.policy.layers import Layer, Policy
 from sandboxrun.policy.schema import PolicyFile
@@ -112,7 +112,7 @@ def literal_layer(name: str, key: str, paths: Iterable[str]) -> Source:
     value: object = ["/" + re.sub(r"(?:[][*?{}\\]|[^!-~])+", "*", path) for path in paths]
     for part in reversed(key.split(".")):
         value = {part: value}
-    return Source(f"{_NO_FOLDER}{name}", json.dumps(value).replace("{", '{"version": 1, ', 1).encode())
+    return Source(f"{_NO_FOLDER}{name}", stored.encode(value).replace(b"{", b'{"version": 1, ', 1))
 
 
 def is_literal(source: Source) -> bool:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from sandboxrun.fs import stored
 from sandboxrun.fs.tree import Tree
-from sandboxrun.promotion.site import FILES, TEMPORARY, UNDO, Site
+from sandboxrun.promotion.site import FILES, TEMPORARY, UNDO, Site, journal_file
 from sandboxrun.promotion.stamps import Stamps
 
 
@@ -78,10 +78,6 @@ class Places:
     def forget(self) -> None:
         for tree in self._trees:
             tree.forget()
-
-
-def journal_file(state: str) -> str:
-    return f"{state}/journal.json"
 
 
 def save(state: str, journal: Journal) -> None:

@@ -11,7 +11,7 @@ from sandboxrun.fs.tree import remove
 from sandboxrun.promotion import carry, landed, modes
 from sandboxrun.promotion import journal as journals
 from sandboxrun.promotion.journal import Journal, Places
-from sandboxrun.promotion.site import BAY, SPARED, UNDO, Site
+from sandboxrun.promotion.site import BAY, SPARED, UNDO, Site, journal_file
 from sandboxrun.promotion.stamps import Restored, note_restored
 from sandboxrun.promotion.swaps import swap_back
 
@@ -24,11 +24,6 @@ class Recovery(Struct, frozen=True):
     originals: str | None = None  # the folder with what those paths held before, if they held anything
 
 
-def needs_recovery(state: str) -> bool:
-    """Also true while another process is promoting; `recover`, under the lock, then finds nothing."""
-    return os.access(journals.journal_file(state), os.F_OK)
-
-
 def recover(repo: str, state: str) -> Recovery | None:
     """The caller holds the lock on `state`."""
     journal = journals.load(state)
@@ -38,7 +33,7 @@ def recover(repo: str, state: str) -> Recovery | None:
     if not os.path.isdir(site.run):
         raise HostError(
             f"a change to {repo} was interrupted, and its run's folder {site.run} is gone",
-            f"restore that folder; or check the repository yourself, then delete {journals.journal_file(state)}",
+            f"restore that folder; or check the repository yourself, then delete {journal_file(state)}",
         )
     try:
         if landed.load(site.run).transaction != journal.id:

@@ -1,5 +1,7 @@
 """Where a promotion happens."""
 
+import os
+
 from msgspec import Struct
 
 FILES = "files"  # in a run's folder: the new content that has not landed, under its own paths
@@ -17,3 +19,12 @@ class Site(Struct, frozen=True):
 
 def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
+
+
+def journal_file(state: str) -> str:
+    return f"{state}/journal.json"
+
+
+def needs_recovery(state: str) -> bool:
+    """Also true while another process is promoting; `recover`, under the lock, then finds nothing."""
+    return os.access(journal_file(state), os.F_OK)

@@ -19,8 +19,8 @@ from sandboxrun.promotion.conflicts import CHANGED, Comparison, Conflict, confli
 from sandboxrun.promotion.journal import Journal, Mode, Places
 from sandboxrun.promotion.plan import plan_modes, plan_moves, without_exchange
 from sandboxrun.promotion.prepare import Preparation
-from sandboxrun.promotion.recover import Recovery, finish, needs_recovery, recover
-from sandboxrun.promotion.site import BAY, Site
+from sandboxrun.promotion.recover import Recovery, finish, recover
+from sandboxrun.promotion.site import BAY, Site, needs_recovery
 from sandboxrun.promotion.swaps import stow, swap_in
 
 Progress = Callable[[int, int], None]

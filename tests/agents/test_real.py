@@ -122,7 +122,7 @@ def test_a_conversation_outlives_an_edit_of_the_policy(make_box, scripted, name,
 def test_feedback_is_read_in_that_attempt_alone(box, scripted, name):
     plain = box.launcher
     with_feedback = (
-        "import functools, sandboxrun.pipeline.attempt as a, sandboxrun.cli.main as m;"
+        "import functools, sandboxrun.pipeline.confinement.attempt as a, sandboxrun.cli.main as m;"
         "a.open_home = functools.partial(a.open_home, feedback='Leave README alone.'); m.main()"
     )
     for launcher in ([*plain[:2], "-c", with_feedback], plain):

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from sandboxrun.errors import HostError, PolicyError
-from sandboxrun.pipeline.sink_command import host_environment, vetted
-from sandboxrun.pipeline.sink_http import post_to_matrix, post_to_webhook
+from sandboxrun.pipeline.auditing.sink_command import host_environment, vetted
+from sandboxrun.pipeline.auditing.sink_http import post_to_matrix, post_to_webhook
 from sandboxrun.policy.document import read_document
 from sandboxrun.policy.sinks import Audit, Matrix, Webhook
 from tests.support.box import NARROW

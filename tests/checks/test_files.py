@@ -10,10 +10,10 @@ from sandboxrun.errors import PolicyError
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, entry_of, tree_order
 from sandboxrun.judge.checks.scripts import graders
-from sandboxrun.pipeline import bounded
-from sandboxrun.pipeline.checks import check_requirements, field_of, run_checks
+from sandboxrun.pipeline.appraisal import bounded
+from sandboxrun.pipeline.appraisal.checks import check_requirements, field_of, run_checks
+from sandboxrun.pipeline.appraisal.states import Present
 from sandboxrun.pipeline.request import Caller
-from sandboxrun.pipeline.states import Present
 from sandboxrun.policy.checks import Check
 from sandboxrun.policy.document import read_document
 from sandboxrun.policy.layers import Layer, Policy

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from sandboxrun.pipeline.fleet import shared_scope
+from sandboxrun.pipeline.admission.fleet import shared_scope
 from sandboxrun.pipeline.request import Caller
 from tests.fleet.conftest import PASSWORD
 from tests.support.box import NARROW, WIDE
@@ -98,7 +98,7 @@ def test_a_bad_url_is_an_error_that_does_not_quote_it(box, url):
 
 
 def test_only_a_shared_ledger_needs_the_driver(box):
-    launch_after(box, "import sys; sys.modules['psycopg'] = sys.modules['sandboxrun.pipeline.fleet'] = None")
+    launch_after(box, "import sys; sys.modules['psycopg'] = sys.modules['sandboxrun.pipeline.admission.fleet'] = None")
     box.lands(EDIT, RUNS % 1)
     launch_after(box, "import sys; sys.modules['psycopg'] = None")
     url = f"postgresql:///fleet?host={box.root}"

@@ -10,7 +10,7 @@ from sandboxrun.judge.commands import judge_command
 from sandboxrun.judge.deletes import deletion_limit
 from sandboxrun.judge.facts import Facts
 from sandboxrun.judge.verdict import judge
-from sandboxrun.pipeline.connections import allowlist
+from sandboxrun.pipeline.confinement.connections import allowlist
 from sandboxrun.policy.hosts import Destination, permits
 from sandboxrun.sandbox.environment import passes
 from tests.support.rules import added, rules_of

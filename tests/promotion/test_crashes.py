@@ -9,7 +9,7 @@ import pytest
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.promotion.conflicts import find_conflicts
 from sandboxrun.promotion.landed import landed
-from sandboxrun.promotion.recover import needs_recovery
+from sandboxrun.promotion.site import needs_recovery
 
 from .faults import at_call, disk_full, intercepted, killed_at, killed_before_commit, no_rename_flags
 from .scene import as_ordinary_user

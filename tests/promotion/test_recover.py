@@ -5,7 +5,8 @@ import pytest
 from sandboxrun.errors import HostError
 from sandboxrun.fs.tree import remove
 from sandboxrun.promotion.landed import landed
-from sandboxrun.promotion.recover import Recovery, needs_recovery
+from sandboxrun.promotion.recover import Recovery
+from sandboxrun.promotion.site import needs_recovery
 
 from .faults import intercepted, killed_at, killed_before_commit
 from .scene import picture

@@ -9,8 +9,8 @@ from sandboxrun.judge.content import judge_content, pieces
 from sandboxrun.judge.credentials import credentials_in
 from sandboxrun.judge.instructions import find_evaluation, find_instructions
 from sandboxrun.judge.secrets import Known, Secret, find_shapes
+from sandboxrun.pipeline.appraisal.secrets import KEY_ENDINGS, redacted
 from sandboxrun.pipeline.request import Caller
-from sandboxrun.pipeline.secrets import KEY_ENDINGS, redacted
 from sandboxrun.store.report import ChangedPath, Problem, Program, Report
 from sandboxrun.workspace.secrets import env_entries
 

@@ -202,7 +202,7 @@ def _has_runs(state: str) -> bool:
 @audit.command()
 def flush(context: typer.Context, as_json: Json = False) -> int:
     """Send every sink the records that it still lacks, and wait for that."""
-    from sandboxrun.pipeline.delivery import deliver
+    from sandboxrun.pipeline.auditing.delivery import deliver
 
     state = _state()
     deliveries = [deliver(state, folder, os.environ) for folder in outbox.outboxes(state)]

@@ -10,9 +10,9 @@ from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.commands.common import Json, Repo, conclude, out, print_json
 from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.errors import UsageError
-from sandboxrun.pipeline import inquiry
-from sandboxrun.pipeline.explain import Kind, answers, guess_kind
-from sandboxrun.pipeline.learn import learned_policy, refuse_to_replace, write_policy
+from sandboxrun.pipeline.authoring import inquiry
+from sandboxrun.pipeline.authoring.explain import Kind, answers, guess_kind
+from sandboxrun.pipeline.authoring.learn import learned_policy, refuse_to_replace, write_policy
 from sandboxrun.pipeline.place import find_repository
 from sandboxrun.pipeline.request import Request
 from sandboxrun.policy.json_schema import policy_schema

@@ -9,7 +9,7 @@ from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.commands.common import Json, out, print_json
 from sandboxrun.cli.text import Screen, escape
 from sandboxrun.errors import HostError
-from sandboxrun.pipeline.doctor import Backend, Checkup, FoundAgent, examine
+from sandboxrun.pipeline.diagnosis.doctor import Backend, Checkup, FoundAgent, examine
 
 
 def doctor(

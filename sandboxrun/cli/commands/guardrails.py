@@ -8,8 +8,8 @@ from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.commands.common import Json, Repo, out, print_json
 from sandboxrun.cli.text import escape
 from sandboxrun.errors import UsageError
-from sandboxrun.pipeline.entry import unlock_task
-from sandboxrun.pipeline.lockdown import set_lockdown
+from sandboxrun.pipeline.admission.entry import unlock_task
+from sandboxrun.pipeline.admission.lockdown import set_lockdown
 
 
 def unlock(task: Annotated[str, Argument(metavar="TASK")], repo: Repo = None, as_json: Json = False) -> None:

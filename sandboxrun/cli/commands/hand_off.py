@@ -18,7 +18,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run's changes to a bundle, for `import` to judge elsewhere."""
-    from sandboxrun.pipeline import export as packing
+    from sandboxrun.pipeline.hand_off import export as packing
 
     manifest = packing.export(this_process(repo), run, output)
     if as_json:

@@ -11,10 +11,10 @@ from sandboxrun.cli.commands.common import Json, Repo, RunName, conclude, out, p
 from sandboxrun.cli.diff import show_diff, show_stat, stats
 from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import count, escape, quote
-from sandboxrun.pipeline import apply as applying
-from sandboxrun.pipeline import cleanup, retention
-from sandboxrun.pipeline.diff import file_diffs
-from sandboxrun.pipeline.kept import describe_runs, open_kept
+from sandboxrun.pipeline.afterwards import apply as applying
+from sandboxrun.pipeline.afterwards import cleanup, retention
+from sandboxrun.pipeline.afterwards.diff import file_diffs
+from sandboxrun.pipeline.afterwards.kept import describe_runs, open_kept
 from sandboxrun.policy.units import parse_size, parse_time, show_size
 
 _SHOWN = 20

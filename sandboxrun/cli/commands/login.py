@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.text import Screen, escape
-from sandboxrun.pipeline.login import sign_in, sign_out
+from sandboxrun.pipeline.confinement.login import sign_in, sign_out
 
 
 def login(

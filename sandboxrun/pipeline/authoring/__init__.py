@@ -1,0 +1,1 @@
+"""Questioning a policy, and deriving one."""

@@ -1,0 +1,1 @@
+"""Building the sandbox around a command, and watching it until it is gone."""
