@@ -113,8 +113,8 @@ def _faults(paths: Paths, change: Change, standing: Standing, has_content: bool)
         yield Finding("builtin.name", "refuse", "a name with a control character", path)
     if standing.discard and not after:
         return
-    kinds = {entry.kind == "dir" for entry in (before, after) if entry}
-    is_parent = kinds == {True} and not before and _is_parent(paths.rules, path, has_content)
+    kinds = {before.kind == "dir", after.kind == "dir"} if before and after else {change.kind == "dir"}
+    is_parent = not before and True in kinds and _is_parent(paths.rules, path, has_content)
     for is_dir in () if is_parent else kinds:
         if finding := paths.not_allowed(path, is_dir):
             yield finding

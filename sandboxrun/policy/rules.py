@@ -17,6 +17,7 @@ class Rules:
             Permitting(layer.rules("write.allow"), is_folder, layer.source("write.allow"))
             for layer in policy.permitting("write.allow")
         ]
+        self._narrow = [allow for allow in self.allow if not allow.covers("")]
         self.hide = Forbidding(policy.forbidding("hide"))
         self.deny = Forbidding(policy.forbidding("write.deny"))
         self.review = Forbidding(policy.forbidding("write.review"))
@@ -38,7 +39,7 @@ class Rules:
 
     def not_allowing(self, path: str, is_dir: bool) -> Permitting | None:
         """The first allowlist that leaves the path out."""
-        for allow in self.allow:
+        for allow in self._narrow:
             if not allow.match(path, is_dir):
                 return allow
         return None
@@ -51,5 +52,5 @@ class Rules:
 
     def restricts(self, folder: str) -> bool:
         """Whether this policy, beyond the built-in lists, forbids any write in the folder."""
-        covered = all(allow.covers(folder) for allow in self.allow)
+        covered = all(allow.covers(folder) for allow in self._narrow)
         return not covered or self.deny.reaches(folder) or self.hide.reaches(folder)

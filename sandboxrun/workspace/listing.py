@@ -14,8 +14,8 @@ from sandboxrun.fs.tree import FOLDER, Tree
 from sandboxrun.policy import builtin
 from sandboxrun.policy.rules import Rules
 
-# inode, ctime, mode, all names, the plain subfolders, the names that need a closer look. Names are joined by slashes,
-# in a bare tuple, because marshal loads 10,000 of those in a few milliseconds.
+# inode, ctime, mode, all names, the plain subfolders' paths, the names that need a closer look. Names are joined by
+# slashes and paths by NULs, in a bare tuple, because marshal loads 10,000 of those in a few milliseconds.
 Folder = tuple[int, int, int, str, str, str]
 _SAMPLED_FILES = 1000
 _TOLERATED = 100  # reading one folder in so many again is cheaper than writing the cache
@@ -67,7 +67,7 @@ def list_repository(repo: str, rules: Rules, files: Files, started: int, enters:
             if (status.st_uid, status.st_gid) != owner:
                 listing.foreign = path or "."
             if folder[4]:
-                pending += [join(path, name) for name in folder[4].split("/")]
+                pending += folder[4].split("\0")
             if folder[5]:
                 pending += filter(enters, [join(path, name) for name in folder[5].split("/")])
     finally:
@@ -107,13 +107,13 @@ def _read_folder(root: int, path: str, rules: Rules, started: int) -> Folder:
             if _is_notable(entry) or (could_hide and _is_hidden(rules, join(path, entry.name), entry)):
                 notable.append(entry.name)
             elif entry.is_dir(follow_symlinks=False):
-                subfolders.append(entry.name)
+                subfolders.append(join(path, entry.name))
     finally:
         os.close(fd)
     # A folder changed within this clock tick could change again with the same ctime.
     ctime = 0 if clock.is_after(status.st_ctime_ns, started) else status.st_ctime_ns
     names = "/".join([entry.name for entry in entries])
-    return status.st_ino, ctime, stat.S_IMODE(status.st_mode), names, "/".join(subfolders), "/".join(notable)
+    return status.st_ino, ctime, stat.S_IMODE(status.st_mode), names, "\0".join(subfolders), "/".join(notable)
 
 
 def _is_notable(entry: os.DirEntry[str]) -> bool:
