@@ -98,7 +98,8 @@ class Permitting:
 
     def covers(self, folder: str) -> bool:
         """Whether all that the folder could hold is permitted."""
-        return any(permit.is_tree and permit.matches(folder, True) for permit in self._permits)
+        trees = (permit for permit in self._permits if permit.is_tree)
+        return any(permit.matches(folder, True) if folder else permit.literal == "" for permit in trees)
 
     def leads_through(self, folder: str) -> bool:
         """Whether a permitted path could lie below the folder."""

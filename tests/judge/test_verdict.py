@@ -26,6 +26,11 @@ def test_every_finding_is_listed_with_its_policy_line():
     assert [(f.path, f.source) for f in found] == [("a/x", "p.yaml:4"), ("b", "p.yaml:3"), ("c", "p.yaml:3")]
 
 
+@pytest.mark.parametrize("pattern", ["*/", "*/**", "**/*/"])
+def test_allowing_every_folder_allows_no_file_at_the_top(pattern):
+    assert blamed(f"write: {{allow: ['{pattern}']}}", "a/", "a/x", "top") == {"top": "write.allow"}
+
+
 def test_no_allowlist_permits_nothing():
     assert blamed("hide: [x]", "a") == {"a": "write.allow"}
 
