@@ -120,16 +120,13 @@ def test_a_conversation_outlives_an_edit_of_the_policy(make_box, scripted, name,
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLIS)
 def test_feedback_is_read_in_that_attempt_alone(box, scripted, name):
-    plain = box.launcher
-    with_feedback = (
-        "import functools, sandboxrun.pipeline.confinement.attempt as a, sandboxrun.cli.main as m;"
-        "a.open_home = functools.partial(a.open_home, feedback='Leave README alone.'); m.main()"
-    )
-    for launcher in ([*plain[:2], "-c", with_feedback], plain):
-        box.launcher = launcher
+    command = [name, *CLIS[name].headless]
+    policy = "home: keep\nwrite: {allow: [elsewhere/]}\nrecovery: {reprompt: 1}\n"
+    for _ in range(2):  # the second run starts in the home that the first one's retry left
         with scripted(name) as (model, env):
-            box.lands([name, *CLIS[name].headless], "home: keep\n" + NARROW, env=env)
-        assert any(b"Leave README alone." in request.body for request in model.seen) == (launcher is not plain)
+            box.stays_out(command, policy, 121, env=env)
+        told = [b"refused your previous attempt" in request.body for request in model.seen if request.method == "POST"]
+        assert not told[0] and any(told)
 
 
 @pytest.mark.parametrize("variable", ["CLAUDE_CODE_OAUTH_TOKEN", pytest.param(None, marks=pytest.mark.slow)])

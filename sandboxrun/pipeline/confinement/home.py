@@ -27,7 +27,7 @@ class Home(Struct, frozen=True):
 
 
 @contextmanager
-def open_home(grant: Grant, scene: Scene, connections: Connections, feedback: str = "") -> Iterator[Home]:
+def open_home(grant: Grant, scene: Scene, connections: Connections, feedback: str) -> Iterator[Home]:
     """`feedback` is added to the instructions that the agent always reads, for this attempt alone."""
     profile = grant.agent.profile
     is_kept = grant.policy.choice("home", strict="fresh", default="fresh") == "keep"
