@@ -52,7 +52,10 @@ class Call:
         """Fewer bytes where the caller's memory ends."""
         if self._memory < 0:
             self._memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
-        return os.pread(self._memory, size, address & (1 << 63) - 1)
+        data = os.pread(self._memory, size, address & (1 << 63) - 1)
+        if size and not data:  # how the memory of a process that has ended reads
+            raise ProcessLookupError(errno.ESRCH, "the caller is gone")
+        return data
 
     def text(self, address: int) -> str:
         """Cut at the length of the longest path."""

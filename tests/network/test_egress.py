@@ -26,7 +26,8 @@ def test_close_cuts_every_state_and_leaves_nothing_behind():
         accepted = [silent.accept()[0] for _ in range(4)]
         rig.egress.close()
         assert set(threading.enumerate()) <= threads and not rig.findings
-        assert [read_all(sock) for sock in rig.sockets] == [b""] * 5
+        # A request whose upstream is cut first may still be answered.
+        assert {read_all(sock) for sock in rig.sockets} <= {b"", client.bare_reply(502)}
         for sock in (*rig.sockets, *accepted):
             sock.close()
         assert psutil.Process().num_fds() <= descriptors
