@@ -23,6 +23,7 @@ _MAX_MANIFEST_BYTES = 1 << 20
 class Sharing(Struct, frozen=True):
     packages: list[str] = []  # each becomes a link to the same path below SHARED
     mounts: tuple[Mount, ...] = ()
+    stores: tuple[str, ...] = ()
 
 
 def plan_sharing(survey: Survey, is_disposable: Callable[[str], bool]) -> Sharing:
@@ -45,7 +46,7 @@ def plan_sharing(survey: Survey, is_disposable: Callable[[str], bool]) -> Sharin
         packages += _self_contained(survey, store, [p for p in _packages(survey, store) if p not in holders])
         mounts.append(Bind(f"{survey.repo}/{store}", f"{SHARED}/{store}"))
         mounts += [_cover(survey, path) for path in private]
-    return Sharing(packages, tuple(mounts))
+    return Sharing(packages, tuple(mounts), tuple(store for store in stores if store not in copied))
 
 
 def _is_store(survey: Survey, folder: str) -> bool:

@@ -13,6 +13,7 @@ class Workspace(Struct, frozen=True):
     view: str  # the whole tree as the command sees it
     overlays: tuple[Overlay, ...] = ()  # what must be mounted for `view` to show it
     mounts: tuple[Mount, ...] = ()  # what it needs beside `view`
+    shared: tuple[str, ...] = ()  # the folders that a copy reads straight from the repository
     copied: dict[str, int] = {}  # the inode of each folder of a copy
     ready: int = 0  # when the copy was complete; see fs.clock
     altered: dict[str, str] = {}  # where we made a copy differ from the repository: the link text or the digest

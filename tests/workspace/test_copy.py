@@ -48,6 +48,21 @@ def test_shared_packages_are_read_only_and_show_no_secret(either):
     assert (result.report["changes"], result.report["discarded"]) == ([], [])
 
 
+def test_a_secret_that_the_host_adds_to_a_shared_package_stops_the_run(either):
+    install(either)
+    process = either.paused("echo x > bots/a", "sleep 20; cat node_modules/a/.env")
+    either.write({"node_modules/a/.env": f"TOKEN={SECRET}\n"})
+    result = either.finish(process, "go\n")
+    assert result.code != 0 and SECRET not in result.out and "node_modules/a/.env appeared" in result.err
+    assert not either.has("bots/a") and "+x" in either.cli("diff", "last").out
+
+
+def test_other_changes_of_the_host_do_not_stop_a_run_that_shares_packages(either):
+    install(either)
+    result = either.during("echo x > bots/a", "touch node_modules/a/new.js lib/.env", "sleep 1; test ! -e lib/.env")
+    assert result.code == 0 and either.has("bots/a"), result.err
+
+
 @pytest.mark.skipif(not shutil.which("node", path="/usr/local/bin:/usr/bin"), reason="needs node")
 def test_node_resolves_shared_hoisted_and_workspace_packages(either):
     install(either)

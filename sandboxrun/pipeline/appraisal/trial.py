@@ -82,8 +82,7 @@ def _confine(check: Check, grant: Grant, scene: Scene, files: str, changes: Sequ
         sandbox.listen()
         lay_changes(sandbox.view, files, changes)
         supervisor = Supervisor(sandbox, None)
-        if workspace.overlays:
-            Latecomers(scene, sandbox.view, supervisor, stops.append)
+        Latecomers(scene, workspace, sandbox.view, supervisor, stops.append)
         written = sandbox.plan.written_folders()
         stack.enter_context(closing(Limits(grant.policy, supervisor, sandbox.pid, written, stops.append)))
         supervisor.loop.on_readable(reader, drain)

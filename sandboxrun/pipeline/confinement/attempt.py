@@ -118,7 +118,7 @@ def _supervise(
         scene.caller.notify(redacted(scene, finding))
 
     supervisor = Supervisor(sandbox, grant.request.interrupts)
-    concealed = Latecomers(scene, sandbox.view, supervisor, found).concealed if workspace.overlays else set()
+    concealed = Latecomers(scene, workspace, sandbox.view, supervisor, found).concealed
     with ExitStack() as stack:
         lookout = stack.enter_context(
             closing(Lookout(scene, sandbox.view, supervisor.loop, concealed, grant.agent.profile.inserts))

@@ -24,7 +24,7 @@ def copy_workspace(scene: Scene) -> Workspace:
         partial(_may_alter, scene),
         partial(counted, scene.caller, "copying"),
     )
-    return replace(workspace, mounts=sharing.mounts)
+    return replace(workspace, mounts=sharing.mounts, shared=sharing.stores)
 
 
 def _is_disposable(scene: Scene, folder: str) -> bool:
