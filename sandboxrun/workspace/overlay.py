@@ -20,8 +20,7 @@ def make_overlay(survey: Survey, rules: Rules, files: str, scratch: str) -> Work
     for folder in (files, masks, work, view):
         os.mkdir(folder, 0o700)
     # The host's own .git is masked too: the command gets a scratch one.
-    gits = {join(checkout, ".git") for checkout in survey.checkouts}
-    _lay_whiteouts(survey, masks, survey.hidden | gits | _likely_secrets(survey, rules))
+    _lay_whiteouts(survey, masks, survey.private | _likely_secrets(survey, rules))
     return Workspace("overlay", files, view, (Overlay((masks, survey.repo), files, work, view),))
 
 

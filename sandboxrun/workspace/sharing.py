@@ -32,7 +32,7 @@ def plan_sharing(survey: Survey, is_disposable: Callable[[str], bool]) -> Sharin
     stores = [folder for folder in stores if _is_store(survey, folder)]
     if not _is_large(survey, stores):
         return Sharing()
-    unseen = survey.hidden | {join(checkout, ".git") for checkout in survey.checkouts}
+    unseen = survey.private
     packages: list[str] = []
     mounts: list[Mount] = []
     copied: list[str] = []

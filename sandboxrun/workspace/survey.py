@@ -36,6 +36,11 @@ class Survey(Struct):
         """For the top of a workspace."""
         return self.folders[""][2] & 0o777 | 0o700
 
+    @property
+    def private(self) -> set[str]:
+        """What the command must neither see as it is nor change."""
+        return self.hidden | {join(checkout, ".git") for checkout in self.checkouts}
+
     def names(self, folder: str) -> list[str]:
         return split(self.folders[folder][3]) if folder in self.folders else []
 

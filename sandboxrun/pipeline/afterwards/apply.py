@@ -28,7 +28,6 @@ from sandboxrun.policy.patterns import ancestors, is_within
 from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.undo import undo as reverse
 from sandboxrun.store.report import Report, with_outcome
-from sandboxrun.workspace.listing import join
 
 
 class Choice(Struct, frozen=True, kw_only=True):
@@ -146,9 +145,7 @@ def _named(scene: Scene, changes: Sequence[Change], path: str) -> str:
 
 def sparing_hidden(scene: Scene, change_set: ChangeSet) -> ChangeSet:
     """Hidden files may have appeared since the run. Not even --overwrite removes them."""
-    survey = scene.survey
-    protected = (*survey.hidden, *(join(checkout, ".git") for checkout in survey.checkouts))
-    holders = {folder for path in protected for folder in ancestors(path)}
+    holders = {folder for path in scene.survey.private for folder in ancestors(path)}
     changes = tuple(change for change in change_set.changes if change.after or change.path not in holders)
     findings = (
         Finding("builtin.hidden", "refuse", "replaces a folder that holds hidden files", change.path)

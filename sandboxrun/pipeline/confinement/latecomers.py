@@ -10,7 +10,7 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.policy.patterns import is_within
 from sandboxrun.sandbox.supervisor import Supervisor
-from sandboxrun.workspace.listing import Files, join
+from sandboxrun.workspace.listing import Files
 from sandboxrun.workspace.space import Workspace
 from sandboxrun.workspace.survey import Survey, take_survey
 
@@ -24,7 +24,7 @@ class Latecomers:
         self.concealed: set[str] = set()
         self._scene, self._view, self._supervisor, self._found = scene, view, supervisor, found
         self._shared = workspace.shared
-        self._known = _private(scene.survey)
+        self._known = scene.survey.private
         if workspace.overlays or workspace.shared:
             supervisor.loop.every(LOOK_SECONDS, self._look, share=30)
 
@@ -44,7 +44,7 @@ class Latecomers:
         survey.secrets += [path for path in now.secrets if path not in survey.hidden]
         survey.hidden |= now.hidden
         # Each time anew: the overlay may have cached a name as absent, and can forget that.
-        for path in _private(now) - self._known:
+        for path in now.private - self._known:
             with Tree(self._scene.run.files) as written:
                 if not _is_own(written, path):
                     self.concealed.add(path)
@@ -52,7 +52,7 @@ class Latecomers:
 
     def _stop_if_shared(self, now: Survey) -> None:
         """Nothing can be taken out of a folder that is the host's own."""
-        late = _private(now) - self._known
+        late = now.private - self._known
         if exposed := [path for path in late if any(is_within(path, store) for store in self._shared)]:
             self._known |= late
             self._stop(f"{min(exposed)} appeared in a folder that the copy shares with you")
@@ -60,10 +60,6 @@ class Latecomers:
     def _stop(self, reason: str) -> None:
         self._found(Finding("builtin.hidden", "hold", f"stopped, since a new secret could not be hidden: {reason}"))
         self._supervisor.stop(gently=False)
-
-
-def _private(survey: Survey) -> set[str]:
-    return {*survey.hidden, *(join(checkout, ".git") for checkout in survey.checkouts)}
 
 
 def _is_own(written: Tree, path: str) -> bool:
