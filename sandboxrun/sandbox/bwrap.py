@@ -5,7 +5,7 @@ import os
 import select
 import signal
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from msgspec import json
 
@@ -16,6 +16,7 @@ from sandboxrun.sandbox.bwrap_command import FAILURE_FD, options, shim
 from sandboxrun.sandbox.bwrap_host import diagnose as diagnose
 from sandboxrun.sandbox.bwrap_host import is_doubtful, refusal
 from sandboxrun.sandbox.child import Child, ChildFailed, Send, prepare_exec
+from sandboxrun.sandbox.confined import MOUNTS_HINT, Confined
 from sandboxrun.sandbox.plan import SandboxPlan
 
 MAX_ARGUMENTS = 8000  # bubblewrap takes 9,000, ours included
@@ -26,35 +27,27 @@ class OverlayRefused(HostError):
     """This machine cannot mount the overlay. A copy may still work."""
 
 
-class Sandbox:
-    """Being set up from the moment that it is made. The command starts at `release`."""
-
+class Sandbox(Confined):
     def __init__(self, program: str, plan: SandboxPlan, view: str) -> None:
         """`view` is the workspace's host path. Afterwards `self.view` is open on it, overlay and all."""
         if len(plan.argv) > MAX_ARGUMENTS:
             raise UsageError(f"the command has more than {MAX_ARGUMENTS} arguments", "pass them in a file or on stdin")
         if is_doubtful(has_overlay=bool(plan.overlays)) and (problem := diagnose(program)):
             raise problem
+        super().__init__()
         self._program, self.plan = program, plan
         self._init = self._init_fd = -1
         self._was_killed = False
-        self.listener: listener.Listener | None = None
         self.shims = 2 * bool(shim(plan))
-        self._resources = ExitStack()
         try:
             self._launch(view)
         except BaseException:
             self.close()
             raise
 
-    def _own(self, fd: int) -> int:
-        self._resources.callback(os.close, fd)
-        return fd
-
     def _launch(self, view: str) -> None:
         self._gate, self._opener = map(self._own, os.pipe())
-        reader, status = os.pipe()
-        self._status = self._resources.enter_context(open(reader, "rb", buffering=0))  # noqa: SIM115
+        status = self._open_status()
         self._failure, self._failure_writer = map(self._own, os.pipe())
         passed = [_out_of_the_way(status), _out_of_the_way(os.dup(self._gate))]
 
@@ -100,7 +93,6 @@ class Sandbox:
         os.execve(self._program, argv, {})  # /proc/1/environ shows what bubblewrap itself was given
 
     def listen(self) -> list[socket.socket]:
-        """A listening socket for each of the plan's ports. Call it once, before `release`."""
         try:
             self._find_init()
             helper = Child(lambda send: send(namespaces.listen_inside(self._init, self.plan.ports)))
@@ -125,28 +117,17 @@ class Sandbox:
 
     @property
     def pid(self) -> int:
-        """The sandbox's first process, from which all others descend."""
         return self._init
 
-    def fileno(self) -> int:
-        """Readable once the command has ended."""
-        return self._status.fileno()
-
-    def release(self) -> None:
-        os.write(self._opener, b"!")
-
     def signal(self, number: int) -> None:
-        """To the command's process group, as a terminal would. SIGKILL ends every process."""
-        with suppress(ProcessLookupError):
-            if number == signal.SIGKILL:
-                self._was_killed = True
+        if number == signal.SIGKILL:
+            self._was_killed = True
+            with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._init_fd, number)
-            else:
-                job = 0 if self.plan.terminal is None else os.tcgetpgrp(self.plan.terminal)
-                os.killpg(job or self._init, number)
+        else:
+            self._signal_job(self._init, number)
 
     def wait(self) -> int:
-        """The command's exit status, once every process of the sandbox is dead."""
         line = self._status.readline()
         was_killed = self._was_killed
         self._kill_all()
@@ -156,8 +137,7 @@ class Sandbox:
             return 128 + signal.SIGKILL
         if _is_readable(self._gate, 0):  # it never came to read the byte that released it
             raise self._setup_failure()
-        hint = "if it needs files outside the repository, list their folder under `mounts` in the policy"
-        raise CommandNotRunnable(f"{self.plan.argv[0]} cannot be run inside the sandbox", hint)
+        raise CommandNotRunnable(f"{self.plan.argv[0]} cannot be run inside the sandbox", MOUNTS_HINT)
 
     def _kill_all(self) -> None:
         """bubblewrap exits before the sandbox is dead. Its pid 1 goes last of all."""
@@ -172,9 +152,6 @@ class Sandbox:
             os.close(self._init_fd)
         os.kill(self._outer.pid, signal.SIGKILL)
         self._outer.reap()
-
-    def close(self) -> None:
-        self._resources.close()
 
 
 def _out_of_the_way(fd: int) -> int:

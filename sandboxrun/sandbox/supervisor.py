@@ -2,32 +2,12 @@
 
 import os
 import signal
-import socket
-from typing import Protocol
 
-from sandboxrun.sandbox.listener import Listener
+from sandboxrun.sandbox.confined import Confined
 from sandboxrun.sandbox.loop import Callback, Loop
-from sandboxrun.sandbox.plan import Ending, SandboxPlan
+from sandboxrun.sandbox.plan import Ending
 
 GRACE_SECONDS = 5
-
-
-class Confined(Protocol):
-    """A sandbox of either back end. Its command starts at `release`; `bwrap.Sandbox` describes the rest."""
-
-    plan: SandboxPlan
-    view: int
-    shims: int
-    listener: Listener | None
-
-    @property
-    def pid(self) -> int: ...
-    def listen(self) -> list[socket.socket]: ...
-    def fileno(self) -> int: ...
-    def release(self) -> None: ...
-    def signal(self, number: int) -> None: ...
-    def wait(self) -> int: ...
-    def close(self) -> None: ...
 
 
 class Interrupts:

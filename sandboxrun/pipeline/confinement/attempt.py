@@ -29,10 +29,11 @@ from sandboxrun.pipeline.confinement.tools import missing_note
 from sandboxrun.pipeline.retry import FEEDBACK_FILE, Retry
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.policy import schema
+from sandboxrun.sandbox.confined import Confined
 from sandboxrun.sandbox.plan import Ending, SandboxPlan
 from sandboxrun.sandbox.programs import Programs
 from sandboxrun.sandbox.streams import safe_streams
-from sandboxrun.sandbox.supervisor import Confined, Supervisor
+from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.store.report import Program
 from sandboxrun.workspace.baseline import save_baseline
 from sandboxrun.workspace.scan import scan

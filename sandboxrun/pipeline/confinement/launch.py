@@ -14,8 +14,8 @@ from sandboxrun.pipeline.admission.admit import Grant
 from sandboxrun.pipeline.scene import Scene
 from sandboxrun.policy.load import home_folder
 from sandboxrun.sandbox.bwrap import OverlayRefused, Sandbox, diagnose
+from sandboxrun.sandbox.confined import Confined
 from sandboxrun.sandbox.plan import SandboxPlan
-from sandboxrun.sandbox.supervisor import Confined
 from sandboxrun.workspace.listing import foreign_file
 from sandboxrun.workspace.overlay import make_overlay
 from sandboxrun.workspace.space import Workspace

@@ -1,16 +1,17 @@
-"""A sandbox made by Landlock and seccomp. It has the methods of `bwrap.Sandbox`."""
+"""A sandbox made by Landlock and seccomp."""
 
 import os
 import signal
 import socket
 import tempfile
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from sandboxrun.errors import CommandNotRunnable, HostError, NoIsolation
 from sandboxrun.fs.mounts import relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.sandbox.child import Child, ChildFailed, Send
+from sandboxrun.sandbox.confined import MOUNTS_HINT, Confined
 from sandboxrun.sandbox.landlock import filter, keeper, layout, metadata, processes, ruleset
 from sandboxrun.sandbox.landlock.files import Files
 from sandboxrun.sandbox.landlock.sockets import Sockets
@@ -18,22 +19,17 @@ from sandboxrun.sandbox.listener import Listener
 from sandboxrun.sandbox.plan import SandboxPlan
 
 
-class Landlocked:
+class Landlocked(Confined):
     shims = 0
 
     def __init__(self, plan: SandboxPlan, site: layout.Site, view: str) -> None:
-        self.listener: Listener | None = None
-        self._resources = ExitStack()
+        super().__init__()
         try:
             self.view = self._own(os.open(view, os.O_RDONLY | os.O_DIRECTORY))
             self._launch(plan, site)
         except BaseException:
             self.close()
             raise
-
-    def _own(self, fd: int) -> int:
-        self._resources.callback(os.close, fd)
-        return fd
 
     def _launch(self, plan: SandboxPlan, site: layout.Site) -> None:
         # Not in the state folder, whose path is too long for the sockets that programs make in TMPDIR.
@@ -54,8 +50,7 @@ class Landlocked:
         heard = [*plan.heard_calls, *handlers, *processes.handlers(0)]
         rules = self._own(ruleset.create(access))
         gate, self._opener, orders, self._orders = map(self._own, (*os.pipe(), *os.pipe()))
-        reader, status = os.pipe()
-        self._status = self._resources.enter_context(open(reader, "rb", buffering=0))  # noqa: SIM115
+        status = self._open_status()
         command = partial(
             keeper.become_command, plan, relocated(plan.argv[0], site.moves), rules, filter.program(heard), gate
         )
@@ -85,19 +80,11 @@ class Landlocked:
     def listen(self) -> list[socket.socket]:
         return self._doors
 
-    def fileno(self) -> int:
-        return self._status.fileno()
-
-    def release(self) -> None:
-        os.write(self._opener, b"!")
-
     def signal(self, number: int) -> None:
         if number == signal.SIGKILL:
             os.write(self._orders, b"!")
-            return
-        with suppress(ProcessLookupError):
-            job = 0 if self.plan.terminal is None else os.tcgetpgrp(self.plan.terminal)
-            os.killpg(job or self._command, number)
+        else:
+            self._signal_job(self._command, number)
 
     def wait(self) -> int:
         if not (line := self._status.readline()):
@@ -105,14 +92,12 @@ class Landlocked:
         try:
             self._keeper.receive()
         except ChildFailed as failure:
-            hint = "if it needs files outside the repository, list their folder under `mounts` in the policy"
-            raise CommandNotRunnable(f"{self.plan.argv[0]} cannot be run inside: {failure.reason}", hint) from None
+            raise CommandNotRunnable(
+                f"{self.plan.argv[0]} cannot be run inside: {failure.reason}", MOUNTS_HINT
+            ) from None
         return int(line)
 
     def _destroy(self) -> None:
         self.signal(signal.SIGKILL)
         with suppress(ChildProcessError):  # a keeper whose command failed to start has been reaped
             self._keeper.reap()
-
-    def close(self) -> None:
-        self._resources.close()
