@@ -6,20 +6,21 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from sandboxrun.judge.content import SECRET, judge_content, whole
-from sandboxrun.judge.secrets import Known
+from sandboxrun.judge.findings import SECRET_RULE
+from sandboxrun.secrets.detectors import KnownSecrets
+from sandboxrun.secrets.scan import scan_content, whole
 
 
 def measure(folder: Path) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
     pieces = [whole(os.fspath(path.relative_to(folder)), path.read_bytes()) for path in files]
     started = time.process_time()
-    findings = judge_content(Known(), pieces, lambda _: (), lambda _: False)
+    findings = scan_content(KnownSecrets(), pieces, lambda _: (), lambda _: False)
     seconds, megabytes = time.process_time() - started, sum(len(piece.data) for piece in pieces) / 1e6
     counts = Counter(rule for rule, _ in {(finding.rule, finding.path) for finding in findings})
     print(f"{folder}: {len(files)} files, {megabytes:.1f} MB, {seconds * 1000:.0f} ms, files found: {dict(counts)}")
     for finding in findings:
-        if finding.rule in (SECRET, "builtin.instructions"):
+        if finding.rule in (SECRET_RULE, "builtin.instructions"):
             print(f"    {finding.path}: {finding.message}")
 
 

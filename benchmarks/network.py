@@ -11,13 +11,13 @@ from pathlib import Path
 
 import h11
 
-from sandboxrun.judge.secrets import Known, Secret
 from sandboxrun.network.egress import Egress
 from sandboxrun.network.guard import Guard
-from sandboxrun.network.ledger import Ledger
 from sandboxrun.network.plan import GuardPlan, NetworkPlan, Route
 from sandboxrun.network.targets import gateway_target
+from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import parse_rules
+from sandboxrun.secrets.detectors import KnownSecrets, Secret
 
 STREAMS, SAMPLES, MEGABYTES = 200, 300, 1000
 REQUEST = b"GET /%s HTTP/1.1\r\nHost: x\r\nX-Api-Key: placeholder\r\n\r\n"
@@ -111,11 +111,11 @@ def inspection_ms():
     results = [{"type": "tool_result", "content": file.read_text()[:20_000]} for file in files[::2]]
     while len(prompt := json.dumps({"messages": [{"role": "user", "content": results}]}).encode()) > 1_020_000:
         results.pop()
-    known = Known(Secret(b"invented-%d-5f1c0e7a9b3d42c8" % number, "KEY") for number in range(3))
+    known = KnownSecrets(Secret(b"invented-%d-5f1c0e7a9b3d42c8" % number, "KEY") for number in range(3))
     route = Route(2, "http://127.0.0.1:3", {}, is_model=True)
     plan = NetworkPlan(1, (), (route,), (), {}, None, guard=GuardPlan(find_known=known.find))
     request = h11.Request(method="POST", target="/", headers=[("Host", "x"), ("Content-Length", str(len(prompt)))])
-    guard, target = Guard(plan, Ledger(lambda finding: None)), gateway_target(plan, route, request)
+    guard, target = Guard(plan, TrafficLog(lambda finding: None)), gateway_target(plan, route, request)
     times = timeit.repeat(lambda: list(guard.outbound(target, request, iter([prompt]))), number=1, repeat=21)
     return len(prompt), statistics.median(times) * 1000
 

@@ -1,5 +1,6 @@
 """The Python API. It calls the same pipeline as the command line, and is safe from threads."""
 
+import concurrent.futures
 import os
 import signal
 import tempfile
@@ -10,12 +11,18 @@ from typing import IO, Any, TypedDict, Unpack
 
 from msgspec import structs
 
-from sandboxrun.errors import UsageError, explained
+from sandboxrun.admission.admit import Request
+from sandboxrun.agents.access import agent_secrets
+from sandboxrun.caller import Caller
+from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline import run as pipeline
-from sandboxrun.pipeline.request import Caller, IsolationChoice, Request, WorkspaceChoice
+from sandboxrun.pipeline.apply import ApplyOptions, apply, undo
+from sandboxrun.pipeline.kept import drop, open_kept
 from sandboxrun.sandbox.supervisor import Interrupts
+from sandboxrun.store.diff import file_diffs
+from sandboxrun.store.patch import patch_lines
 from sandboxrun.store.report import Report
 
 Path = str | os.PathLike[str]
@@ -35,8 +42,8 @@ class Options(TypedDict, total=False):
     parent: str | None
     labels: Mapping[str, str]
     env_file: Path | None
-    workspace: WorkspaceChoice
-    isolation: IsolationChoice
+    workspace: str
+    isolation: str
     cwd: Path | None  # default: the current folder
     env: Mapping[str, str] | None  # sandboxrun's own environment; default: this process's
     input: bytes | str | None  # for stdin, which is otherwise empty
@@ -63,9 +70,6 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
 
     def diff(self) -> str:
         """A patch for `git apply`. `os.fsencode` gives its exact bytes."""
-        from sandboxrun.pipeline.afterwards.diff import file_diffs
-        from sandboxrun.pipeline.afterwards.kept import open_kept
-        from sandboxrun.store.patch import patch_lines
 
         with self._kept() as (caller, run), open_kept(caller, run) as kept:
             return os.fsdecode(b"".join(line for diff in file_diffs(caller, kept) for line in patch_lines(diff)))
@@ -79,23 +83,20 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
         commits: bool = False,
         policy: Path | None = None,
     ) -> "Result":
-        from sandboxrun.pipeline.afterwards.apply import Choice, apply
 
         paths = _words("only", only)
-        choice = Choice(
+        choice = ApplyOptions(
             policy=_text(policy), only=paths, only_allowed=only_allowed, overwrite=overwrite, commits=commits
         )
         with self._kept() as (caller, run):
-            return _result(apply(caller, run, choice), caller)
+            return _result(apply(caller, run, choice), self.__dict__["options"])
 
     def undo(self) -> "Result":
-        from sandboxrun.pipeline.afterwards.apply import undo
 
         with self._kept() as (caller, run):
-            return _result(undo(caller, run), caller)
+            return _result(undo(caller, run), self.__dict__["options"])
 
     def drop(self) -> None:
-        from sandboxrun.pipeline.afterwards.cleanup import drop
 
         with self._kept() as (caller, run):
             drop(caller, run)
@@ -106,15 +107,15 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
             raise UsageError(
                 "the command never started, so there is no run", "see this result's `error` and `findings`"
             )
+        caller = _caller(self.__dict__["options"])
         try:
-            yield self.__dict__["caller"], self.run
-        except OSError as error:
-            raise explained(error) from error
+            yield caller, self.run
+        except Exception as error:
+            raise caller.explain(error) from None
 
 
 def run(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
     """Run a command confined. Every outcome is a Result, refusals and errors too."""
-    import concurrent.futures
 
     with closing(Interrupts()) as interrupts, concurrent.futures.ThreadPoolExecutor(1) as pool:
         # On a thread of its own, so that a KeyboardInterrupt here ends the command and keeps its work.
@@ -153,6 +154,9 @@ async def run_async(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
 def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Result:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"run() has no option {min(unknown)!r}")
+    # The result's methods act from where the run was started, whatever the process has changed since.
+    environ = os.environ if options.get("env") is None else options["env"]
+    options = options | {"cwd": os.path.abspath(options.get("cwd") or "."), "env": dict(environ or {})}
     caller, data = _caller(options), options.get("input") or b""
     with ExitStack() as stack:
         stdin, *captured = (
@@ -178,14 +182,14 @@ def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Resu
             streams=(stdin.fileno(), _descriptor(out, 1), _descriptor(err, 2)),
             interrupts=interrupts,
         )
-        result = _result(pipeline.run(request), caller)
+        result = _result(pipeline.run(request), options)
         if captured:
             result.__dict__["output"] = [(file.seek(0), file.read())[1] for file in captured]
     return result
 
 
 def _caller(options: Options) -> Caller:
-    repo, environ, on_event = options.get("repo"), options.get("env"), options.get("on_event")
+    repo, on_event = options.get("repo"), options.get("on_event")
 
     def notify(finding: Finding) -> None:
         try:
@@ -195,17 +199,12 @@ def _caller(options: Options) -> Caller:
 
             logging.getLogger("sandboxrun").exception("on_event failed")
 
-    return Caller(
-        cwd=os.path.abspath(options.get("cwd") or "."),
-        environ=dict(os.environ if environ is None else environ),
-        repo=_text(repo) if repo else None,
-        notify=notify,
-    )
+    return Caller(str(options["cwd"]), options["env"] or {}, agent_secrets, _text(repo) if repo else None, notify)
 
 
-def _result(report: Report, caller: Caller) -> Result:
+def _result(report: Report, options: Options) -> Result:
     result = Result(**structs.asdict(report))
-    result.__dict__["caller"] = caller
+    result.__dict__["options"] = options
     return result
 
 

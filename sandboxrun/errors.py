@@ -1,8 +1,8 @@
-"""What went wrong, whose fault it is, and what to do about it."""
+"""The errors that users see. Each has a cause, a hint that says what to do, and an exit code."""
 
 
 class SandboxrunError(Exception):
-    """A failure that users see as one line of cause and one of advice."""
+    """A failure that is shown as one line of cause and one line of advice."""
 
     exit_code = 125
 
@@ -25,18 +25,35 @@ class HostError(SandboxrunError):
 
 
 class NoIsolation(HostError):
-    """This back end cannot work here. The command has not started, and another back end might do."""
+    """A back end cannot work on this machine. The command has not started, so another back end may be tried."""
+
+    def __init__(self, cause: str, hint: str) -> None:
+        super().__init__(f"no isolation: {cause}", hint)
+        self.cause = cause
+
+
+class OverlayRefused(HostError):
+    """This machine cannot mount the overlay. A copy of the repository may still work."""
 
 
 class CommandNotRunnable(SandboxrunError):
     exit_code = 126
 
 
-class CommandNotFound(SandboxrunError):
+class CommandNotFound(CommandNotRunnable):
     exit_code = 127
 
 
-def explained(error: SandboxrunError | OSError) -> SandboxrunError:
+class Interrupted(SystemExit):
+    """A signal arrived while no command was running to receive it."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
+
+
+def as_user_error(error: SandboxrunError | OSError) -> SandboxrunError:
+    """Give an error of the operating system a hint, so that it can be shown like one of ours."""
     if isinstance(error, SandboxrunError):
         return error
     cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)

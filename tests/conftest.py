@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from sandboxrun.sandbox.bwrap import diagnose
-from sandboxrun.sandbox.landlock import ruleset
+from sandboxrun.linux import landlock
+from sandboxrun.sandbox.bwrap_host import diagnose
 from tests.support.box import ROOT, Box
 
 TOOLS = ROOT / ".tools"
@@ -38,7 +38,7 @@ def each(make_box, request):
     """A box for each way to run."""
     if request.param != "landlock":
         return make_box("--isolation", "bwrap", "--workspace", request.param)
-    if problem := ruleset.diagnose():
+    if problem := landlock.diagnose():
         skip_unless_ci(problem.message)
     return make_box("--isolation", "landlock")
 

@@ -38,7 +38,7 @@ def test_each_policy_and_profile_loads(text):
     keys = yaml.safe_load(text)
     kind = Profile if "endpoints" in keys else PolicyFile
     whole = text if "version" in keys else f"version: 1\n{text}"
-    assert read_document(whole.encode(), "manual.yaml", kind)[0].version == 1
+    assert set(keys) <= set(read_document(whole.encode(), "manual.yaml", kind)[1])
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if commands(name)])

@@ -1,1 +1,1 @@
-"""One data file for each known agent, and their loader."""
+"""What each known agent needs inside: its profile, its way to the model, its private home and its login."""

@@ -5,21 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from sandboxrun.agents.profile import Agent, Endpoint
+from sandboxrun import log
+from sandboxrun.agents.profile import Agent, Endpoint, load_agent, login_path
 from sandboxrun.errors import PolicyError, UsageError
-from sandboxrun.policy.builtin import looks_secret
-from sandboxrun.policy.layers import Policy
-from sandboxrun.policy.schema import Credential
+from sandboxrun.fs.host import names_in
+from sandboxrun.network.plan import Gateway, credential_gateways, placeholder_for
+from sandboxrun.policy.schema import Policy
+from sandboxrun.repo.state import config_folder
+from sandboxrun.secrets.detectors import Secret
+from sandboxrun.secrets.variables import looks_secret, secrets_in_environment
 
 _NEEDS_NO_MODEL = frozenset({"--version", "-v", "-V", "--help", "-h"})
-
-
-class Gateway(Struct, frozen=True):
-    endpoint: Endpoint
-    upstream: str
-    source: str  # where the upstream was named
-    keys: tuple[str, ...]  # the variables whose real values go there
-    placeholders: dict[str, str]
 
 
 class Access(Struct, frozen=True):
@@ -28,14 +24,10 @@ class Access(Struct, frozen=True):
     hosts: tuple[str, ...] = ()  # what a login needs
 
 
-def login_path(state: str, agent: Agent) -> str:
-    return f"{state}/logins/{agent.name}.json"
-
-
 def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapping[str, str], state: str) -> Access:
-    granted = list(_credentials(policy, environ))
+    granted = list(credential_gateways(policy, environ))
     # A key that the policy ties to an upstream goes nowhere else.
-    tied = {name for gateway in granted for name in (*gateway.keys, *gateway.endpoint.url_env)}
+    tied = {name for gateway in granted for name in (*gateway.keys, *gateway.url_variables)}
     free = {name: value for name, value in environ.items() if name not in tied and value.strip()}
     login, stored = agent.profile.login, login_path(state, agent)
     has_key = any(environ.get(key, "").strip() for endpoint in agent.profile.endpoints for key in endpoint.keys)
@@ -46,6 +38,9 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
         if free.keys() & {*endpoint.keys, *endpoint.url_env}
     ]
     if login and uses_login:
+        if (turns := policy.limits.turns) and not own:
+            problem = f"{turns.source}: limits.turns cannot be counted, since a login reaches the model through TLS"
+            raise UsageError(problem, "give the agent a key or a long-lived token, or use limits.timeout")
         return Access((*own, *granted), stored, login.hosts)
     if (agent.profile.endpoints or login) and not (own or granted or _passes_key(policy) or needs_no_model(argv)):
         raise _no_access(agent)
@@ -62,37 +57,13 @@ def _gateway(endpoint: Endpoint, environ: Mapping[str, str], *, needs_key: bool)
     upstream = upstream.rstrip("/").removesuffix(endpoint.path) if endpoint.path else upstream
     keys = tuple(key for key in endpoint.keys if key in environ)
     shown = keys or (endpoint.keys[:1] if needs_key else ())  # agents insist on one, even for a server that does not
-    return Gateway(endpoint, upstream, named or "the agent's upstream", keys, {key: _placeholder(key) for key in shown})
-
-
-def _credentials(policy: Policy, environ: Mapping[str, str]) -> Iterator[Gateway]:
-    """One gateway for each URL variable."""
-    placeholders: dict[str, str] = {}
-    by_url: dict[str, tuple[str, list[Credential]]] = {}
-    for rule in policy.granted("credentials"):
-        credential, where = rule.pattern, f"{rule.source}: credentials"
-        assert isinstance(credential, Credential)
-        if not environ.get(credential.env, "").strip():
-            raise UsageError(f"{where}: {credential.env} is not set", "set it in sandboxrun's own environment")
-        placeholders[credential.env] = _placeholder(credential.env)
-        group = by_url.setdefault(credential.url_env, (where, []))[1]
-        group.append(credential)
-        if credential.upstream != group[0].upstream or placeholders.keys() & by_url.keys():
-            raise PolicyError(f"{where}: one variable is given two jobs", "give each upstream a url_env of its own")
-    for url_env, (where, group) in by_url.items():
-        keys, upstream = tuple(credential.env for credential in group), group[0].upstream
-        shown = {key: placeholders[key] for key in keys}
-        yield Gateway(Endpoint(keys, (url_env,), upstream), upstream, f"{where}: upstream", keys, shown)
-
-
-def _placeholder(name: str) -> str:
-    return f"sandboxrun-placeholder-{name.lower().replace('_', '-')}-{os.urandom(10).hex()}"
+    source, placeholders = named or "the agent's upstream", {key: placeholder_for(key) for key in shown}
+    return Gateway(upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True)
 
 
 def _passes_key(policy: Policy) -> bool:
     """Whether the policy hands over a key itself, as for a provider that the profile does not know."""
-    env = policy.base.settings.env
-    return any(looks_secret(name) and "*" not in name for name in (*(env.pass_ or ()), *env.set))
+    return any(looks_secret(name) and "*" not in name for name in (*policy.env.pass_[0].values, *policy.env.set))
 
 
 def _no_access(agent: Agent) -> UsageError:
@@ -102,3 +73,17 @@ def _no_access(agent: Agent) -> UsageError:
         ways.append(f"set one of {', '.join(keys)}")
     ways += [f"set {name} to a local model's URL" for endpoint in endpoints[:1] for name in endpoint.url_env[:1]]
     return UsageError(f"{agent.name} has no key and no login inside the sandbox", ", or ".join(ways))
+
+
+def agent_secrets(environ: Mapping[str, str], state: str) -> Iterator[Secret]:
+    """Yield the tokens of stored logins, and the keys that the user's own agent profiles name."""
+    if os.path.isdir(f"{state}/logins"):
+        from sandboxrun.agents.login import login_secrets
+
+        yield from login_secrets(state)
+    folder = os.path.join(config_folder(environ), "agents")
+    for file in (name for name in names_in(folder) if name.endswith(".yaml")):
+        with log.best_effort(f"read the profile {file}", PolicyError):
+            profile = load_agent(file, {file: f"{folder}/{file}"}).profile
+            keys = {key: environ[key] for endpoint in profile.endpoints for key in endpoint.keys if key in environ}
+            yield from secrets_in_environment(keys, keys, ())

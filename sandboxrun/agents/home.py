@@ -1,26 +1,124 @@
-"""The private home. A kept one was written by an earlier run, so all in it is hostile."""
+"""Setting up an agent's private home: its settings, its conversations, the user's instructions and its login."""
 
+import hashlib
 import os
 import re
-import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from itertools import count
 
-from sandboxrun.agents.profile import Seeds, expand
-from sandboxrun.fs.durable import write_all
-from sandboxrun.fs.lock import locked
-from sandboxrun.fs.mounts import Bind, Link, Mount, Scratch
-from sandboxrun.fs.tree import Tree, remove
-from sandboxrun.policy.patterns import ancestors
+from msgspec import Struct
 
-_MAX_SETTINGS_BYTES = 1 << 25
+from sandboxrun.agents.profile import Agent, Seeds, expand
+from sandboxrun.fs import durable
+from sandboxrun.fs.durable import locked
+from sandboxrun.fs.host import head
+from sandboxrun.fs.paths import relocated
+from sandboxrun.linux.mounts import OWN, Bind, Mount, Text
+from sandboxrun.policy.schema import Policy
+from sandboxrun.repo.state import Location, RunFolder, home_folder
+from sandboxrun.sandbox.home import Home, empty_home, get_file, home_inside, put_file
+
 _LONGEST_NAME = 200
+_FEEDBACK_FILE = f"{OWN}/feedback"
+_MAX_INSTRUCTION_BYTES = 1 << 22
+
+
+class AgentHome(Struct, frozen=True, kw_only=True):
+    """All that decides what an agent finds in its home."""
+
+    agent: Agent
+    login: str | None  # the path of the stored login, if the run uses it
+    policy: Policy
+    location: Location
+    cwd: str
+    allow_hosts: Sequence[str]
+    network_variables: dict[str, str]
+    feedback: str = ""  # why the previous attempt was refused
+
+    @contextmanager
+    def open(self, environ: Mapping[str, str], run: RunFolder, moves: Mapping[str, str]) -> Iterator[Home]:
+        profile, is_kept = self.agent.profile, self.policy.home.value == "keep"
+        with ExitStack() as stack:
+            if is_kept:
+                identity = [layer.values for layer in self.policy.layers], sorted(self.allow_hosts)
+                folder = stack.enter_context(_kept_home(self._kept_folder(*identity)))
+            else:
+                folder = stack.enter_context(empty_home(environ, run, moves)).folder
+            inside = home_inside(folder, environ, moves)
+            variables = self._seed(folder, inside, environ, moves)
+            mounts = [*(self._sessions(inside, moves, stack) if is_kept else ()), *self._shared(inside, environ)]
+            if self.feedback:
+                mounts.append(Text(os.fsencode(self.feedback), _FEEDBACK_FILE))
+                variables["SANDBOXRUN_FEEDBACK"] = _FEEDBACK_FILE
+            if path := profile.instructions:
+                target = f"{inside}/{path}"
+                own = next((mount for mount in mounts if mount.target == target), None)
+                if self.feedback:
+                    mounts = [*(mount for mount in mounts if mount is not own), self._with_feedback(own, target, run)]
+                if own or self.feedback:
+                    stack.callback(_restore, folder, path, get_file(folder, path) or None)
+                    variables |= {profile.instructions_env: target} if profile.instructions_env else {}
+            if profile.login and self.login:
+                from sandboxrun.agents.login import borrowed_login
+
+                stack.enter_context(borrowed_login(self.login, profile.login, folder))
+            elif profile.login:
+                put_file(folder, profile.login.file, None)  # a run that was killed leaves its copy
+            note = f"to go on with an earlier conversation under Landlock, {profile.resume_hint}"
+            yield Home(
+                folder, inside, variables, tuple(mounts), (note,) * bool(is_kept and moves and profile.resume_hint)
+            )
+
+    def _kept_folder(self, *identity: object) -> str:
+        digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+        return f"{self.location.folder}/homes/{self.agent.name}-{digest[:16]}"
+
+    def _seed(self, folder: str, inside: str, environ: Mapping[str, str], moves: Mapping[str, str]) -> dict[str, str]:
+        """Write the agent's settings, and return its variables."""
+        profile, repo, cwd = self.agent.profile, relocated(self.location.repo, moves), relocated(self.cwd, moves)
+        values = self.network_variables | {"repo": repo, "cwd": cwd, "home": inside}
+        variables: dict[str, str] = expand(profile.env.set, values)
+        variables |= {name: environ[name] for name in profile.env.pass_ if name in environ}
+        _seed_home(folder, profile.home, values)
+        for endpoint in profile.endpoints:
+            key = next((values[name] for name in endpoint.keys if name in values), None)
+            if key and (url := next((values[name] for name in endpoint.url_env if name in values), None)):
+                own = values | {"key": key, "key_tail": key[-20:], "url": url}
+                variables |= expand(endpoint.env, own)
+                _seed_home(folder, endpoint.home, own)
+        return variables
+
+    def _sessions(self, inside: str, moves: Mapping[str, str], stack: ExitStack) -> Iterator[Mount]:
+        """Conversations are kept by the policy's paths and not by its content, so they outlive an edit of it."""
+        for path in self.agent.profile.sessions:
+            folder = self._kept_folder(path, [os.path.realpath(layer.path) for layer in self.policy.layers])
+            os.makedirs(folder, 0o700, exist_ok=True)
+            os.chmod(folder, 0o700)
+            if moves and self.agent.profile.sessions_by_cwd:
+                stack.enter_context(_same_sessions(folder, self.cwd, relocated(self.cwd, moves)))
+            yield Bind(folder, f"{inside}/{path}", True)
+
+    def _shared(self, inside: str, environ: Mapping[str, str]) -> Iterator[Mount]:
+        for path in filter(None, (self.agent.profile.instructions, *self.agent.profile.share)):
+            from sandboxrun.agents.settings import SharingBounds, shared_mounts
+
+            bounds = SharingBounds(
+                os.path.realpath(home := home_folder(environ)), self.location.repo, self.location.state
+            )
+            yield from shared_mounts(f"{home}/{path}", f"{inside}/{path}", bounds)
+
+    def _with_feedback(self, own: Mount | None, target: str, run: RunFolder) -> Bind:
+        """Mount the user's own instructions with the feedback added to their end."""
+        text = head(own.source, _MAX_INSTRUCTION_BYTES) + b"\n\n" if isinstance(own, Bind) else b""
+        source = f"{run.scratch}/instructions"
+        durable.replace(source, text + self.feedback.encode(errors="replace"), sync=False)
+        return Bind(source, target)
 
 
 @contextmanager
-def kept_home(folder: str) -> Iterator[str]:
+def _kept_home(folder: str) -> Iterator[str]:
     """The first of the folder's homes that no run is using: a live one could swap what we prepare in it."""
     with ExitStack() as stack:
         for number in count():
@@ -34,7 +132,7 @@ def kept_home(folder: str) -> Iterator[str]:
 
 
 @contextmanager
-def same_sessions(folder: str, cwd: str, moved: str) -> Iterator[None]:
+def _same_sessions(folder: str, cwd: str, moved: str) -> Iterator[None]:
     """Lets an agent that files its conversations by working folder find those of `cwd` from `moved`."""
     name, alias = _filed_as(cwd), f"{folder}/{_filed_as(moved)}"
     with suppress(FileExistsError):
@@ -62,60 +160,14 @@ def _filed_as(path: str) -> str:
     return f"{name[:_LONGEST_NAME]}-{digits}"
 
 
-def clear_mount_points(home: str, inside: str, mounts: Iterable[Mount]) -> None:
-    """bubblewrap follows links as it makes mount points, and at that time a link can lead to the host."""
-    with Tree(home) as tree:
-        for mount in mounts:
-            if mount.target.startswith(inside + "/"):
-                path = mount.target[len(inside) + 1 :]
-                is_folder = isinstance(mount, Scratch) or (isinstance(mount, Bind) and os.path.isdir(mount.source))
-                _make_way(tree, path, keep_folder=is_folder and not isinstance(mount, Link))
-
-
-def seed_home(home: str, seeds: Seeds, variables: Mapping[str, str]) -> None:
+def _seed_home(home: str, seeds: Seeds, variables: Mapping[str, str]) -> None:
     for path, settings in seeds.items():
         from sandboxrun.agents.settings import updated  # a command that is no agent has no seeds
 
         put_file(home, path, updated(path, get_file(home, path), expand(settings, variables)))
 
 
-def get_file(home: str, path: str) -> bytes | None:
-    with suppress(OSError), Tree(home) as tree:
-        return tree.read(path, _MAX_SETTINGS_BYTES)
-    return None
-
-
-def put_file(home: str, path: str, content: bytes | None) -> None:
-    """Replace whatever is at the path; with None, by nothing. Only for a home that no command is using."""
-    with Tree(home) as tree:
-        _make_way(tree, path, keep_folder=False)
-    if content is not None:
-        swap_file(home, path, content)
-
-
-def swap_file(home: str, path: str, content: bytes) -> None:
-    """Write a file whole. It follows no link, so it is safe while a command runs."""
-    with Tree(home) as tree:
-        parent, name = tree.at(path, create=True)
-        draft = f".{os.urandom(8).hex()}.tmp"
-        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-        try:
-            write_all(fd, content)
-            os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
-        except OSError:
-            os.unlink(draft, dir_fd=parent)
-            raise
-        finally:
-            os.close(fd)
-
-
-def _make_way(tree: Tree, path: str, *, keep_folder: bool) -> None:
-    """Leave only real, open folders on the way to the path, and nothing else at it."""
-    for step in [*reversed(list(ancestors(path))), path]:
-        if not (status := tree.stat(step)):
-            return
-        parent, name = tree.at(step)
-        if stat.S_ISDIR(status.st_mode) and (keep_folder or step != path):
-            os.chmod(name, 0o700, dir_fd=parent)
-        else:
-            remove(name, parent)
+def _restore(folder: str, path: str, content: bytes | None) -> None:
+    """Put back what a mount point displaced."""
+    with suppress(OSError):
+        put_file(folder, path, content)

@@ -7,18 +7,20 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sandboxrun.agents.home import get_file, put_file, swap_file
-from sandboxrun.agents.profile import Login
+from sandboxrun.agents.profile import Agent, Login, load_agent, login_path, profile_files
+from sandboxrun.caller import Caller
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import durable
-from sandboxrun.fs.lock import locked
-from sandboxrun.judge.credentials import could_be_secret
-from sandboxrun.judge.secrets import Secret
-from sandboxrun.policy.builtin import looks_secret
+from sandboxrun.fs.durable import locked
+from sandboxrun.policy.document import suggest
+from sandboxrun.repo.state import open_state, refuse_nesting
+from sandboxrun.sandbox.home import get_file, put_file, swap_file
+from sandboxrun.secrets.detectors import Secret
+from sandboxrun.secrets.variables import could_be_secret, looks_secret
+from sandboxrun.threads import start_thread
 
 _POLL_SECONDS = 0.2
 _SHORTEST_TOKEN = 16
-TOKEN_NAME = "a token of an agent's login"
 
 
 def read_login(home: str, login: Login) -> dict[str, Any] | None:
@@ -43,11 +45,13 @@ def login_secrets(state: str) -> Iterator[Secret]:
         for name, value in fields.items():
             is_token = name in ("access", "refresh") or looks_secret(name.upper())
             if is_token and isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and could_be_secret(value):
-                yield Secret(value.encode(errors="replace"), TOKEN_NAME, is_certain=True)
+                yield Secret(
+                    value.encode(errors="replace"), "a token of an agent's login", is_certain=True, is_login_token=True
+                )
 
 
 @contextmanager
-def lent_login(path: str, login: Login, home: str) -> Iterator[None]:
+def borrowed_login(path: str, login: Login, home: str) -> Iterator[None]:
     """A refresh token works once, so each run's new one must reach the store, and the other runs, at once."""
     try:
         lent = _load(path)
@@ -63,8 +67,7 @@ def lent_login(path: str, login: Login, home: str) -> Iterator[None]:
             with suppress(OSError, ValueError):  # signed out meanwhile, or the command has spoilt its home
                 lent = _exchange(path, login, home, lent)
 
-    thread = threading.Thread(target=keep_in_step, args=(lent,), name="login", daemon=True)
-    thread.start()
+    thread = start_thread("login", lambda: keep_in_step(lent))
     try:
         yield
     finally:
@@ -105,3 +108,26 @@ def _load(path: str) -> dict[str, Any]:
             case {"version": 1, "content": dict(content)}:
                 return content
     raise ValueError("not a stored login")
+
+
+def sign_out(caller: Caller, name: str) -> bool:
+    """Whether there was a login."""
+    path = find_login(caller, name)[2]
+    with locked(os.path.dirname(path)), suppress(FileNotFoundError):
+        os.unlink(path)
+        return True
+    return False
+
+
+def find_login(caller: Caller, name: str) -> tuple[Agent, Login, str]:
+    refuse_nesting()
+    files = profile_files(caller.environ)
+    if name not in files:
+        raise UsageError(f"there is no agent '{name}'", suggest(name, sorted(files)))
+    agent = load_agent(name, files)
+    if not (login := agent.profile.login) or not login.command:
+        keys = ", ".join(key for endpoint in agent.profile.endpoints for key in endpoint.keys)
+        raise UsageError(f"{name} has no login", f"set one of {keys}" if keys else f"add `login` to {files[name]}")
+    path = login_path(open_state(caller.state), agent)
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    return agent, login, path

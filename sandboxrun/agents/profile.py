@@ -5,15 +5,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sandboxrun.errors import PolicyError
-from sandboxrun.policy.document import nearest, read_document
+from sandboxrun.policy.document import read_document, suggest
 from sandboxrun.policy.hosts import parse_rules
-from sandboxrun.policy.layers import Policy
-from sandboxrun.policy.load import config_folder, read_file
-from sandboxrun.policy.schema import Env
+from sandboxrun.policy.load import read_file
+from sandboxrun.policy.schema import Policy
 from sandboxrun.policy.values import Patterns, Variable
+from sandboxrun.repo.state import config_folder
 
 _RUNNERS = ("npx", "bunx", "pnpx", "uvx", "npm exec", "pnpm dlx", "yarn dlx", "bun x", "pipx run", "uv tool run")
 _OPTIONS_WITH_VALUE = ("--python", "--with", "--index", "--index-url", "--registry", "--cache", "--prefix")
@@ -27,6 +27,11 @@ def _check_home_path(path: str) -> None:
 HomePath = Annotated[str, _check_home_path]
 Hosts = tuple[Annotated[str, parse_rules], ...]
 Seeds = dict[HomePath, dict[str, Any]]  # settings to merge into JSON or TOML files of the private home
+
+
+class AgentEnv(Struct, frozen=True):
+    pass_: tuple[Variable, ...] = field(default=(), name="pass")
+    set: dict[Variable, str] = {}
 
 
 class Endpoint(Struct, frozen=True):
@@ -54,7 +59,7 @@ class Profile(Struct, frozen=True):
     endpoints: tuple[Endpoint, ...] = ()
     login: Login | None = None
     quiet_hosts: Hosts = ()  # what it tries at each start, whatever its settings
-    env: Env = Env()
+    env: AgentEnv = AgentEnv()
     home: Seeds = {}
     instructions: HomePath | None = None  # a file that it always reads
     instructions_env: Variable | None = None  # for an agent that must be told of that file
@@ -76,15 +81,15 @@ NO_AGENT = Agent("none", Profile(1))
 
 
 def find_agent(policy: Policy, argv: Sequence[str], environ: Mapping[str, str]) -> Agent:
-    choice = policy.choice("agent", strict="none", default="auto")
+    choice = policy.agent.value
     if choice == "none":
         return NO_AGENT
     files = profile_files(environ)
     if choice == "auto":
         return _recognise(argv, files)
     if choice not in files:
-        problem = f"{policy.base.source('agent')}: agent: there is no profile '{choice}'"
-        raise PolicyError(problem, nearest(choice, ["auto", "none", *sorted(files)]))
+        problem = f"{policy.agent.source}: agent: there is no profile '{choice}'"
+        raise PolicyError(problem, suggest(choice, ["auto", "none", *sorted(files)]))
     return load_agent(choice, files)
 
 
@@ -133,3 +138,7 @@ def expand(value: Any, variables: Mapping[str, str]) -> Any:
     if isinstance(value, str):
         return re.sub(r"\$\{(\w+)\}", lambda found: variables.get(found[1], found[0]), value)
     return value
+
+
+def login_path(state: str, agent: Agent) -> str:
+    return f"{state}/logins/{agent.name}.json"

@@ -1,16 +1,32 @@
-"""Merging a profile's settings into an agent's JSON and TOML files."""
+"""What goes into an agent's home: the profile's settings, and the user's own instructions and skills."""
 
 import json
-from collections.abc import Iterator
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
+
+from msgspec import Struct
+
+from sandboxrun import log
+from sandboxrun.fs.paths import is_within
+from sandboxrun.judge import builtin
+from sandboxrun.linux.mounts import Bind, Link, Mount, Scratch
+from sandboxrun.secrets.files import is_secret_name, is_suspect_name
 
 
 def updated(path: str, present: bytes | None, wanted: dict[str, Any]) -> bytes:
-    """The file with the wanted settings in it. One that cannot be read starts afresh."""
-    load, dump = (_load_toml, _dump_toml) if path.endswith(".toml") else (json.loads, _dump_json)
-    with suppress(ValueError, RecursionError):
-        return dump(_merged(load((present or b"").decode()), wanted)).encode(errors="replace")
+    """Return the file's content with the wanted settings in it. A file that cannot be parsed starts afresh."""
+    load: Callable[[str], Any] = json.loads
+    dump: Callable[[Any], str] = partial(json.dumps, indent=2, default=str)
+    if path.endswith(".toml"):
+        import tomllib
+
+        import tomli_w
+
+        load, dump = tomllib.loads, tomli_w.dumps
+    with log.best_effort(f"read the settings in {path}", ValueError, RecursionError):
+        return dump(_merged(load(present.decode()) if present else {}, wanted)).encode(errors="replace")
     return dump(wanted).encode(errors="replace")
 
 
@@ -20,33 +36,54 @@ def _merged(present: Any, wanted: Any) -> Any:
     return present | {key: _merged(present.get(key), value) for key, value in wanted.items()}
 
 
-def _dump_json(settings: dict[str, Any]) -> str:
-    return json.dumps(settings, indent=2, default=str)
+class SharingBounds(Struct, frozen=True):
+    """Real paths on the host."""
+
+    home: str
+    repo: str
+    state: str
+
+    def may_show(self, real: str) -> bool:
+        names = real.split("/")
+        is_secret = any(map(is_secret_name, names)) or is_within(real, self.state)
+        is_private = real == "/" or is_within(self.home, real) or any(is_within(real, f) for f in ("/proc", "/dev"))
+        return (os.path.isfile(real) or os.path.isdir(real)) and not (is_secret or is_private)
 
 
-def _load_toml(text: str) -> Any:
-    import tomllib
-
-    return tomllib.loads(text)
-
-
-def _dump_toml(settings: dict[str, Any]) -> str:
-    return "".join(_toml_lines(settings, ()))
-
-
-def _toml_lines(table: dict[str, Any], names: tuple[str, ...]) -> Iterator[str]:
-    if names:
-        yield f"[{'.'.join(map(_toml, names))}]\n"
-    for key, value in sorted(table.items(), key=lambda item: isinstance(item[1], dict)):
-        if isinstance(value, dict):
-            yield from _toml_lines(value, (*names, key))
-        else:
-            yield f"{_toml(key)} = {_toml(value)}\n"
+def shared_mounts(path: str, target: str, bounds: SharingBounds, *, follow: bool = True) -> Iterator[Mount]:
+    real = os.path.realpath(path)
+    if is_within(real, bounds.repo):
+        yield Link(real, target)  # the workspace shows it, under the policy
+    elif bounds.may_show(real):
+        yield Bind(real, target)
+        yield from _covers(real, target)
+        if follow and os.path.isdir(real):
+            yield from _linked(real, target, bounds)
 
 
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _linked(folder: str, target: str, bounds: SharingBounds) -> Iterator[Mount]:
+    """Skills and commands are often links into a checkout of their own. No other link is followed."""
+    for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+        path = f"{folder}/{name}"
+        is_instruction = os.path.isfile(f"{path}/SKILL.md") or os.path.realpath(path).endswith(".md")
+        if os.path.islink(path) and is_instruction:
+            leads_to = os.path.normpath(os.path.join(target, os.readlink(path)))
+            if not (is_within(leads_to, target) or is_within(leads_to, bounds.repo)):
+                yield from shared_mounts(path, leads_to, bounds, follow=False)
+
+
+def _covers(real: str, target: str) -> Iterator[Mount]:
+    for folder, folders, files in os.walk(real):
+        for name in (*folders, *files):
+            path = f"{folder}/{name}"
+            if not os.path.islink(path) and _is_private(path, name):
+                inside = target + path.removeprefix(real)
+                yield Scratch(inside) if name in folders else Bind("/dev/null", inside)
+        folders[:] = [
+            name for name in folders if name not in builtin.LITTER and not _is_private(f"{folder}/{name}", name)
+        ]
+
+
+def _is_private(path: str, name: str) -> bool:
+    is_special = not (os.path.isfile(path) or os.path.isdir(path))
+    return is_special or name == ".git" or is_secret_name(name) or is_suspect_name(name)

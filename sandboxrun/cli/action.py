@@ -12,11 +12,12 @@ from collections.abc import Mapping
 
 import msgspec
 
-from sandboxrun.cli.github import annotate
+from sandboxrun.cli.output import annotate
 from sandboxrun.cli.summary import problem_lines
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
-from sandboxrun.store.report import Program, Report
+from sandboxrun.sandbox.programs import Program
+from sandboxrun.store.report import Report
 
 _NO_SHELL = "no shell reads it; for a script, write sh -c '...'"
 

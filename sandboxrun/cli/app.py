@@ -9,12 +9,10 @@ from sandboxrun.errors import UsageError
 
 COMMANDS = {
     "authoring": ("init", "check", "explain", "learn", "schema", "completion"),
-    "kept": ("runs", "show", "diff", "apply", "undo", "drop", "gc"),
-    "login": ("login",),
+    "kept": ("runs", "show", "diff", "apply", "undo", "drop", "gc", "export", "import"),
     "doctor": ("doctor",),
     "audit": ("audit",),
-    "guardrails": ("lockdown", "unlock"),
-    "hand_off": ("export", "import"),
+    "access": ("login", "lockdown", "unlock"),
 }
 _HELP = """Run any command on a private view of this repository, with no secrets in reach.
 Its changes land only if every path it touched passes the policy.

@@ -4,18 +4,22 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
+from sandboxrun import log
+from sandboxrun.agents.access import agent_secrets
+from sandboxrun.caller import Caller
 from sandboxrun.cli.summary import finding_line
-from sandboxrun.cli.text import Screen
+from sandboxrun.cli.text import Screen, escape
 from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import Finding
-from sandboxrun.pipeline.request import Caller
+from sandboxrun.pipeline.reporting import Origin, Reporter, failure
+from sandboxrun.sandbox.programs import Program
+from sandboxrun.store.report import Report
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 _PATIENCE_SECONDS = 1.0
+_callers: list[Caller] = []
 
 
 class _ProgressBar:
@@ -58,8 +62,35 @@ def current_folder() -> str:
 def this_process(repo: str | None = None, *, quiet: bool = False) -> Caller:
     screen = Screen(2, os.environ)
 
-    def notify(finding: Finding) -> None:
+    def show(finding: Finding) -> None:
         screen.say(f"sandboxrun: {finding_line(screen, finding)}")
 
-    caller = Caller(cwd=current_folder(), environ=dict(os.environ), repo=repo, notify=notify)
-    return replace(caller, progress=_ProgressBar()) if screen.is_terminal and not quiet else caller
+    _callers.append(caller := Caller(current_folder(), os.environ, agent_secrets, repo, show))
+    if screen.is_terminal and not quiet:
+        caller.on_progress = _ProgressBar()
+    return caller
+
+
+def latest_caller() -> Caller:
+    """Return the caller of the command that is under way, which knows the most secrets."""
+    return _callers[-1] if _callers else Caller("/", os.environ, agent_secrets)
+
+
+def print_log() -> None:
+    """Print the log to stderr from now on, for `--verbose`."""
+    screen, began = Screen(2, os.environ), time.monotonic()
+    end = "\r\n" if screen.is_terminal else "\n"  # the command may have put the terminal into raw mode
+
+    def write(message: str) -> None:
+        elapsed = time.monotonic() - began
+        screen.say(
+            screen.paint(f"sandboxrun: [{elapsed:.3f}s] {escape(latest_caller().redact(message))}", "dim"), end=end
+        )
+
+    log.writers.append(write)
+
+
+def error_report(argv: tuple[str, ...], error: UsageError) -> Report:
+    """Build the report on an error that came before there was a request."""
+    caller = latest_caller()
+    return Reporter(caller, None, "run", Origin(command=Program(argv))).record(failure(caller, error))

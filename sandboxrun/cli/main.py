@@ -3,9 +3,10 @@
 import gc
 import os
 import sys
+from itertools import takewhile
 from typing import NoReturn
 
-from sandboxrun.errors import SandboxrunError, explained
+from sandboxrun.errors import SandboxrunError
 
 VERSION = "0.1.0"  # as in pyproject.toml; reading the package's metadata would take as long as a run
 _OWN_OPTIONS = ("-h", "--help")
@@ -24,8 +25,6 @@ def main() -> NoReturn:
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else 0
     except Exception as error:
-        if os.environ.get("SANDBOXRUN_DEBUG"):
-            raise
         code = _explain(error)
     try:
         for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -48,6 +47,13 @@ def _open_standard_streams() -> None:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    # What follows `--`, or the program that `learn` runs, is that program's own.
+    own = list(takewhile(lambda word: word not in ("--", "learn"), arguments))
+    if "--verbose" in own:
+        from sandboxrun.cli.caller import print_log
+
+        print_log()
+        arguments = [word for word in own if word != "--verbose"] + arguments[len(own) :]
     first = arguments[0] if arguments else "--help"
     if first in ("--version", "-V"):
         print(f"sandboxrun {VERSION}")
@@ -73,13 +79,11 @@ def _load_msgspec_lightly() -> None:
 
 
 def _explain(error: Exception) -> int:
+    from sandboxrun.cli.caller import latest_caller
     from sandboxrun.cli.summary import problem_lines
     from sandboxrun.cli.text import Screen
 
-    if isinstance(error, SandboxrunError | OSError):
-        cause = explained(error)
-    else:
-        cause = SandboxrunError(f"a fault in sandboxrun: {error!r}", "please report it; SANDBOXRUN_DEBUG=1 shows where")
+    cause = latest_caller().explain(error)
     screen = Screen(2, os.environ)
     screen.say(*problem_lines(screen, cause.message, cause.hint))
     return cause.exit_code

@@ -4,11 +4,10 @@ import argparse
 from functools import partial
 from typing import Any, NoReturn
 
-from sandboxrun.cli.caller import this_process
-from sandboxrun.cli.report_file import ReportFile
+from sandboxrun.cli.caller import error_report, this_process
+from sandboxrun.cli.output import ReportFile
 from sandboxrun.errors import UsageError
-from sandboxrun.pipeline.appraisal.secrets import redacted
-from sandboxrun.store.report import Program, Report, with_error
+from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,9 +51,10 @@ def parser() -> argparse.ArgumentParser:
         "--label", dest="labels", metavar="KEY=VALUE", type=_label, action="append", help="for the report and the audit"
     )
     add("--env-file", metavar="FILE", help="adds to sandboxrun's own environment, not to the command's")
-    add("--workspace", choices=("auto", "overlay", "copy"))
-    add("--isolation", choices=("auto", "bwrap", "landlock"))
+    add("--workspace", choices=WORKSPACE_CHOICES)
+    add("--isolation", choices=ISOLATION_CHOICES)
     add("--quiet", action="store_true", help="print nothing when the run lands or changes nothing")
+    add("--verbose", action="store_true", help="print what sandboxrun does and decides; every command takes this")
     return options
 
 
@@ -76,4 +76,5 @@ def _report_bad_usage(arguments: list[str], argv: tuple[str, ...], error: UsageE
     only_report = _Parser(add_help=False, allow_abbrev=False)
     only_report.add_argument("--report")
     if path := only_report.parse_known_args(arguments)[0].report:
-        ReportFile(path).write(redacted(this_process(), with_error(Report(command=Program(argv)), error)))
+        this_process()  # so that the secrets of the current folder are known
+        ReportFile(path).write(error_report(argv, error))

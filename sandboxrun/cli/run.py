@@ -4,16 +4,14 @@ import os
 import signal
 from typing import Any
 
-from sandboxrun.cli.announce import announce
-from sandboxrun.cli.caller import this_process
-from sandboxrun.cli.report_file import ReportFile
+from sandboxrun.admission.admit import Request
+from sandboxrun.cli.caller import error_report, this_process
+from sandboxrun.cli.output import ReportFile, announce
+from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen
-from sandboxrun.errors import UsageError
-from sandboxrun.pipeline.interruption import Interrupted
-from sandboxrun.pipeline.request import Request
+from sandboxrun.errors import Interrupted, UsageError
 from sandboxrun.pipeline.run import run
 from sandboxrun.sandbox.supervisor import Interrupts
-from sandboxrun.store.report import Program, Report, with_error
 
 
 def run_form(arguments: list[str]) -> int:
@@ -30,15 +28,15 @@ def run_form(arguments: list[str]) -> int:
         caller = this_process(options.pop("repo", None), quiet=is_quiet)
     except UsageError as error:
         if report_file:
-            report_file.write(with_error(Report(command=Program(())), error))
+            report_file.write(error_report((), error))
         raise
     request = Request(caller=caller, argv=argv, interrupts=interrupts, **options)
     report = run(request)
     if report_file:  # now, since a signal or a closed terminal may cut the rest short
         report_file.write(report)
-    interrupts.is_heard = False
+    interrupts.is_supervised = False
     is_aloud = bool(report.exit_code) or not is_quiet
-    announce(screen, report, has_summary=is_aloud, has_annotations=is_aloud)
+    announce(screen, report, summary(screen, report) if is_aloud else (), has_annotations=is_aloud)
     if request.review and report.outcome == "held" and screen.is_terminal and os.isatty(0):
         from sandboxrun.cli.review import review
 
@@ -52,7 +50,7 @@ def forward_signals() -> Interrupts:
     interrupts = Interrupts()
 
     def handle(number: int, _: object) -> None:
-        if not interrupts.is_heard:
+        if not interrupts.is_supervised:
             raise Interrupted(number)
         interrupts.send(number)
 

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from sandboxrun.cli.next_steps import next_steps
 from sandboxrun.cli.text import Screen, count, escape
-from sandboxrun.judge.changes import Op
-from sandboxrun.judge.findings import Finding
-from sandboxrun.policy.patterns import ancestors
-from sandboxrun.store.report import ChangedPath, NewCommit, Report
+from sandboxrun.fs.paths import ancestors
+from sandboxrun.judge.changes import NewCommit, Op
+from sandboxrun.judge.findings import Finding, refused_paths
+from sandboxrun.store.report import ChangedPath, Report
 
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
 _COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held": "yellow"}
@@ -31,12 +30,21 @@ def finding_line(screen: Screen, finding: Finding, op: str = "") -> str:
     return f"{screen.paint(*_MARKS[finding.action])} {subject}{escape(finding.message + (origin and f' ({origin})'))}"
 
 
-def summary(screen: Screen, report: Report, *, whole: bool = False, asked: str = "") -> Iterator[str]:
-    if asked.startswith("undo"):
+def summary(
+    screen: Screen,
+    report: Report,
+    *,
+    whole: bool = False,
+    is_undo: bool = False,
+    retry: str = "",
+    steps: Sequence[str] = (),
+) -> Iterator[str]:
+    """`retry` is the `apply` command that gave this report, if one did. `steps` replace the usual next commands."""
+    if is_undo:
         report = replace(report, changes=tuple(replace(c, op=_REVERSED[c.op]) for c in report.changes))
     if report.error:
         yield from problem_lines(screen, report.error.message, report.error.hint)
-        if not (report.run and report.changes):
+        if not report.run:
             return
     else:
         yield _headline(screen, report)
@@ -56,7 +64,7 @@ def summary(screen: Screen, report: Report, *, whole: bool = False, asked: str =
     yield from _shortened(commits, len(report.commits), report)
     yield from (f"  note: {escape(note)}" for note in report.notes)
     yield from (f"  not checked: {escape(gap)}" for gap in report.not_checked)
-    if steps := next_steps(report, asked):
+    if steps := steps or _next_steps(report, is_undo, retry):
         yield "  next: " + " · ".join(f"sandboxrun {escape(step)}" for step in steps)
 
 
@@ -113,3 +121,37 @@ def _grouped(changes: Sequence[ChangedPath]) -> list[str]:
         f"{top.op:<7}{escape(top.path)}" + (f"/  {count(folders[top.path], 'file')}" if top.path in folders else "")
         for top in tops
     ]
+
+
+def _next_steps(report: Report, is_undo: bool, retry: str) -> list[str]:
+    """List the commands to suggest. Each must be one that can work."""
+    run = report.run
+    is_waiting = report.outcome != "refused" and any(not commit.branch for commit in report.commits)
+    commits = [f"apply {run} --commits"] * is_waiting
+    if not report.changes:
+        return commits
+    if is_undo and report.outcome != "undone":
+        return [f"diff {run}"]
+    return [f"diff {run}", _way_on(report, retry or f"apply {run}"), *commits]
+
+
+def _way_on(report: Report, again: str) -> str:
+    refusals = [finding for finding in report.findings if finding.action == "refuse"]
+    if report.outcome == "promoted":
+        return f"undo {report.run}"
+    if report.outcome == "undone":
+        return f"apply {report.run}"
+    if report.outcome == "conflict":
+        return f"{again} --overwrite"
+    if report.outcome == "denied" or all(finding.rule == "quotas" for finding in refusals):
+        return again  # now, or once what stood in the way has passed
+    return f"apply {report.run} --only-allowed" if _has_permitted_part(report) else f"drop {report.run}"
+
+
+def _has_permitted_part(report: Report) -> bool:
+    changed = {change.path for change in report.changes}
+    refusals = [finding for finding in report.findings if finding.action == "refuse"]
+    if any(finding.rule == "checks" and finding.path not in changed for finding in refusals):
+        return False  # leaving out a path would not satisfy it
+    refused = refused_paths(refusals)
+    return bool(changed - refused - {folder for path in refused for folder in ancestors(path)})

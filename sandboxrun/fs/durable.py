@@ -1,20 +1,18 @@
-"""Writes that survive a crash. Nothing here helps against a disk that lies about its flushes."""
+"""Writes that survive a crash, and locks that the kernel releases when their holder dies."""
 
 import _thread
+import fcntl
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
-from sandboxrun.fs import libc
+from sandboxrun.fs.paths import parent_of
 from sandboxrun.fs.tree import Tree
+from sandboxrun.linux import libc
+from sandboxrun.linux.libc import write_all
 
 FEW = 48  # beyond this, one syncfs is cheaper than an fsync each, though it pays for everyone's dirty pages
-
-
-def write_all(fd: int, data: bytes) -> None:
-    view = memoryview(data)
-    while view:
-        view = view[os.write(fd, view) :]
 
 
 def replace(path: str, data: bytes, *, sync: bool = True) -> None:
@@ -72,7 +70,7 @@ class Barrier:
                 self._hold(os.dup(fd))
 
     def parent(self, tree: Tree, path: str) -> None:
-        self.folder(tree, path.rpartition("/")[0])
+        self.folder(tree, parent_of(path))
 
     def file(self, tree: Tree, path: str) -> None:
         """A regular file's content and mode; not its name."""
@@ -94,7 +92,7 @@ class Barrier:
                 libc.call("syncfs", fd)
 
 
-def start_writing_out(folder: str) -> None:
+def sync_in_background(folder: str) -> None:
     """Begin to sync the folder's filesystem on another thread. It promises nothing, but a later sync is then short."""
 
     def sync(fd: int) -> None:
@@ -103,3 +101,17 @@ def start_writing_out(folder: str) -> None:
         os.close(fd)
 
     _thread.start_new_thread(sync, (os.open(folder, os.O_RDONLY),))
+
+
+@contextmanager
+def locked(path: str, *, wait: bool = True) -> Iterator[None]:
+    """Hold an existing file or folder against other processes and threads. Without `wait`: BlockingIOError."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        try:
+            yield
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
+    finally:
+        os.close(fd)

@@ -4,8 +4,8 @@ import fcntl
 import os
 from contextlib import suppress
 
-from sandboxrun.fs.spawn import detach
 from sandboxrun.fs.tree import FOLDER, remove
+from sandboxrun.linux.process import detach
 
 _PREFIX = "trash-"
 _FEW_ENTRIES = 400
@@ -13,7 +13,7 @@ _BYTES_AN_ENTRY = 1 << 13  # freeing this much takes about as long as one unlink
 _DELETE = 'rm -rf "$1" || { find "$1" -type d ! -perm -700 -exec chmod 700 {} ";"; rm -rf "$1"; }'  # follows no link
 
 
-def throw_away(folder: str, holder: str) -> None:
+def delete_tree(folder: str, holder: str) -> None:
     """The folder is gone on return. A large one moves into `holder`, on the same filesystem, to be deleted there."""
     if not _is_large(folder):
         remove(folder)

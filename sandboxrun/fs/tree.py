@@ -13,7 +13,7 @@ _NOT_A_FOLDER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 class Tree:
-    """Paths are relative and slash-separated; "" is the top.
+    """PathJudge are relative and slash-separated; "" is the top.
 
     The folders above the last path stay open, so visiting paths in tree order opens each folder once. After moving
     or deleting a folder, call `forget`. One thread at a time.

@@ -1,1 +1,1 @@
-"""Pure decisions: changes and rules in, a verdict out. No file, clock, environment or process."""
+"""Pure decisions on paths and commands. Nothing here uses a file, a clock, the environment or a process."""

@@ -1,11 +1,14 @@
-"""What a run did to the repository's paths."""
+"""What a run did to the repository's paths, and the parts of that which can land by themselves."""
 
 import os
 import stat
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from sandboxrun.fs.paths import ancestors, parent_of
 from sandboxrun.judge.findings import Finding
 
 Kind = Literal["file", "dir", "symlink", "special"]
@@ -65,4 +68,73 @@ class Touch(Struct, frozen=True, array_like=True):
 class ChangeSet(Struct, frozen=True):
     changes: tuple[Change, ...] = ()  # in tree order
     touches: tuple[Touch, ...] = ()
-    findings: tuple[Finding, ...] = ()  # what the scan itself ran into
+    findings: tuple[Finding, ...] = ()  # from the scan, and on what the command did beside changing files
+    gaps: tuple[str, ...] = ()  # what could not be observed during the run
+
+    def paths(self) -> dict[str, bool]:
+        """Return every path that was touched or changed, each with whether it is a folder."""
+        return {touch.path: touch.is_dir for touch in self.touches} | {c.path: c.kind == "dir" for c in self.changes}
+
+
+class Creation(Struct, frozen=True):
+    """A new file that a quota counts."""
+
+    quota: str
+    path: str
+    id: str
+    field: str | None
+
+
+def link_text(entry: Entry | None) -> str | None:
+    return entry.content if entry and entry.kind == "symlink" else None
+
+
+class NewCommit(Struct, frozen=True):
+    id: str  # as it was inside
+    subject: str
+    made_on: str  # a branch, `detached` or `stash`
+    checkout: str  # "" for the top
+    branch: str | None = None  # where it has landed
+
+
+def _is_under(path: str, tops: Collection[str]) -> bool:
+    return path in tops or "" in tops or any(folder in tops for folder in ancestors(path))
+
+
+def _makes_folder(change: Change) -> bool:
+    return change.kind == "dir" and change.after is not None and not (change.before and change.before.kind == "dir")
+
+
+def changes_under(changes: Sequence[Change], tops: Collection[str]) -> tuple[Change, ...]:
+    """Those at or below the paths, and the new folders that lead there."""
+    parents = {folder for top in tops for folder in ancestors(top)}
+    return tuple(c for c in changes if _is_under(c.path, tops) or (c.path in parents and _makes_folder(c)))
+
+
+def changes_without(changes: Sequence[Change], refused: Collection[str]) -> tuple[Change, ...]:
+    """Also drops what cannot land without them, and new folders that they leave empty."""
+    # A folder that is refused only its deletion or its new mode still lets permitted changes inside it land.
+    shallow = {c.path for c in changes if c.before and c.before.kind == c.kind == "dir"}
+    deep = set(refused) - shallow
+    above = {folder for path in refused for folder in ancestors(path)}
+    rest: list[Change] = []
+    filled: set[str] = set()
+    for change in reversed(changes):
+        removes_folder = change.after is None or change.kind != "dir"
+        is_hollow = change.path in above and (removes_folder or (_makes_folder(change) and change.path not in filled))
+        if not (is_hollow or change.path in refused or _is_under(change.path, deep)):
+            rest.append(change)
+            filled.add(parent_of(change.path))
+    return tuple(reversed(rest))
+
+
+def sparing_hidden(change_set: ChangeSet, private: Iterable[str]) -> ChangeSet:
+    """Hidden files may have appeared since the run. Not even --overwrite removes them."""
+    holders = {folder for path in private for folder in ancestors(path)}
+    changes = tuple(change for change in change_set.changes if change.after or change.path not in holders)
+    findings = (
+        Finding("builtin.hidden", "refuse", "replaces a folder that holds hidden files", change.path)
+        for change in changes
+        if change.path in holders and change.kind != "dir"
+    )
+    return replace(change_set, changes=changes, findings=tuple(dict.fromkeys((*change_set.findings, *findings))))

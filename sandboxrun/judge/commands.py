@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from sandboxrun.fs.paths import name_of
 from sandboxrun.judge.findings import Finding
-from sandboxrun.policy.layers import Policy
+from sandboxrun.policy.schema import Policy
 
 # Flags that take the next word. For a program that is not listed, any flag before the subcommand might.
 _TAKES_VALUE = {
@@ -17,22 +18,21 @@ _SAME_FLAGS = {
 
 def judge_command(policy: Policy, path: str, argv: Sequence[str], *, is_wrapped: bool = False) -> Finding | None:
     """`is_wrapped`: this is the command that sandboxrun was given, which an allowlist need not name."""
-    program = path.rpartition("/")[2]
+    program = name_of(path)
     claimed = argv[0].rpartition("/")[2] if argv else program
-    for rule in policy.forbidding("commands.deny"):
-        if any(matches(rule.pattern, name, argv[1:]) for name in {program, claimed}):
-            return Finding(rule.key, "refuse", f"'{rule.pattern}' is denied, and did not start", None, rule.source)
-    for layer in () if is_wrapped else policy.layers:
-        allowed = layer.get("commands.allow")
-        if allowed is not None and not any(matches(pattern, program, argv[1:]) for pattern in allowed):
+    for rule in policy.commands.deny:
+        if any(matches(rule.value, name, argv[1:]) for name in {program, claimed}):
+            return Finding(rule.key, "refuse", f"'{rule.value}' is denied, and did not start", None, rule.source)
+    for allowed in () if is_wrapped else policy.commands.allow:
+        if not any(matches(pattern, program, argv[1:]) for pattern in allowed.value):
             message = f"{program} is not in commands.allow, and did not start"
-            return Finding("commands.allow", "refuse", message, None, layer.source("commands.allow"))
+            return Finding("commands.allow", "refuse", message, None, allowed.source)
     return None
 
 
 def matches(pattern: str, program: str, arguments: Sequence[str]) -> bool:
     name, *words = pattern.split()
-    name = name.rpartition("/")[2]
+    name = name_of(name)
     if name == "git" and program.startswith("git-"):
         program, arguments = "git", [program[4:], *arguments]
     if program != name:

@@ -1,67 +1,86 @@
-"""The standing of one path: forbidden, discarded, held or free."""
+"""The status of one path under the rules, and what a touch of it that left no change behind means."""
 
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from sandboxrun.judge.facts import Facts
+from sandboxrun.fs.paths import is_within, name_of, parent_of
+from sandboxrun.judge import builtin
+from sandboxrun.judge.changes import Entry, Touch
 from sandboxrun.judge.findings import Finding
-from sandboxrun.policy import builtin
-from sandboxrun.policy.patterns import Rule, is_within
-from sandboxrun.policy.rules import SECRET, Rules
+from sandboxrun.judge.rules import BUILTIN_HIDDEN, Rules
+from sandboxrun.policy.keys import Rule
 
 Discard = Literal["git", "litter", "listed", "ignored"]
 
 
-class Standing(Struct, frozen=True, gc=False):
+def _nothing(path: str) -> None:
+    return None
+
+
+class Facts(Struct, frozen=True):
+    root: str = "/repository"  # where it lives, to place absolute links
+    lookup: Callable[[str], Entry | None] = _nothing  # what it has at a path
+    hidden: Collection[str] = frozenset()  # kept from the command, whether for name, content or link
+    virtualenvs: frozenset[str] = frozenset()
+    ignored: Collection[str] = frozenset()
+    tracked: Container[str] = frozenset()
+    host_runs: frozenset[str] = frozenset()  # such as core.hooksPath, or the target of a linked .claude
+    fetched: frozenset[str] = frozenset()  # discarded paths that a person has asked for
+    policy_files: frozenset[str] = frozenset()
+
+
+class PathStatus(Struct, frozen=True, gc=False):
     """What a path is, and what a folder passes on to all in it."""
 
-    hidden: Rule | None = None
+    hidden: Rule[str] | None = None
     discard: Discard | None = None
     held_at: str | None = None  # the outermost path above or here that the host runs
     wanted: bool = False  # it would be discarded, but write.allow or a person has named it
 
 
-_PLAIN = Standing()
+_PLAIN = PathStatus()
 
 
-class Paths:
+class PathJudge:
     def __init__(self, rules: Rules, facts: Facts, virtualenvs: frozenset[str] = frozenset()) -> None:
         self.rules = rules
         self.facts = facts
         self._virtualenvs = facts.virtualenvs | virtualenvs
         self._folders = {"": _PLAIN}
-        self._has_patterns = bool(rules.hide.rules or rules.discard.rules or rules.droppings.rules)
+        self._has_patterns = bool(rules.hide.rules or rules.discard.rules or rules.agent_litter.rules)
         self._singled_out = {*rules.allow[0].literals, *facts.fetched, *facts.ignored, *facts.hidden, *facts.host_runs}
 
-    def standing(self, path: str, is_dir: bool) -> Standing:
+    def status(self, path: str, is_dir: bool) -> PathStatus:
         if is_dir and path in self._folders:
             return self._folders[path]
         parent, _, name = path.rpartition("/")
-        above = self._folders.get(parent) or self.standing(parent, True)
+        above = self._folders.get(parent) or self.status(parent, True)
         is_unlisted = above is _PLAIN and not (is_dir or self._has_patterns or path in self._singled_out)
-        if is_unlisted and not builtin.is_special_name(name):
+        if is_unlisted and not builtin.is_special_name(name) and not self.rules.is_secret_name(name):
             return _PLAIN  # most files, and no rule below could say anything else of them
         wanted = above.wanted or path in self.facts.fetched or self._is_named_output(path, is_dir)
         discard = self._discard(path, name, is_dir, above, wanted)
-        standing = Standing(
+        status = PathStatus(
             self._hidden(path, is_dir, above, discard), discard, above.held_at or self._held_at(path, name), wanted
         )
         if is_dir:
-            self._folders[path] = _PLAIN if standing == _PLAIN else standing
-        return standing
+            self._folders[path] = _PLAIN if status == _PLAIN else status
+        return status
 
     def _is_named_output(self, path: str, is_dir: bool) -> bool:
         return self.rules.names_exactly(path) and (
             path in self.facts.ignored or bool(self.rules.discard.match(path, is_dir))
         )
 
-    def _discard(self, path: str, name: str, is_dir: bool, above: Standing, wanted: bool) -> Discard | None:
+    def _discard(self, path: str, name: str, is_dir: bool, above: PathStatus, wanted: bool) -> Discard | None:
         if above.discard == "git" or builtin.is_git(name):
             return "git"
         discard: Discard | None = None
         is_cache = name in builtin.LITTER or (is_dir and path in self._virtualenvs)
-        if above.discard == "litter" or is_cache or self.rules.droppings.match(path, is_dir):
+        if above.discard == "litter" or is_cache or self.rules.agent_litter.match(path, is_dir):
             discard = "litter"
         elif not wanted and self.rules.discard.match(path, is_dir):
             discard = "listed"
@@ -71,10 +90,10 @@ class Paths:
             return None
         return discard
 
-    def _hidden(self, path: str, is_dir: bool, above: Standing, discard: Discard | None) -> Rule | None:
-        rule = self.rules.hides(path, is_dir) or above.hidden or (SECRET if path in self.facts.hidden else None)
+    def _hidden(self, path: str, is_dir: bool, above: PathStatus, discard: Discard | None) -> Rule[str] | None:
+        rule = self.rules.hides(path, is_dir) or above.hidden or (BUILTIN_HIDDEN if path in self.facts.hidden else None)
         is_exempt = discard and (above.discard or path in self._virtualenvs)  # packages ship such files
-        return None if rule is SECRET and is_exempt else rule
+        return None if rule is BUILTIN_HIDDEN and is_exempt else rule
 
     def _held_at(self, path: str, name: str) -> str | None:
         name = name.lower()
@@ -84,13 +103,13 @@ class Paths:
             return path
         return None
 
-    def forbidden(self, path: str, is_dir: bool, standing: Standing) -> Finding | None:
+    def forbidden(self, path: str, is_dir: bool, status: PathStatus) -> Finding | None:
         """A refusal that neither an allowlist nor a discard rule lifts."""
-        if rule := standing.hidden:
-            message = "a hidden path: it may hold secrets" if rule is SECRET else f"hidden by '{rule.pattern}'"
+        if rule := status.hidden:
+            message = "a hidden path: it may hold secrets" if rule is BUILTIN_HIDDEN else f"hidden by '{rule.value}'"
             return Finding(rule.key, "refuse", message, path, rule.source)
         if rule := self.rules.deny.match(path, is_dir):
-            return Finding(rule.key, "refuse", f"denied by '{rule.pattern}'", path, rule.source)
+            return Finding(rule.key, "refuse", f"denied by '{rule.value}'", path, rule.source)
         if path in self.facts.policy_files:
             return Finding("builtin.policy", "refuse", "the policy that this run is under", path)
         return None
@@ -101,16 +120,49 @@ class Paths:
         advice = f"; write '{path}/' there if it is a folder" if is_dir and path in allow.literals else ""
         return Finding("write.allow", "refuse", f"not in write.allow{advice}", path, allow.source)
 
-    def held(self, path: str, is_link: bool, standing: Standing) -> Finding | None:
+    def held(self, path: str, is_link: bool, status: PathStatus) -> Finding | None:
         """For a path that is no folder. A link could stand in for one."""
         if rule := self.rules.review.match(path, is_link):
-            return Finding(rule.key, "hold", f"waits for review by '{rule.pattern}'", path, rule.source)
-        held_at = standing.held_at or (path if is_link and self._leads_to_held(path) else None)
+            return Finding(rule.key, "hold", f"waits for review by '{rule.value}'", path, rule.source)
+        held_at = status.held_at or (path if is_link and self._leads_to_held(path) else None)
         if held_at and not self.rules.allow[0].spells_out(path, held_at):
             message = "the host or CI runs this unasked; name it in write.allow to let it land"
             return Finding("builtin.held", "hold", message, path)
         return None
 
     def _leads_to_held(self, path: str) -> bool:
-        is_parent = path.rpartition("/")[2].lower() in builtin.HELD_PARENTS
+        is_parent = name_of(path).lower() in builtin.HELD_PARENTS
         return is_parent or any(is_within(held, path) for held in self.facts.host_runs)
+
+
+def judge_touches(paths: PathJudge, touches: Iterable[Touch], every: Mapping[str, Touch]) -> Iterator[Finding]:
+    """`every` has all of the run's touches by path, to follow renames."""
+    for touch in touches:
+        if (finding := _objection(paths, touch)) and not _is_save(paths, touch, every):
+            yield finding
+
+
+def _objection(paths: PathJudge, touch: Touch) -> Finding | None:
+    status = paths.status(touch.path, touch.is_dir)
+    if finding := paths.forbidden(touch.path, touch.is_dir, status):
+        return finding
+    if status.discard or (touch.is_dir and touch.is_new and paths.rules.may_be_parent(touch.path)):
+        return None
+    finding = paths.not_allowed(touch.path, touch.is_dir)
+    return replace(finding, action="warn") if finding and not paths.rules.refuses_undone else finding
+
+
+def _is_save(paths: PathJudge, touch: Touch, touches: Mapping[str, Touch]) -> bool:
+    """Whether this was a temporary file, or lay in a temporary folder, renamed onto a path that may be written."""
+    folder = touch
+    while folder.moved_to is None and (above := touches.get(parent_of(folder.path))) and above.is_new:
+        folder = above
+    touch, seen = folder, set()
+    while touch.is_new and touch.moved_to is not None and touch.path not in seen:
+        seen.add(touch.path)
+        if not touch.moved_to:
+            return True  # where it went, the scan judges it
+        touch = touches.get(touch.moved_to) or Touch(touch.moved_to, touch.is_dir)
+        if not _objection(paths, touch):
+            return True
+    return False

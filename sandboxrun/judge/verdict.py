@@ -1,62 +1,74 @@
 """The verdict on a change set: what would land, what is left behind, and every finding."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.judge.changes import Change, ChangeSet
-from sandboxrun.judge.facts import Facts
+from sandboxrun.fs.paths import ancestors, name_of, parent_of, resolve
+from sandboxrun.judge import builtin
+from sandboxrun.judge.changes import Change, ChangeSet, Creation, Entry, link_text
 from sandboxrun.judge.findings import Finding
-from sandboxrun.judge.paths import Paths, Standing
-from sandboxrun.judge.result import Result
-from sandboxrun.judge.touches import judge_touches
-from sandboxrun.policy import builtin
-from sandboxrun.policy.patterns import ancestors
-from sandboxrun.policy.rules import Rules
+from sandboxrun.judge.paths import Facts, PathJudge, PathStatus, judge_touches
+from sandboxrun.judge.rules import Rules
 
 _CONTROL = "[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+_BARE_PARTS = ("/HEAD", "/objects", "/refs", "/commondir", "/config")
+_OUTSIDE = "which is outside the repository"
 
 
 class Verdict(Struct, frozen=True):
-    changes: tuple[Change, ...]  # what lands, if no finding stands in the way
-    discarded: tuple[Change, ...]  # kept with the run
-    litter: tuple[Change, ...]  # not even kept
-    findings: tuple[Finding, ...]
+    changes: tuple[Change, ...] = ()  # what lands, if no finding stands in the way
+    discarded: tuple[Change, ...] = ()  # kept with the run
+    litter: tuple[Change, ...] = ()  # not even kept
+    findings: tuple[Finding, ...] = ()
     undone: tuple[str, ...] = ()  # touched, with no change left
     checked: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()
+    creations: dict[str, tuple[Creation, ...]] = {}  # by the ledger account that they are charged to
+
+
+def merged(verdict: Verdict, commits: Verdict) -> Verdict:
+    """Add what was found in some commits to a verdict. A file that both create, or both warn of, counts once."""
+    warned = {(finding.rule, finding.path) for finding in verdict.findings if finding.action == "warn"}
+    findings = (each for each in commits.findings if each.action != "warn" or (each.rule, each.path) not in warned)
+    creations = {
+        account: tuple({c.path: c for side in (commits, verdict) for c in side.creations.get(account, ())}.values())
+        for account in verdict.creations | commits.creations
+    }
+    checked = tuple(dict.fromkeys((*verdict.checked, *commits.checked)))
+    return replace(verdict, findings=(*verdict.findings, *findings), checked=checked, creations=creations)
 
 
 def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
-    paths = Paths(rules, facts, _new_virtualenvs(change_set))
-    standings, findings = {}, {}
+    paths = PathJudge(rules, facts, _new_virtualenvs(change_set))
+    statuses, findings = {}, {}
     for change in change_set.changes:
         is_dir = _is_dir_like(change)
-        standings[change.path] = standing = paths.standing(change.path, is_dir)
-        if finding := paths.forbidden(change.path, is_dir, standing):
+        statuses[change.path] = status = paths.status(change.path, is_dir)
+        if finding := paths.forbidden(change.path, is_dir, status):
             findings[change.path] = finding
-    left = _left_behind(change_set.changes, standings, findings)
+    left = _left_behind(change_set.changes, statuses, findings)
     landing = [change for change in change_set.changes if change.path not in left]
-    parents = {change.path.rpartition("/")[0] for change in landing}
+    parents = {parent_of(change.path) for change in landing}
     faults = [
         fault
         for change in landing
         if change.path not in findings
-        for fault in _faults(paths, change, standings[change.path], change.path in parents)
+        for fault in _faults(paths, change, statuses[change.path], change.path in parents)
     ]
     touches = {touch.path: touch for touch in change_set.touches}
     undone = [
         replace(finding, message=f"touched, then undone: {finding.message}")
-        for finding in judge_touches(paths, (touches[path] for path in touches if path not in standings), touches)
+        for finding in judge_touches(paths, (touches[path] for path in touches if path not in statuses), touches)
     ]
     return Verdict(
         changes=tuple(landing),
-        discarded=tuple(c for c in change_set.changes if c.path in left and standings[c.path].discard != "litter"),
-        litter=tuple(c for c in change_set.changes if c.path in left and standings[c.path].discard == "litter"),
-        findings=(*change_set.findings, *findings.values(), *faults, *Result(paths, landing).faults(), *undone),
-        undone=tuple(path for path in touches if path not in standings),
+        discarded=tuple(c for c in change_set.changes if c.path in left and statuses[c.path].discard != "litter"),
+        litter=tuple(c for c in change_set.changes if c.path in left and statuses[c.path].discard == "litter"),
+        findings=(*change_set.findings, *findings.values(), *faults, *_FinalTree(paths, landing).faults(), *undone),
+        undone=tuple(path for path in touches if path not in statuses),
     )
 
 
@@ -77,9 +89,9 @@ def _new_virtualenvs(change_set: ChangeSet) -> frozenset[str]:
     return frozenset(c.path for c in changes if c.path in marked and c.before is None) | (once_marked & gone)
 
 
-def _left_behind(changes: Sequence[Change], standings: dict[str, Standing], refused: dict[str, Finding]) -> set[str]:
+def _left_behind(changes: Sequence[Change], statuses: dict[str, PathStatus], refused: dict[str, Finding]) -> set[str]:
     """The discarded paths, adjusted so that the rest is a tree that can land."""
-    left = {path for path, standing in standings.items() if standing.discard and path not in refused}
+    left = {path for path, status in statuses.items() if status.discard and path not in refused}
     if not left:
         return left
     # Caches go with their deleted folder, and everything goes with a folder that becomes a file.
@@ -91,7 +103,7 @@ def _left_behind(changes: Sequence[Change], standings: dict[str, Standing], refu
     }
     for path in list(left) if gone else ():
         replaced = [gone[folder] for folder in ancestors(path) if folder in gone]
-        if any(replaced) or (replaced and standings[path].discard == "litter"):
+        if any(replaced) or (replaced and statuses[path].discard == "litter"):
             left.remove(path)
     holds_left: set[str] = set()
     holds_landing: set[str] = set()
@@ -101,17 +113,17 @@ def _left_behind(changes: Sequence[Change], standings: dict[str, Standing], refu
             left.discard(path)
         elif change.op != "modify" and path in holds_left and path not in refused:
             left.add(path)
-        (holds_left if path in left else holds_landing).add(path.rpartition("/")[0])
+        (holds_left if path in left else holds_landing).add(parent_of(path))
     return left
 
 
-def _faults(paths: Paths, change: Change, standing: Standing, has_content: bool) -> Iterator[Finding]:
+def _faults(paths: PathJudge, change: Change, status: PathStatus, has_content: bool) -> Iterator[Finding]:
     path, before, after = change.path, change.before, change.after
     if after and after.kind == "special":
         yield Finding("builtin.special", "refuse", "a device, FIFO or socket", path)
     if after and not before and not path.isprintable() and re.search(_CONTROL, path):
         yield Finding("builtin.name", "refuse", "a name with a control character", path)
-    if standing.discard and not after:
+    if status.discard and not after:
         return
     kinds = {before.kind == "dir", after.kind == "dir"} if before and after else {change.kind == "dir"}
     is_parent = not before and True in kinds and _is_parent(paths.rules, path, has_content)
@@ -119,7 +131,7 @@ def _faults(paths: Paths, change: Change, standing: Standing, has_content: bool)
         if finding := paths.not_allowed(path, is_dir):
             yield finding
             return
-    if False in kinds and (finding := paths.held(path, change.kind == "symlink", standing)):
+    if False in kinds and (finding := paths.held(path, change.kind == "symlink", status)):
         yield finding
 
 
@@ -127,3 +139,41 @@ def _is_parent(rules: Rules, folder: str, has_content: bool) -> bool:
     """A new folder on the way to an allowed path. Under a wildcard that could be any, so an empty one is not."""
     is_named = any(literal.startswith(folder + "/") for literal in rules.allow[0].literals)
     return (has_content or is_named) and rules.may_be_parent(folder)
+
+
+class _FinalTree:
+    def __init__(self, paths: PathJudge, changes: Iterable[Change]) -> None:
+        self._paths = paths
+        self._after = {change.path: change.after for change in changes}
+
+    def lookup(self, path: str) -> Entry | None:
+        return self._after[path] if path in self._after else self._paths.facts.lookup(path)
+
+    def faults(self) -> Iterator[Finding]:
+        for path, entry in self._after.items():
+            if entry and entry.kind == "symlink" and (fault := self._link_fault(path)):
+                yield Finding("builtin.symlink", "refuse", f"a link to {entry.content}, {fault}", path)
+            if entry and f"/{path}".endswith(_BARE_PARTS) and self._is_in_bare_repository(path):
+                message = "part of a bare repository, whose configuration git would obey"
+                yield Finding("builtin.held", "hold", message, path)
+
+    def _link_fault(self, link: str) -> str | None:
+        way = resolve(name_of(link), self._link_text, self._paths.facts.root, start=parent_of(link))
+        for path in way.visited[1:]:
+            if builtin.is_too_deep(path):
+                return _OUTSIDE
+            status = self._paths.status(path, True)
+            if status.hidden or path in self._paths.facts.hidden:
+                return "which is hidden"
+            if status.discard == "git" or self._paths.forbidden(path, True, status):
+                return "which may not be written"
+        return _OUTSIDE if way.path is None and not way.is_loop else None
+
+    def _link_text(self, path: str) -> str | None:
+        return link_text(self.lookup(path))
+
+    def _is_in_bare_repository(self, path: str) -> bool:
+        prefix = path[: path.rfind("/") + 1]
+        head, objects, refs, commondir = (self.lookup(prefix + part[1:]) for part in _BARE_PARTS[:4])
+        is_bare = head and ((objects and refs) or commondir)
+        return bool(is_bare) and not self._paths.rules.allow[0].spells_out(path, prefix.rstrip("/"))

@@ -1,13 +1,12 @@
-"""Where the command may go. Pure: nothing here resolves a name or opens a socket."""
+"""The one decision on where the command may go, for the proxy and for `explain`. Nothing here uses the network."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
 
-from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route
-from sandboxrun.network.refusal import denied
-from sandboxrun.network.urls import parse_url
+from sandboxrun.judge.findings import Action
+from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route, parse_url
 from sandboxrun.policy.hosts import (
     DEFAULT_PORTS,
     Destination,
@@ -19,25 +18,70 @@ from sandboxrun.policy.hosts import (
 )
 
 
+class Refusal(Exception):
+    """The command gets the status alone. The message is the operator's, and never holds a key."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        to: Destination | None = None,
+        rule: str = "builtin.network",
+        action: Action = "warn",
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.to = to
+        self.rule = rule
+        self.action = action  # on the run's changes
+
+
+def denied(to: Destination, reason: str) -> Refusal:
+    return Refusal(403, f"denied {to}: {reason}", to, "network.allow")
+
+
+def unreachable(to: Destination, reason: str) -> Refusal:
+    return Refusal(502, f"cannot reach {to}: {reason}", to, "network.allow")
+
+
+def malformed(reason: str, status: int = 400) -> Refusal:
+    return Refusal(status, f"refused a request: {reason}")
+
+
+def cause(error: OSError) -> str:
+    return error.strerror or str(error)
+
+
 class Permit(Struct, frozen=True):
     """A destination whose name has passed. Nothing is resolved or dialled without one."""
 
     to: Destination
     any_address: bool = False
     any_protocol: bool = False
+    key: str = "network.allow"  # the policy key that permits it
 
 
-def admit(plan: NetworkPlan, to: Destination) -> Permit:
-    if lists_exactly(plan.allow, to) or (to.host in LOOPBACK and to.port in plan.forwards):
+def admit_destination(plan: NetworkPlan, to: Destination) -> Permit:
+    """Decide by the destination's name and port. This raises a Refusal for one that the command may not reach."""
+    if to.host in LOOPBACK and to.port in plan.forwards:
+        return Permit(to, any_address=True, any_protocol=True, key="network.forward")
+    if lists_exactly(plan.allow, to):
         return Permit(to, any_address=True, any_protocol=True)
     if to in _upstreams(plan):
-        return Permit(to, any_address=True)
+        return Permit(to, any_address=True, key="credentials")
     if permits(plan.allow, to) and not is_internal(to.host):
         return Permit(to)
     if to.port == 22:
         raise denied(to, "not in network.allow; ssh has no keys inside, so use an https remote for git")
     needs_port = to.port not in DEFAULT_PORTS or is_internal(to.host)
     raise denied(to, f"not in network.allow; {_advice(plan, str(to) if needs_port else bracketed(to.host))}")
+
+
+def permit_for(plan: NetworkPlan, to: Destination) -> Permit | None:
+    with suppress(Refusal):
+        return admit_destination(plan, to)
+    return None
 
 
 def route_at(plan: NetworkPlan, to: Destination) -> Route | None:

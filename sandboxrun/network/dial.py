@@ -1,18 +1,21 @@
-"""The one way to dial out: resolve once, check the addresses, connect to one of those."""
+"""The one way to dial out, directly or through a corporate proxy: resolve once, check the addresses, and connect."""
 
+import re
 import socket
-from collections.abc import Callable, Sequence
+from base64 import b64encode
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from ipaddress import ip_address, ip_network
 from typing import TYPE_CHECKING
+from urllib.parse import unquote_to_bytes
 
 import h11
+from msgspec import Struct
 
-from sandboxrun.network.company import CompanyProxy
-from sandboxrun.network.destinations import Permit, check_addresses
-from sandboxrun.network.plan import NetworkPlan
-from sandboxrun.network.refusal import cause, unreachable
-from sandboxrun.network.sockets import Sockets
+from sandboxrun.network.destinations import Permit, cause, check_addresses, unreachable
+from sandboxrun.network.plan import NetworkPlan, parse_url
+from sandboxrun.network.sockets import OpenSockets
 from sandboxrun.policy.hosts import Destination, is_address
 
 if TYPE_CHECKING:
@@ -26,18 +29,74 @@ CONNECT_SECONDS = 20.0
 FALLBACK_SECONDS = 3.0  # while there is another address to try
 
 
+class ParentProxy(Struct, frozen=True):
+    at: Destination
+    login: bytes = b""  # user:password
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"Proxy-Authorization", b"Basic " + b64encode(self.login))] if self.login else []
+
+    @property
+    def secrets(self) -> list[bytes]:
+        user, _, password = self.login.partition(b":")
+        return [self.login, password or user] if self.login else []
+
+    def __repr__(self) -> str:
+        return f"ParentProxy(at={self.at})"
+
+
+def parent_proxy(environ: Mapping[str, str], to: Destination, *, plain_http: bool) -> ParentProxy | None:
+    names = ("http_proxy" if plain_http else "https_proxy", "all_proxy")
+    variable = next((each for name in names for each in (name, name.upper()) if environ.get(each)), None)
+    exempt = re.findall(r"[^,\s]+", (environ.get("no_proxy") or environ.get("NO_PROXY", "")).lower())
+    if variable is None or _is_loopback(to.host) or any(_exempts(entry, to) for entry in exempt):
+        return None
+    try:
+        return _parse(environ[variable])
+    except ValueError:  # its text could quote the password
+        raise unreachable(to, f"{variable} must read http://[USER:PASSWORD@]HOST:PORT") from None
+
+
+def _parse(value: str) -> ParentProxy:
+    scheme, _, rest = value.strip().rpartition("://")
+    if scheme.lower() not in ("", "http"):
+        raise ValueError(scheme)
+    login, _, authority = rest.rpartition("@")
+    if login and ":" not in login:
+        login += ":"
+    return ParentProxy(parse_url(f"http://{authority}").to, unquote_to_bytes(login))
+
+
+def _is_loopback(host: str) -> bool:
+    return ip_address(host).is_loopback if is_address(host) else host.rpartition(".")[2] == "localhost"
+
+
+def _exempts(entry: str, to: Destination) -> bool:
+    """One NO_PROXY entry: `*`, an address or a range, or a name with all below it; perhaps with a port."""
+    if entry in ("*", to.host):
+        return True
+    name = entry.removesuffix(f":{to.port}").strip("[]*.")
+    if not is_address(to.host):
+        return f".{to.host}".endswith(f".{name}")
+    try:
+        return ip_address(to.host) in ip_network(name, strict=False)
+    except ValueError:
+        return False
+
+
 def resolve_name(name: str) -> list[str]:
     return [str(info[4][0]) for info in socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)]
 
 
-class Dialler:
-    def __init__(self, plan: NetworkPlan, sockets: Sockets, resolve: Resolve, connect: Connect) -> None:
+class Dialer:
+    def __init__(self, plan: NetworkPlan, sockets: OpenSockets, resolve: Resolve, connect: Connect) -> None:
         self._plan = plan
         self._sockets = sockets
         self._resolve = resolve
         self._connect = connect
 
-    def dial(self, permit: Permit, proxy: CompanyProxy | None, *, tunnel: bool, tls: bool = False) -> socket.socket:
+    def dial(self, permit: Permit, proxy: ParentProxy | None, *, tunnel: bool, tls: bool = False) -> socket.socket:
         """A connection to the destination; with a proxy and no `tunnel`, to that proxy. The caller releases it."""
         sock = None
         try:
@@ -55,7 +114,7 @@ class Dialler:
             raise
         return sock
 
-    def _reach(self, permit: Permit, proxy: CompanyProxy | None) -> socket.socket:
+    def _reach(self, permit: Permit, proxy: ParentProxy | None) -> socket.socket:
         if proxy is None:
             addresses = self._addresses(permit.to.host)
             check_addresses(self._plan, permit, addresses)
@@ -118,7 +177,7 @@ class Dialler:
         return context
 
 
-def _ask_for_tunnel(sock: socket.socket, proxy: CompanyProxy, to: Destination) -> None:
+def _ask_for_tunnel(sock: socket.socket, proxy: ParentProxy, to: Destination) -> None:
     http = h11.Connection(h11.CLIENT)
     authority = str(to).encode()
     sock.sendall(

@@ -6,15 +6,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import h11
+
 from sandboxrun.judge.findings import Finding
-from sandboxrun.network.client import bare_reply
-from sandboxrun.network.dial import Connect, Dialler, Resolve, resolve_name
+from sandboxrun.network.connections import bare_reply
+from sandboxrun.network.destinations import Refusal
+from sandboxrun.network.dial import Connect, Dialer, Resolve, resolve_name
 from sandboxrun.network.guard import Guard
-from sandboxrun.network.ledger import Ledger
 from sandboxrun.network.plan import Contact, NetworkPlan
-from sandboxrun.network.refusal import Refusal
 from sandboxrun.network.session import Session
-from sandboxrun.network.sockets import Sockets
+from sandboxrun.network.sockets import OpenSockets
+from sandboxrun.network.traffic_log import TrafficLog
+from sandboxrun.threads import start_thread
 
 MAX_CONNECTIONS = 400  # two descriptors each, which leaves the run some under the usual limit of 1,024
 CLOSE_SECONDS = 1.0
@@ -32,11 +35,11 @@ class Egress:
         connect: Connect = socket.socket.connect,
     ) -> None:
         self._plan = plan
-        self._ledger = Ledger(notify, plan.quiet)
-        self._guard = Guard(plan, self._ledger)
+        self._traffic_log = TrafficLog(notify, plan.quiet)
+        self._guard = Guard(plan, self._traffic_log)
         self._sessions: set[Session] = set()
-        self._sockets = Sockets()
-        self._dialler = Dialler(plan, self._sockets, resolve, connect)
+        self._sockets = OpenSockets()
+        self._dialer = Dialer(plan, self._sockets, resolve, connect)
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
 
@@ -47,7 +50,9 @@ class Egress:
         except OSError:  # after close()
             return
         if not self._start(connection, port):
-            self._ledger.refuse(Refusal(503, f"refused a connection: too many are open (at most {MAX_CONNECTIONS})"))
+            self._traffic_log.refuse(
+                Refusal(503, f"refused a connection: too many are open (at most {MAX_CONNECTIONS})")
+            )
             if port not in self._plan.forwards:
                 with suppress(OSError):
                     connection.send(bare_reply(503), socket.MSG_DONTWAIT)
@@ -59,7 +64,7 @@ class Egress:
 
     def close(self) -> tuple[Contact, ...]:
         """Cut every connection. Only a thread inside the system's resolver can outlast this; it then dials nothing."""
-        self._ledger.silence()
+        self._traffic_log.silence()
         self._sockets.cut()
         deadline = time.monotonic() + CLOSE_SECONDS
         with self._lock:
@@ -69,29 +74,27 @@ class Egress:
                 thread.join(0.05)
                 if thread.is_alive():
                     self._sockets.cut()  # a socket that had not begun to connect missed the first cut
-        return self._ledger.contacts()
+        return self._traffic_log.contacts()
 
     def _start(self, connection: socket.socket, port: int) -> bool:
         with self._lock:
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             if len(self._threads) >= MAX_CONNECTIONS:
                 return False
-            thread = threading.Thread(target=self._handle, args=(connection, port), name="egress", daemon=True)
             try:
-                thread.start()
+                self._threads.append(start_thread("connection", lambda: self._handle(connection, port)))
             except RuntimeError:  # the system has no thread to spare
                 return False
-            self._threads.append(thread)
         return True
 
     def _handle(self, connection: socket.socket, port: int) -> None:
-        session = Session(connection, self._plan, self._dialler, self._sockets, self._ledger, self._guard)
+        session = Session(connection, self._plan, self._dialer, self._sockets, self._traffic_log, self._guard)
         self._sessions.add(session)
         try:
             connection.settimeout(None)
             session.run(port)
-        except Exception as error:  # no traceback: it would land in the command's terminal, and could quote a key
-            self._ledger.refuse(Refusal(500, f"dropped a connection after an internal {type(error).__name__}"))
+        except h11.ProtocolError:  # its text could quote a key
+            self._traffic_log.refuse(Refusal(500, "dropped a connection whose messages cannot be relayed as HTTP"))
         finally:
             self._sessions.discard(session)
             self._sockets.release(connection)

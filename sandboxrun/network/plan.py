@@ -1,16 +1,29 @@
-"""What a run may reach, and the record of what it tried."""
+"""What a run may reach, worked out from its policy, and the keys that stay outside."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 
 from msgspec import Struct, field
 
+from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.judge.findings import Finding
-from sandboxrun.policy.hosts import Allowlist, HostRule
-from sandboxrun.policy.layers import Limit
+from sandboxrun.policy.hosts import (
+    Allowlist,
+    Destination,
+    HostRule,
+    bracketed,
+    lists_exactly,
+    parse_destination,
+    parse_rules,
+)
+from sandboxrun.policy.items import Credential
+from sandboxrun.policy.keys import Layer, Limit, Rule
+from sandboxrun.policy.schema import GuardSettings, Policy
 
-Mode = Literal["enforce", "passive", "off"]
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_FIRST_PORT = 61808  # above the ports that the kernel hands out
 
 
 class Route(Struct, frozen=True):
@@ -27,18 +40,12 @@ class Route(Struct, frozen=True):
 
 
 class GuardPlan(Struct, frozen=True):
-    """Its functions are called from the connections' threads."""
+    """What the guard enforces. The functions are called from the threads of the connections."""
 
-    modes: dict[str, Mode] = field(
-        default_factory=lambda: {"secrets": "enforce", "injection": "passive", "ssrf": "passive"}
-    )
-    requests_per_minute: Limit | None = None
-    max_body: Limit | None = None
-    content_types: tuple[tuple[str, ...], ...] = ()  # one list for each layer that has one
-    ban_after: Limit | None = None
+    settings: GuardSettings = field(default_factory=lambda: GuardSettings([Layer("", "", {}, {})]))
     turns: Limit | None = None
     find_known: Callable[[bytes], Iterable[str]] = lambda data: ()  # describes each known secret in the data
-    lockdown: Callable[[], tuple[HostRule, ...] | None] = lambda: None  # what is exempt, while it is on
+    lockdown: Callable[[], tuple[HostRule, ...] | None] = lambda: None  # the exempt hosts, while lockdown is on
     stop: Callable[[Finding], None] = lambda finding: None
 
 
@@ -52,6 +59,11 @@ class NetworkPlan(Struct, frozen=True):
     quiet: tuple[str, ...] = ()  # hosts that the agent always tries: still denied and recorded, but with no warning
     guard: GuardPlan = field(default_factory=GuardPlan)
     local: dict[int, str] = {}  # the allowed ports of the host's loopback, which NO_PROXY keeps from the proxy
+    variables: dict[str, str] = {}  # they tell the command of the proxy and the gateways
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        return (self.proxy_port, *(route.port for route in self.routes), *self.forwards, *self.local)
 
     def __repr__(self) -> str:
         return f"NetworkPlan(proxy_port={self.proxy_port}, allow={self.allow}, routes={self.routes}, ...)"
@@ -64,3 +76,110 @@ class Contact(Struct, frozen=True):
     requests: int  # a tunnel that cannot be read counts as one
     bytes_sent: int
     bytes_received: int
+
+
+class Url(Struct, frozen=True):
+    tls: bool
+    to: Destination
+    path: str  # with its query
+
+    @property
+    def authority(self) -> str:
+        return bracketed(self.to.host) if self.to.port == (443 if self.tls else 80) else str(self.to)
+
+
+def parse_url(text: str) -> Url:
+    match = re.fullmatch(r"(?ai:http(s?))://([^/?#]*)([!-~]*)", text)
+    if not match or "#" in text:
+        raise ValueError("it is not an http:// or https:// URL")
+    secure, authority, path = match.groups()
+    return Url(bool(secure), parse_destination(authority, 443 if secure else 80), "/" + path.removeprefix("/"))
+
+
+class Gateway(Struct, frozen=True):
+    """An API that the command reaches through a local URL, and whose keys are added on the way."""
+
+    upstream: str
+    source: str  # where the upstream was named, for error messages
+    url_variables: tuple[str, ...]  # inside, each of them holds the local URL
+    keys: tuple[str, ...]  # the variables whose real values go to the upstream
+    placeholders: dict[str, str]  # what the command finds in them instead
+    path: str = ""  # what the local URL ends in
+    is_model: bool = False
+
+
+def placeholder_for(name: str) -> str:
+    return f"sandboxrun-placeholder-{name.lower().replace('_', '-')}-{os.urandom(10).hex()}"
+
+
+def credential_gateways(policy: Policy, environ: Mapping[str, str]) -> Iterator[Gateway]:
+    """Yield one gateway for each URL variable of the policy's `credentials`."""
+    placeholders: dict[str, str] = {}
+    by_url: dict[str, list[Rule[Credential]]] = {}
+    for rule in policy.credentials:
+        credential, where = rule.value, f"{rule.source}: credentials"
+        if not environ.get(credential.env, "").strip():
+            raise UsageError(f"{where}: {credential.env} is not set", "set it in sandboxrun's own environment")
+        placeholders[credential.env] = placeholder_for(credential.env)
+        (group := by_url.setdefault(credential.url_env, [])).append(rule)
+        if credential.upstream != group[0].value.upstream or placeholders.keys() & by_url.keys():
+            raise PolicyError(f"{where}: one variable is given two jobs", "give each upstream a url_env of its own")
+    for url_variable, group in by_url.items():
+        shown = {rule.value.env: placeholders[rule.value.env] for rule in group}
+        source = f"{group[0].source}: credentials: upstream"
+        yield Gateway(group[0].value.upstream, source, (url_variable,), tuple(shown), shown)
+
+
+def allowlist(policy: Policy, extra_hosts: Sequence[str] = ()) -> Allowlist:
+    """Parse each layer's `network.allow`. The hosts of `--allow-host` join the first layer's."""
+    first, *later = (allow.values for allow in policy.network.allow)
+    try:
+        lists = ((*first, *extra_hosts), *later)
+        return tuple(tuple(rule for entry in entries for rule in parse_rules(entry)) for entries in lists)
+    except ValueError as error:  # the policy's own entries were checked as it was read
+        raise UsageError(f"--allow-host: {error}") from None
+
+
+def plan_network(
+    policy: Policy,
+    environ: Mapping[str, str],
+    gateways: Sequence[Gateway] = (),
+    extra_hosts: Sequence[str] = (),
+    login_hosts: Sequence[str] = (),
+) -> NetworkPlan:
+    """Give each way out a port. `login_hosts` are those that an agent's login needs, which every layer permits."""
+    forwards = tuple(dict.fromkeys(rule.value for rule in policy.network.forward))
+    listed = allowlist(policy, extra_hosts)
+    local = {
+        rule.port: rule.host
+        for rule in listed[0]
+        if rule.host in LOOPBACK and rule.port and rule.port not in forwards
+        if lists_exactly(listed, Destination(rule.host, rule.port))
+    }
+    ports = (port for port in count(_FIRST_PORT) if port not in (*forwards, *local))
+    proxy_port, routes = next(ports), []
+    variables = _proxy_variables(proxy_port)
+    has_model = any(gateway.is_model for gateway in gateways)
+    for gateway, port in zip(gateways, ports, strict=False):
+        secrets = {gateway.placeholders[key]: environ[key].strip() for key in gateway.keys}
+        routes.append(Route(port, _checked_url(gateway), secrets, gateway.is_model, gateway.is_model or not has_model))
+        variables |= gateway.placeholders | dict.fromkeys(
+            gateway.url_variables, f"http://127.0.0.1:{port}{gateway.path}"
+        )
+    allow = tuple(rules + tuple(rule for entry in login_hosts for rule in parse_rules(entry)) for rules in listed)
+    guard = GuardPlan(policy.network.guard, policy.limits.turns)
+    return NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, None, (), guard, local, variables)
+
+
+def _checked_url(gateway: Gateway) -> str:
+    try:
+        parse_url(gateway.upstream)
+    except ValueError as error:
+        raise UsageError(f"{gateway.source} cannot be used: {error}", "give the API's base URL") from None
+    return gateway.upstream
+
+
+def _proxy_variables(port: int) -> dict[str, str]:
+    url = f"http://127.0.0.1:{port}"
+    variables = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1,localhost,::1"}
+    return variables | {name.lower(): value for name, value in variables.items()}

@@ -8,19 +8,33 @@ from functools import partial
 
 import h11
 
-from sandboxrun.network import checkpoint
-from sandboxrun.network.client import HEAD_SECONDS, IDLE_SECONDS, Client
-from sandboxrun.network.company import company_proxy
-from sandboxrun.network.destinations import Permit, admit, check_other_protocol, check_server_name, route_at
-from sandboxrun.network.dial import Dialler
+from sandboxrun.network import rewriting
+from sandboxrun.network.connections import HEAD_SECONDS, IDLE_SECONDS, Client, Upstream
+from sandboxrun.network.destinations import (
+    Permit,
+    Refusal,
+    admit_destination,
+    check_other_protocol,
+    check_server_name,
+    denied,
+    malformed,
+    route_at,
+)
+from sandboxrun.network.dial import Dialer, parent_proxy
 from sandboxrun.network.guard import Guard
-from sandboxrun.network.ledger import Ledger
-from sandboxrun.network.opening import MAX_OPENING, Opening, read_opening
 from sandboxrun.network.plan import NetworkPlan, Route
-from sandboxrun.network.refusal import Refusal, denied, malformed
-from sandboxrun.network.sockets import Sockets, ready, shut, splice
-from sandboxrun.network.targets import Target, connect_destination, gateway_target, proxy_target, tunnel_target
-from sandboxrun.network.upstream import Upstream
+from sandboxrun.network.sockets import OpenSockets, ready, shut, splice
+from sandboxrun.network.targets import (
+    MAX_START_BYTES,
+    Target,
+    TunnelStart,
+    connect_destination,
+    gateway_target,
+    proxy_target,
+    read_tunnel_start,
+    tunnel_target,
+)
+from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import Destination
 
 UNDECIDED_SECONDS = 1.0  # where any protocol may pass, how long its first bytes may look like the start of HTTP
@@ -28,13 +42,19 @@ UNDECIDED_SECONDS = 1.0  # where any protocol may pass, how long its first bytes
 
 class Session:
     def __init__(
-        self, sock: socket.socket, plan: NetworkPlan, dialler: Dialler, sockets: Sockets, ledger: Ledger, guard: Guard
+        self,
+        sock: socket.socket,
+        plan: NetworkPlan,
+        dialer: Dialer,
+        sockets: OpenSockets,
+        traffic_log: TrafficLog,
+        guard: Guard,
     ):
         self._client = Client(sock)
         self._plan = plan
-        self._dialler = dialler
+        self._dialer = dialer
         self._sockets = sockets
-        self._ledger = ledger
+        self._traffic_log = traffic_log
         self._guard = guard
         self._to: Destination | None = None
         self._upstream: Upstream | None = None  # kept for as long as requests go to the same place
@@ -67,7 +87,7 @@ class Session:
             elif port in self._plan.local:
                 self._carry(Destination(self._plan.local[port], port), None)
         except Refusal as refusal:
-            self._ledger.refuse(refusal)
+            self._traffic_log.refuse(refusal)
             self._guard.refused(refusal)
             if port not in self._plan.forwards:  # whose protocol is unknown
                 self._client.refuse(refusal.status)
@@ -89,22 +109,22 @@ class Session:
     def _forward(self, permit: Permit) -> None:
         self._guard.connection(permit.to)
         self._to = permit.to
-        upstream = self._keep(self._dialler.dial(permit, None, tunnel=True), permit.to, None)
-        self._ledger.count(permit.to, requests=1)
+        upstream = self._keep(self._dialer.dial(permit, None, tunnel=True), permit.to, None)
+        self._traffic_log.count(permit.to, requests=1)
         self._splice(upstream, permit.to, b"")
 
     def _exchange(self, target: Target, asked: h11.Request) -> None:
-        request, request_body = checkpoint.outbound(target, asked, self._client.body())
+        request, request_body = rewriting.outbound(target, asked, self._client.body())
         request_body = self._guard.outbound(target, asked, request_body)
         self._to = target.url.to
         upstream = self._upstream_for(target)
         head = upstream.ask(request, request_body)
-        if isinstance(head, h11.InformationalResponse):  # h11 accepts 101 only where the checkpoint let Upgrade by
-            self._client.send(checkpoint.switched(head))
+        if isinstance(head, h11.InformationalResponse):  # h11 accepts 101 only where the rewriting let Upgrade by
+            self._client.send(rewriting.switched(head))
             self._client.sock.sendall(upstream.unread())
             self._splice(upstream, target.url.to, self._client.unread())
             return
-        reply, body = checkpoint.inbound(target, head, upstream.body())
+        reply, body = rewriting.inbound(target, head, upstream.body())
         body = self._guard.inbound(target, reply, body)
         self._client.send(reply)
         for chunk in body:
@@ -124,15 +144,15 @@ class Session:
 
     def _carry(self, to: Destination, established: h11.Response | None) -> None:
         """What a tunnel carries. A client that came straight to the port is told nothing."""
-        permit = admit(self._plan, to)
+        permit = admit_destination(self._plan, to)
         self._guard.connection(to)
         self._to = to
-        proxy = company_proxy(self._plan.environ, to, plain_http=False)
-        upstream = self._keep(self._dialler.dial(permit, proxy, tunnel=True), to, (to, False, None))
-        self._ledger.count(to)
+        proxy = parent_proxy(self._plan.environ, to, plain_http=False)
+        upstream = self._keep(self._dialer.dial(permit, proxy, tunnel=True), to, (to, False, None))
+        self._traffic_log.count(to)
         if established:
             self._client.send(established)
-        opening, received = self._read_opening(permit, upstream)
+        opening, received = self._read_tunnel_start(permit, upstream)
         if opening.protocol == "http":
             self._guard.forget_connection()
             self._client.restart(received)
@@ -142,47 +162,47 @@ class Session:
             check_server_name(permit, opening.server_name)
         else:
             check_other_protocol(self._plan, permit)
-        self._ledger.count(to, requests=1)
+        self._traffic_log.count(to, requests=1)
         self._splice(upstream, to, received)
 
-    def _read_opening(self, permit: Permit, upstream: Upstream) -> tuple[Opening, bytes]:
+    def _read_tunnel_start(self, permit: Permit, upstream: Upstream) -> tuple[TunnelStart, bytes]:
         """Nothing goes to the server until the first bytes have shown what the tunnel carries."""
         client, received = self._client.sock, self._client.unread()
         if not received:
             if permit.any_protocol and client not in ready(client, upstream.sock, timeout=None):
-                return Opening("other"), b""  # the server speaks first, as with ssh and most databases
-            if not ready(client, timeout=IDLE_SECONDS) or not (received := client.recv(MAX_OPENING)):
+                return TunnelStart("other"), b""  # the server speaks first, as with ssh and most databases
+            if not ready(client, timeout=IDLE_SECONDS) or not (received := client.recv(MAX_START_BYTES)):
                 raise ConnectionAbortedError
         hurried = permit.any_protocol and received[:1].isalpha()
         deadline = time.monotonic() + (UNDECIDED_SECONDS if hurried else HEAD_SECONDS)
         try:
-            while (opening := read_opening(received)) is None:
+            while (opening := read_tunnel_start(received)) is None:
                 left = deadline - time.monotonic()
-                if not (left > 0 and ready(client, timeout=left) and (more := client.recv(MAX_OPENING))):
+                if not (left > 0 and ready(client, timeout=left) and (more := client.recv(MAX_START_BYTES))):
                     if received.startswith(b"\x16\x03"):
                         raise ValueError("its hello is cut short")
-                    return Opening("other"), received
+                    return TunnelStart("other"), received
                 received += more
         except ValueError as error:
             raise denied(permit.to, f"its tunnel carries TLS, but {error}") from None
         return opening, received
 
     def _splice(self, upstream: Upstream, to: Destination, received: bytes) -> None:
-        self._ledger.count(to, sent=len(received))
+        self._traffic_log.count(to, sent=len(received))
         upstream.sock.sendall(received)
-        splice(self._client.sock, upstream.sock, partial(self._ledger.count, to))
+        splice(self._client.sock, upstream.sock, partial(self._traffic_log.count, to))
 
     def _upstream_for(self, target: Target) -> Upstream:
         url = target.url
         place = (url.to, url.tls, target.handed_to)
         if self._upstream and self._place == place and self._upstream.reuse():
             return self._upstream
-        sock = self._dialler.dial(target.permit, target.proxy, tunnel=not target.handed_to, tls=url.tls)
+        sock = self._dialer.dial(target.permit, target.proxy, tunnel=not target.handed_to, tls=url.tls)
         return self._keep(sock, url.to, place)
 
     def _keep(self, sock: socket.socket, to: Destination, place: object) -> Upstream:
         self._drop_upstream()
-        self._upstream, self._place = Upstream(sock, to, self._ledger, self._client.has_hung_up), place
+        self._upstream, self._place = Upstream(sock, to, self._traffic_log, self._client.has_hung_up), place
         return self._upstream
 
     def _drop_upstream(self) -> None:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from sandboxrun.threads import start_thread
+
 CHUNK = 256 * 1024
 
 Wrapped = TypeVar("Wrapped", bound=socket.socket)
 
 
-class Sockets:
+class OpenSockets:
     """Only the thread that uses a socket closes it. Others shut it down, which wakes that thread."""
 
     def __init__(self) -> None:
@@ -66,8 +68,7 @@ def ready(*socks: socket.socket, timeout: float | None, event: int = select.POLL
 def splice(client: socket.socket, upstream: socket.socket, count: Callable[[int, int], None]) -> None:
     """Carry bytes both ways until both sides have finished. `count` takes the bytes sent and received."""
     upstream.settimeout(None)
-    back = threading.Thread(target=_pump, args=(upstream, client, lambda size: count(0, size)), daemon=True)
-    back.start()
+    back = start_thread("tunnel", lambda: _pump(upstream, client, lambda size: count(0, size)))
     _pump(client, upstream, lambda size: count(size, 0))
     back.join()
 

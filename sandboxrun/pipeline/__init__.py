@@ -1,1 +1,1 @@
-"""The only code that knows the order of the stages."""
+"""The order of the stages, and nothing else. Start reading at `run.py`."""

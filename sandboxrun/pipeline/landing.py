@@ -1,80 +1,124 @@
-"""Landing what has passed: under the repository's lock, within the quotas, and on the record."""
+"""Landing what has passed: under the repository's lock, within the quotas, and with an audit record."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 
 from msgspec.structs import replace
 
+from sandboxrun.admission.locks import lockdown_findings
+from sandboxrun.audit.trail import record_maintenance
+from sandboxrun.caller import Caller
 from sandboxrun.errors import SandboxrunError
-from sandboxrun.fs.lock import locked
-from sandboxrun.judge.changes import Change
+from sandboxrun.fs.durable import locked
 from sandboxrun.judge.findings import Finding
-from sandboxrun.pipeline.admission.lockdown import lockdown_findings
-from sandboxrun.pipeline.appraisal.secrets import redacted
-from sandboxrun.pipeline.auditing.trail import record
-from sandboxrun.pipeline.recovery import recover_first
-from sandboxrun.pipeline.scene import Scene
-from sandboxrun.store.report import Outcome, Report, with_error, with_outcome
+from sandboxrun.pipeline.reporting import Decision, Reporter, failure
+from sandboxrun.promotion.conflicts import Conflict
+from sandboxrun.promotion.journal import PromotionSite, needs_recovery
+from sandboxrun.repo.state import Location
+from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Run
+from sandboxrun.workspace.repository import Repository
 
 
-def land(scene: Scene, report: Report, changes: Sequence[Change], event: str, *, overwrite: bool = False) -> Report:
-    """A promotion writes its own audit record. Any other outcome is the caller's to record."""
-    from sandboxrun.promotion.apply import promote
-    from sandboxrun.promotion.conflicts import Conflict
-    from sandboxrun.promotion.site import Site
+def land(
+    reporter: Reporter, repository: Repository, run: Run, decision: Decision, *, overwrite: bool = False
+) -> Report:
+    """Land the verdict's files, if it has any, and charge the quotas for them and for the commits that will follow."""
+    from sandboxrun.promotion.transaction import promote
 
-    run, promoted = scene.run, with_outcome(report, "promoted")
-    charge: AbstractContextManager[list[Finding]] = nullcontext([])
+    caller, location = reporter.caller, Location(repository.path, run.state)
+    changes, reports = reporter.verdict.changes if reporter.verdict else (), list[Report]()
     try:
-        if any(layer.settings.quotas for layer in scene.rules.policy.layers):
-            from sandboxrun.pipeline.admission.quotas import charged_creations, creations
-
-            made = creations(scene, changes)
-            promoted = redacted(scene, replace(promoted, creations=tuple(chain(*made.values()))))
-            charge = charged_creations(scene, made, report.user or "")
         with locked(run.repo_folder):
-            recover_first(scene.caller, scene.survey.repo, run.repo_folder)
-            if stopped := _by_lockdown(scene, report, event):
-                return stopped
-            with charge as refusals:
+            recover_first(caller, location)
+            if stopped := _by_lockdown(reporter, run):
+                return reporter.conclude(stopped)
+            with _charged(reporter, repository, run) as refusals:
                 if refusals:
-                    return _stopped_by(report, refusals, "refused")
+                    return reporter.conclude(Decision("refused", refusals))
+                if not changes:
+                    return reporter.record(decision)
                 promote(
-                    Site(scene.survey.repo, run.repo_folder, run.folder),
+                    PromotionSite(repository.path, run.repo_folder, run.folder),
                     changes,
-                    record=lambda: record(scene.caller, run.state, event, promoted),
+                    record=lambda: reports.append(reporter.record(decision)),
                     overwrite=overwrite,
-                    progress=partial(scene.caller.progress, "applying"),
+                    progress=partial(caller.on_progress, "applying"),
                 )
     except Conflict as conflict:
-        return _stopped_by(report, conflict.findings, "conflict")
+        return reporter.conclude(Decision("conflict", conflict.findings))
     except SandboxrunError as error:
-        return with_error(report, error)
-    return promoted
+        return reporter.conclude(failure(caller, error))
+    return reports[-1]
 
 
-def _by_lockdown(scene: Scene, report: Report, event: str) -> Report | None:
-    """A run that was under way is held. Whoever asks now is denied."""
-    findings = lockdown_findings(scene.caller, scene.run.state, "hold" if event == "run" else "refuse")
-    return _stopped_by(report, findings, "held" if event == "run" else "denied") if findings else None
+def land_commits(reporter: Reporter, repository: Repository, run: Run) -> Report:
+    """Put the run's commits on branches, after `land`. The record comes first, since nothing lands without one."""
+    from sandboxrun.git.commits import list_commits, open_commits, replay
 
-
-def _stopped_by(report: Report, findings: Iterable[Finding], outcome: Outcome) -> Report:
-    return with_outcome(replace(report, findings=(*report.findings, *findings)), outcome)
-
-
-def land_commits(scene: Scene, report: Report, event: str) -> Report:
-    """Once the files, if there are any, have landed."""
-    if not report.commits or report.outcome not in ("promoted", "unchanged"):
-        return report
-    from sandboxrun.pipeline.appraisal import commits
-
+    stopped, reporter = _by_lockdown(reporter, run), replace(reporter, event="commits")
     try:
-        return _by_lockdown(scene, report, event) or redacted(scene, commits.land(scene, report))
+        if stopped:
+            return reporter.conclude(stopped)
+        opened = list(open_commits(repository, run))
+        report = replace(reporter, commits=list_commits(run, landed=True)).record(Decision("promoted"))
+        for kept, checkout, git in opened:
+            replay(git, checkout, kept, kept.branches(run.id))
     except SandboxrunError as error:
-        report = with_error(report, error)
-        with suppress(SandboxrunError):
-            record(scene.caller, scene.run.state, "commits", redacted(scene, report))
-        return report
+        return reporter.conclude(failure(reporter.caller, error))
+    return report
+
+
+def _by_lockdown(reporter: Reporter, run: Run) -> Decision | None:
+    """During lockdown, a run that was under way is held, and an `apply` is denied."""
+    is_run = reporter.event == "run"
+    findings = lockdown_findings(reporter.caller, run.state, "hold" if is_run else "refuse")
+    return Decision("held" if is_run else "denied", findings) if findings else None
+
+
+@contextmanager
+def _charged(reporter: Reporter, repository: Repository, run: Run) -> Iterator[list[Finding]]:
+    """Yield the quotas' refusals. With none, the charge is made, and it is refunded if the block raises."""
+    if not (reporter.verdict and reporter.verdict.creations):
+        yield []
+        return
+    from sandboxrun.admission.quotas import charge, promotion_receipt, refund
+
+    amounts = {account: len(files) for account, files in reporter.verdict.creations.items()}
+    receipt = promotion_receipt(run) if reporter.verdict.changes else ""
+    location, user = Location(repository.path, run.state), reporter.origin.user or ""
+    refusals = charge(reporter.caller, location, repository.policy, user, amounts, receipt)
+    try:
+        yield refusals
+    except BaseException:
+        refund(reporter.caller, run)
+        raise
+
+
+def recover_if_needed(caller: Caller, location: Location) -> None:
+    """Clear up after a promotion that was cut short, before anything else looks at the repository."""
+    if needs_recovery(location.folder):
+        with locked(location.folder):
+            recover_first(caller, location)
+
+
+def recover_first(caller: Caller, location: Location) -> None:
+    """Finish or roll back a promotion that was cut short. The caller holds the repository's lock."""
+    from sandboxrun.promotion.recover import recover
+
+    if not (recovery := recover(location.repo, location.folder)):
+        return
+    run = Run(recovery.run)
+    if not (recovery.undoing or recovery.finished):
+        from sandboxrun.admission.quotas import refund
+
+        refund(caller, run)
+    work, end = "undo" if recovery.undoing else "promotion", "finished" if recovery.finished else "rolled back"
+    message = f"recovered from a crash: the {work} of run {run.id} was {end}"
+    caller.notify(Finding("builtin.recovery", "warn", message))
+    earlier = f"; what it held before is under {recovery.originals}" if recovery.originals else ""
+    for path in recovery.spared:
+        caller.notify(Finding("builtin.recovery", "warn", f"edited since the crash, so left as it is{earlier}", path))
+    fields = {"event": "recover", "run": run.id, "repo": location.repo, "outcome": end}
+    record_maintenance(caller, run.state, fields, is_binding=False)

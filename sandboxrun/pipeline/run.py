@@ -1,136 +1,155 @@
-"""A run: admit, confine, judge, then land or keep, and record."""
+"""A run: admit it, run its command, evaluate the changes, land or keep them, and record the outcome."""
 
 import os
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import replace
 
-from sandboxrun.errors import SandboxrunError
+from sandboxrun import log
+from sandboxrun.admission.admit import Grant, Request, admit
+from sandboxrun.audit.trail import deliver_to_sinks
+from sandboxrun.checks.command import CheckSandbox
+from sandboxrun.errors import CommandNotRunnable, Interrupted, PolicyError
+from sandboxrun.evaluation.evaluate import Proposal, evaluate
+from sandboxrun.fs import durable
 from sandboxrun.fs.tree import remove
-from sandboxrun.judge import ladder, selection
-from sandboxrun.judge.changes import ChangeSet
-from sandboxrun.pipeline.admission.admit import Grant, admit, claimed_user
-from sandboxrun.pipeline.admission.entry import enter
-from sandboxrun.pipeline.appraisal import settle
-from sandboxrun.pipeline.appraisal.secrets import redacted
-from sandboxrun.pipeline.confinement import history
-from sandboxrun.pipeline.confinement.attempt import Attempt, attempt
-from sandboxrun.pipeline.interruption import Interrupted, cut_short, pending_signal
-from sandboxrun.pipeline.outcome import decide, recorded
-from sandboxrun.pipeline.place import Place, open_place
-from sandboxrun.pipeline.recovery import recover_if_needed
-from sandboxrun.pipeline.request import Request, check_request
-from sandboxrun.pipeline.retry import Retry
-from sandboxrun.pipeline.scene import Scene, open_scene
-from sandboxrun.policy.load import fingerprint, named_path
-from sandboxrun.store.report import Program, Report, with_error, with_outcome
-from sandboxrun.store.runs import Run, Start, create_run, new_id
+from sandboxrun.pipeline.execute import execute
+from sandboxrun.pipeline.landing import land, land_commits, recover_if_needed
+from sandboxrun.pipeline.outcome import decide, with_verdict
+from sandboxrun.pipeline.reporting import Decision, Origin, Reporter, failure
+from sandboxrun.policy.load import EMPTY_POLICY, Source, fingerprint, named_path, parse_policy, read_sources
+from sandboxrun.policy.schema import Policy
+from sandboxrun.repo.state import Location
+from sandboxrun.retries.steps import Attempt, planned_steps
+from sandboxrun.sandbox.programs import Program
+from sandboxrun.store.kept import save_changes, tidy
+from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Run, Start, create_run
+from sandboxrun.workspace.repository import Repository, learn_secrets, open_repository
 
 
 def run(request: Request) -> Report:
-    """Every outcome is a report, errors too."""
-    report = Report(
+    """Every outcome is a report, and so is every error."""
+    caller, location, grant = request.caller, None, None
+    try:
+        request.check()
+        if request.env_file:
+            caller.load_env_file(request.env_file)
+        location = caller.open_location()
+        log.debug(f"the repository is {location.repo}, and its state is in {location.folder}")
+        recover_if_needed(caller, location)
+        grant = admit(request, location)
+        if grant.denials:
+            report = _never_started(request, location, grant, None)
+        elif (steps := planned_steps(grant.policy)) == ["finish"] or request.bundle is not None:
+            report = _run_attempt(grant, Attempt())
+        else:
+            from sandboxrun.retries.loop import run_with_retries
+
+            report = run_with_retries(grant, steps, _run_attempt)
+    except (Exception, Interrupted) as error:
+        report = _never_started(request, location, grant, error)
+    if grant:
+        deliver_to_sinks(caller, grant.location.state, grant.policy, report)
+    return report
+
+
+def _never_started(
+    request: Request, location: Location | None, grant: Grant | None, error: Exception | Interrupted | None
+) -> Report:
+    """Report a denial or an error. The command line is recorded, so the repository's secrets must be known first."""
+    caller = request.caller
+    if location:
+        learn_secrets(caller, location, grant.policy if grant else _nearest_policy(request, location))
+    decision = failure(caller, error) if error else Decision("denied", grant.denials if grant else ())
+    return Reporter(caller, location.state if location else None, "run", _origin(request, location, grant)).conclude(
+        decision
+    )
+
+
+def _nearest_policy(request: Request, location: Location) -> Policy:
+    with suppress(PolicyError):  # which may be the very error that is being reported
+        return parse_policy(read_sources(request.policy, request.caller.cwd, request.caller.environ, location.repo))
+    return parse_policy([Source("built-in", EMPTY_POLICY)])
+
+
+def _origin(request: Request, location: Location | None, grant: Grant | None) -> Origin:
+    return Origin(
         command=Program(request.argv),
-        uid=os.getuid(),
-        user=claimed_user(request),
+        repo=location.repo if location else None,
+        policy=named_path(grant.sources) if grant else None,
+        policy_hash=fingerprint(grant.sources) if grant else None,
+        user=request.claimed_user,
         labels=request.labels,
         task=request.task,
+        parents=grant.parents if grant else (),
+        required=grant.required if grant else {},
     )
-    place = grant = None
-    try:
-        check_request(request)
-        if request.env_file:
-            from sandboxrun.pipeline.admission.env_file import with_env_file
-
-            request = replace(request, caller=with_env_file(request.caller, request.env_file))
-        place = open_place(request.caller)
-        report = replace(report, repo=place.repo)
-        recover_if_needed(request.caller, place.repo, place.folder)
-        grant, denials = enter(admit(request, place))
-        report = replace(report, policy=named_path(grant.sources), parents=grant.parents, required=grant.required)
-        report = replace(report, policy_hash=fingerprint(grant.sources))
-        if denials:
-            report = _never_ran(request, place, grant, with_outcome(replace(report, findings=tuple(denials)), "denied"))
-        elif (rungs := ladder.rungs(grant.policy)) == ["finish"] or request.bundle is not None:
-            report = _attempt(grant, report, "finish", None)
-        else:
-            from sandboxrun.pipeline.ladder import climb
-
-            report = climb(grant, report, rungs, _attempt)
-    except (SandboxrunError, OSError) as error:
-        report = _never_ran(request, place, grant, with_error(report, error))
-    except Interrupted as interruption:
-        report = _never_ran(request, place, grant, cut_short(report, interruption.number))
-    if grant:
-        settle.announce(request.caller, grant.place.state, grant.policy, report)
-    return report
 
 
-def _never_ran(request: Request, place: Place | None, grant: Grant | None, report: Report) -> Report:
-    from sandboxrun.pipeline.unstarted import without_secrets
-
-    report = without_secrets(request, place, grant.policy if grant else None, report)
-    return recorded(request.caller, place, report) if place else report
-
-
-def _attempt(grant: Grant, report: Report, rung: ladder.Step, retry: Retry | None) -> Report:
-    """Each attempt is a run of its own, kept and recorded as such."""
-    place, caller = grant.place, grant.request.caller
-    with create_run(place.folder, new_id()) as kept:
+def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
+    request, caller, location, execution = grant.request, grant.request.caller, grant.location, None
+    with create_run(location.folder) as run:
+        origin = replace(_origin(request, location, grant), run=run.id, attempt=attempt.number)
+        reporter = Reporter(caller, location.state, "run", origin)
         try:
-            scene = open_scene(caller, kept, place.repo, grant.rules)
-            kept.save_start(_start(grant, scene))
-            if number := pending_signal(grant.request.interrupts):
+            repository = open_repository(caller, location.repo, grant.rules, run)
+            run.save_start(_start(grant))
+            if number := request.pending_signal():
                 raise Interrupted(number)
-            result = _changes(grant, scene, retry)
+            execution = execute(grant, repository, run, attempt)
+            reporter = replace(reporter, execution=execution)
+            report = _evaluate_and_land(grant, repository, run, attempt, reporter)
         except BaseException as error:
-            if not kept.has_begun() or getattr(error, "exit_code", None) in (126, 127):
-                remove(kept.folder)
-            raise
-        report = _with_attempt(report, kept, result)
-        try:
-            report = decide(grant, scene, result, report, rung)
-        except (SandboxrunError, OSError) as error:
-            # With no report saved, it is listed as interrupted, and keeps its work.
-            return recorded(caller, place, redacted(scene, with_error(report, error)))
-        with suppress(OSError):
-            kept.save_report(report)
+            if not execution and (not run.has_begun() or isinstance(error, CommandNotRunnable)):
+                remove(run.folder)
+                raise
+            if not isinstance(error, Exception):
+                raise
+            # No report is saved, so the next command that opens this run finds its work again.
+            note = f"the command's work is kept: see `sandboxrun show {run.id}`"
+            return reporter.conclude(replace(failure(caller, error), notes=(note,)))
+        with log.best_effort("save the report"):
+            run.save_report(report)
     return report
 
 
-def _start(grant: Grant, scene: Scene) -> Start:
+def _start(grant: Grant) -> Start:
     request = grant.request
-    argv, user = redacted(scene, (request.argv, claimed_user(request)))
+    argv, user = request.caller.redact((request.argv, request.claimed_user))
     env_file = request.env_file and os.path.realpath(os.path.join(request.caller.cwd, request.env_file))
-    return Start(grant.place.repo, argv, grant.sources, grant.agent.profile.discard, grant.parents, user, env_file)
+    litter = grant.agent.profile.discard
+    return Start(grant.location.repo, argv, grant.sources, litter, grant.parents, user, env_file, request.choice)
 
 
-def _changes(grant: Grant, scene: Scene, retry: Retry | None) -> Attempt:
-    if grant.request.bundle is not None:
-        from sandboxrun.pipeline.hand_off.arrival import arrive
-
-        return arrive(scene, grant.request.bundle)
-    result = attempt(grant, scene, retry and _permitted(scene, retry))
-    result.change_set = history.conclude(scene, result.change_set, [program.argv for program in result.commands])
-    return result
-
-
-def _permitted(scene: Scene, retry: Retry) -> Retry:
-    """The policy may be narrower than it was for the attempt before."""
-    findings = settle.verdict_on(scene, ChangeSet(retry.changes)).findings
-    refused = {finding.path for finding in findings if finding.action == "refuse" and finding.path}
-    return replace(retry, changes=selection.without(retry.changes, refused))
-
-
-def _with_attempt(report: Report, kept: Run, result: Attempt) -> Report:
-    return replace(
-        report,
-        run=kept.id,
-        command=Program(report.command.argv, result.ending.exit_code),
-        isolation=result.isolation,
-        workspace=result.workspace,
-        network=tuple(msgspec.to_builtins(result.contacts)),
-        commands=result.commands,
-        not_checked=tuple(result.not_checked),
+def _evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter) -> Report:
+    execution, change_set = reporter.execution, reporter.execution.change_set
+    if len(change_set.changes) > durable.FEW:
+        durable.sync_in_background(run.files)
+    has_succeeded = execution.ending.exit_code == 0 and not execution.failure
+    sandbox = (
+        CheckSandbox(reporter.caller, grant.location, grant.rules, grant.request.choice) if has_succeeded else None
     )
+    files = evaluate(repository, Proposal(change_set, run.files), sandbox)
+    with_commits = grant.policy.git.value == "commits"
+    reporter = with_verdict(reporter, repository, run, files, sandbox, with_commits=with_commits, remember_secrets=True)
+    with_commits = with_commits and bool(reporter.commits)
+    decision = decide(grant, run, attempt, reporter, with_commits=with_commits)
+    if files.changes or files.discarded or change_set.findings or reporter.commits:
+        save_changes(repository, run, change_set, files, for_later=decision.outcome != "promoted")
+    if decision.outcome == "promoted" or (with_commits and decision.outcome == "unchanged"):
+        report = land(reporter, repository, run, decision)
+    else:
+        report = reporter.conclude(decision)
+    has_landed = report.outcome == "promoted"
+    if decision.outcome == "promoted" and not has_landed:
+        save_changes(repository, run, change_set, files, for_later=True)
+    with log.best_effort("tidy the run's folder"):
+        tidy(run, files.discarded + (() if has_landed else files.changes))
+        if has_landed:
+            from sandboxrun.store.retention import sweep_if_due
+
+            sweep_if_due(run)
+    if with_commits and report.outcome in ("promoted", "unchanged"):
+        return land_commits(reporter, repository, run)
+    return report

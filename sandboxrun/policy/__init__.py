@@ -1,1 +1,1 @@
-"""Policy files: their schema, their patterns, and the rules compiled from them."""
+"""Policy files: their keys and patterns, and how a stack of layers becomes one typed policy."""

@@ -1,25 +1,84 @@
-"""YAML into typed values, with the line of each, and errors that name it."""
+"""Reading YAML into typed values. Every value keeps its line, so that an error or a finding can name it."""
 
+import marshal
+import os
+import zlib
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin
 
 import msgspec
 
+from sandboxrun import log
 from sandboxrun.errors import PolicyError
-from sandboxrun.policy.syntax import Node, read_tree
+from sandboxrun.fs import durable
+from sandboxrun.policy.keys import Section
 from sandboxrun.policy.text import CURLY_QUOTES
 
-T = TypeVar("T")
+_FORMAT = 1
 _NULL = "tag:yaml.org,2002:null"
 
 
-def read_document(data: bytes, name: str, kind: type[T], cache: str | None = None) -> tuple[T, dict[str, int]]:
-    """The value, and the line of every key and item, such as `write.allow` and `write.allow[0]`."""
-    reader = _Reader(name)
-    return reader.read(read_tree(data, name, cache), kind, ""), reader.lines
+class Node(NamedTuple):
+    shape: str  # scalar, sequence or mapping
+    tag: str
+    line: int
+    is_quoted: bool
+    value: Any  # text, a list of nodes, or a list of pairs of nodes
 
 
-def nearest(word: str, choices: list[str]) -> str:
+def _read_tree(data: bytes, name: str, cache: str | None) -> Node:
+    """Parse the file, or take its tree from the cache. A cached tree saves the 6 ms that importing PyYAML takes.
+
+    It is used only for the very same bytes, and every value in it is checked again.
+    """
+    path = f"{cache}/{zlib.crc32(data):08x}"
+    if cache:
+        with log.best_effort("use a cached policy", OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
+            key, plain = marshal.loads(file.read())
+            if key == (_FORMAT, data):
+                return _node(plain)
+    from sandboxrun.policy.parsing import parse
+
+    plain = parse(data, name)
+    if cache:
+        with log.best_effort("cache a policy"):
+            os.makedirs(cache, 0o700, exist_ok=True)
+            durable.replace(path, marshal.dumps(((_FORMAT, data), plain)), sync=False)
+    return _node(plain)
+
+
+def _node(plain: tuple[Any, ...]) -> Node:
+    node = Node(*plain)
+    if node.shape == "mapping":
+        return node._replace(value=[(_node(key), _node(value)) for key, value in node.value])
+    return node._replace(value=[*map(_node, node.value)]) if node.shape == "sequence" else node
+
+
+def read_document(data: bytes, name: str, kind: type, cache: str | None = None) -> tuple[Any, dict[str, int]]:
+    """Return the value, and the line of every key and item, such as `write.allow` and `write.allow[0]`.
+
+    A Struct is read into an instance of itself, and a Section into a dictionary.
+    """
+    reader = _DocumentReader(name)
+    return reader.read(_read_tree(data, name, cache), kind, ""), reader.lines
+
+
+class Field(NamedTuple):
+    attribute: str
+    kind: Any
+    is_required: bool
+
+
+def fields_of(kind: Any) -> dict[str, Field]:
+    """Return the fields of a Section or a Struct by their names in a file. Any other type has none."""
+    if isinstance(kind, type) and issubclass(kind, Section):
+        return {name: Field(name, key.kind, key.is_required) for name, key in kind.declared_keys().items()}
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+        return {each.encode_name: Field(each.name, each.type, each.required) for each in msgspec.structs.fields(kind)}
+    return {}
+
+
+def suggest(word: str, choices: list[str]) -> str:
     """Advice for a word that is none of the choices."""
     import difflib
 
@@ -28,7 +87,7 @@ def nearest(word: str, choices: list[str]) -> str:
     return f"did you mean '{close[0]}'? Valid here: {listed}" if close else f"valid here: {listed}"
 
 
-class _Reader:
+class _DocumentReader:
     def __init__(self, name: str) -> None:
         self.name = name
         self.lines: dict[str, int] = {}
@@ -55,8 +114,8 @@ class _Reader:
                 )
                 for key, value in self.pairs(node, where)
             }
-        if isinstance(kind, msgspec.StructMeta):
-            return self.struct(node, kind, where)
+        if fields := fields_of(kind):
+            return self.struct(node, kind, fields, where)
         if kind is Any and node.shape != "scalar":
             return self.read(node, dict[str, Any] if node.shape == "mapping" else tuple[Any, ...], where)
         return self.scalar(node, kind, where)
@@ -90,23 +149,21 @@ class _Reader:
             seen[key.value] = key.line
         return list(node.value)
 
-    def struct(self, node: Node, kind: Any, where: str) -> Any:
-        fields = dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
-        types = {name: hint for base in kind.__mro__ for name, hint in getattr(base, "__annotations__", {}).items()}
+    def struct(self, node: Node, kind: Any, fields: dict[str, Field], where: str) -> Any:
         values = {}
         for key, value in self.pairs(node, where):
             if key.value not in fields:
-                self.fail(key, where, f"unknown key '{key.value}'", nearest(key.value, list(fields)))
+                self.fail(key, where, f"unknown key '{key.value}'", suggest(key.value, list(fields)))
             inner = f"{where}.{key.value}" if where else key.value
             self.lines[inner] = key.line
-            values[fields[key.value]] = self.read(value, types[fields[key.value]], inner)
+            values[fields[key.value].attribute] = self.read(value, fields[key.value].kind, inner)
+        for name, field in fields.items():
+            if field.is_required and field.attribute not in values:
+                self.fail(node, where, f"'{name}' is missing", "add `version: 1`" if name == "version" else "add it")
         try:
-            return kind(**values)
+            return values if issubclass(kind, Section) else kind(**values)
         except ValueError as error:  # from __post_init__, about the keys taken together
             self.fail(node, where, str(error))
-        except TypeError:
-            missing = next(f.encode_name for f in msgspec.structs.fields(kind) if f.required and f.name not in values)
-            self.fail(node, where, f"'{missing}' is missing", "add `version: 1`" if missing == "version" else "add it")
 
     def scalar(self, node: Node, kind: Any, where: str) -> Any:
         if node.shape != "scalar" or (node.tag == _NULL and kind is not Any):
@@ -126,6 +183,6 @@ class _Reader:
             return msgspec.convert(node.value, kind, strict=False)
         except msgspec.ValidationError:
             if get_origin(kind) is Literal:
-                self.fail(node, where, f"'{node.value}' is not valid", nearest(node.value, [*map(str, get_args(kind))]))
+                self.fail(node, where, f"'{node.value}' is not valid", suggest(node.value, [*map(str, get_args(kind))]))
             expected = "true or false" if kind is bool else "a whole number"
             self.fail(node, where, f"'{node.value}' is not {expected}")

@@ -139,3 +139,14 @@ def is_internal(host: str) -> bool:
         or (address.version == 6 and address not in ip_network("2000::/3"))
         or any(address in ip_network(network) for network in _NOT_PUBLIC)
     )
+
+
+def share_a_host(one: str, other: str) -> bool:
+    """Tell whether any destination matches both of these `network.allow` entries."""
+    return any(
+        wide.matches(Destination("any-name." * narrow.wildcard + narrow.host, port))
+        for first, second in ((one, other), (other, one))
+        for wide in parse_rules(first)
+        for narrow in parse_rules(second)
+        for port in ((narrow.port,) if narrow.port else DEFAULT_PORTS)
+    )

@@ -3,21 +3,23 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 
 from msgspec import Struct
 
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs import stored
-from sandboxrun.policy.document import nearest, read_document
-from sandboxrun.policy.layers import Layer, Policy
-from sandboxrun.policy.schema import PolicyFile
+from sandboxrun.policy.document import read_document, suggest
+from sandboxrun.policy.keys import Layer
+from sandboxrun.policy.schema import Policy, PolicyFile
+from sandboxrun.repo.state import config_folder
 
 REPOSITORY_FILE = ".sandboxrun.yaml"
 _NO_FOLDER = "/dev/null/"
 MAX_FILE_BYTES = 1 << 20
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+EMPTY_POLICY = b"version: 1"  # permits nothing, and leaves only the built-in rules
 
 
 class Source(Struct, frozen=True):
@@ -26,14 +28,6 @@ class Source(Struct, frozen=True):
     path: str
     data: bytes
     profile: str | None = None  # the layer is this section of the file, and not its top
-
-
-def config_folder(environ: Mapping[str, str]) -> str:
-    return os.path.join(environ.get("XDG_CONFIG_HOME") or os.path.join(home_folder(environ), ".config"), "sandboxrun")
-
-
-def home_folder(environ: Mapping[str, str]) -> str:
-    return os.path.abspath(environ.get("HOME") or os.path.expanduser("~"))
 
 
 def shipped_folder() -> str:
@@ -52,7 +46,7 @@ def find_policy(name: str, cwd: str, environ: Mapping[str, str]) -> str:
         if os.path.lexists(path := os.path.join(folder, name if is_file_name else f"{name}.yaml")):
             return path
     known = sorted({file for folder in folders if os.path.isdir(folder) for file in os.listdir(folder)})
-    raise PolicyError(f"no policy named {name}", f"give a path with a slash, or a name ({nearest(name, known)})")
+    raise PolicyError(f"no policy named {name}", f"give a path with a slash, or a name ({suggest(name, known)})")
 
 
 def read_file(path: str) -> bytes:
@@ -76,7 +70,7 @@ def read_sources(
         if any(os.path.realpath(path) == os.path.realpath(source.path) for source in sources):
             raise PolicyError(f"{sources[0].path}: extends: it leads back to {path}", "extend another file")
         sources.insert(0, Source(path, read_file(path)))
-        base = _document(sources[0].path, sources[0].data, cache)[0].extends
+        base = PolicyFile([_file_layer(path, sources[0].data, cache)]).extends
         path = base and find_policy(base, os.path.dirname(path), environ)
     if name is None and repo and os.path.lexists(own := f"{repo}/{REPOSITORY_FILE}"):
         sources.append(_repository_source(own))
@@ -88,19 +82,23 @@ def _repository_source(path: str) -> Source:
     if os.path.islink(path) or not os.path.isfile(path):
         raise PolicyError(f"{path} is not a plain file", "replace it with one, or name a policy with --policy")
     source = Source(path, read_file(path))
-    for key, line in _document(path, source.data)[1].items():
+    for key, line in _file_layer(path, source.data).lines.items():
         if re.fullmatch(r"(profiles\..*\.)?(extends|audit|recovery)", key):
             raise PolicyError(f"{REPOSITORY_FILE}:{line}: {key}: a repository's own file can only narrow", "remove it")
     return source
 
 
+def profile_names(source: Source) -> Collection[str]:
+    return PolicyFile([_file_layer(source.path, source.data)]).profiles or ()
+
+
 def with_profile(sources: tuple[Source, ...], name: str) -> tuple[Source, ...]:
     """Every file's section of that name becomes a further layer."""
-    profiles = {source: _document(source.path, source.data)[0].profiles for source in sources if not source.profile}
+    profiles = {source: profile_names(source) for source in sources if not source.profile}
     layers = tuple(Source(source.path, source.data, name) for source in profiles if name in profiles[source])
     if not layers:
         known = sorted({known for sections in profiles.values() for known in sections})
-        raise PolicyError(f"{os.path.basename(named_path(sources))} has no profile '{name}'", nearest(name, known))
+        raise PolicyError(f"{os.path.basename(named_path(sources))} has no profile '{name}'", suggest(name, known))
     return sources + layers
 
 
@@ -126,21 +124,22 @@ def named_path(sources: tuple[Source, ...]) -> str:
 
 
 @lru_cache(32)
-def _document(path: str, data: bytes, cache: str | None = None) -> tuple[PolicyFile, dict[str, int]]:
-    return read_document(data, os.path.basename(path), PolicyFile, cache)
+def _file_layer(path: str, data: bytes, cache: str | None = None) -> Layer:
+    name = os.path.basename(path)
+    return Layer(path, name, *read_document(data, name, PolicyFile, cache))
 
 
-def parse_policy(sources: tuple[Source, ...], cache: str | None = None) -> Policy:
-    layers = []
-    for source in sources:
-        document, lines = _document(source.path, source.data, cache)
-        settings, prefix = document.profiles.get(source.profile or "", document), f"profiles.{source.profile}."
-        if source.profile:
-            lines = {key.removeprefix(prefix): line for key, line in lines.items() if key.startswith(prefix)}
-        layers.append(
-            Layer(source.path, os.path.basename(source.path), settings if source.profile else document, lines)
-        )
-    return Policy(tuple(layers))
+def _layer(source: Source, cache: str | None) -> Layer:
+    file = _file_layer(source.path, source.data, cache)
+    if not source.profile:
+        return file
+    prefix, profiles = f"profiles.{source.profile}.", PolicyFile([file]).profiles or {}
+    lines = {key.removeprefix(prefix): line for key, line in file.lines.items() if key.startswith(prefix)}
+    return Layer(file.path, file.name, profiles[source.profile], lines)
+
+
+def parse_policy(sources: Iterable[Source], cache: str | None = None) -> Policy:
+    return Policy([_layer(source, cache) for source in sources])
 
 
 def fingerprint(sources: tuple[Source, ...]) -> str:

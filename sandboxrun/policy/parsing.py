@@ -6,14 +6,14 @@ from typing import Any
 import yaml
 
 from sandboxrun.errors import PolicyError
-from sandboxrun.policy.text import encoding_of, slip_in
+from sandboxrun.policy.text import encoding_of, typo_hint
 
 MAX_NESTING = 100
 MAX_VALUES = 200_000
 
 
 def parse(data: bytes, name: str) -> tuple[Any, ...]:
-    """The file's one document, as the fields of a `syntax.Node`, with aliases written out."""
+    """The file's one document, as the fields of a `document.Node`, with aliases written out."""
     try:
         text = data.decode(encoding_of(data))
         documents = list(yaml.compose_all(text, yaml.CSafeLoader))
@@ -54,7 +54,7 @@ def _syntax_error(text: str, name: str, error: yaml.MarkedYAMLError) -> PolicyEr
     hint = "check the brackets, quotes and indentation there"
     if "\t" in line:
         hint = "indent with spaces: YAML takes no tabs"
-    elif slip := slip_in("".join(lines[max(number - 1, 0) : number + 1]), takes_tabs=True):
+    elif slip := typo_hint("".join(lines[max(number - 1, 0) : number + 1]), takes_tabs=True):
         hint = slip
     elif "*" in line or "@" in line:
         hint = "put quotes around a value that starts with * or @"

@@ -1,23 +1,45 @@
 """Path patterns. Each list is read the safe way: permitting ones narrowly, forbidding ones widely."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import takewhile
 
-from msgspec import Struct
+from sandboxrun.fs.paths import is_within, parent_of
+from sandboxrun.policy.keys import Rule
+from sandboxrun.policy.text import nfc
 
-from sandboxrun.policy.text import composed
+
+def components(pattern: str) -> list[str]:
+    return pattern.strip("/").removeprefix("./").split("/")
 
 
-class Rule(Struct, frozen=True):
-    key: str  # the policy key, or builtin.NAME
-    pattern: str
-    source: str | None = None
+def _wildcards(text: str, wildcard: str) -> str:
+    """Translate text in which only `*` is special into a regular expression. This is the one glob compiler."""
+    return wildcard.join(map(re.escape, text.split("*")))
+
+
+def _expression(names: Iterable[str]) -> str:
+    """Build a regular expression that matches these components, each followed by a slash."""
+    return "".join("(?:[^/]+/)*" if name == "**" else _wildcards(name, "[^/]*") + "/" for name in names)
+
+
+def matches_wildcards(pattern: str, text: str) -> bool:
+    """Match a file name, a variable's name or a content type against a pattern in which `*` is any text."""
+    return re.fullmatch(_wildcards(pattern, ".*"), text, re.DOTALL) is not None if "*" in pattern else pattern == text
+
+
+def patterns_overlap(one: str, other: str) -> bool:
+    """Return False only where no path can match both patterns, each read from the repository's top."""
+    first, second = ("/".join(takewhile(set("*?[").isdisjoint, components(pattern))) for pattern in (one, other))
+    if "*" in one and "**" not in one and "/" not in one and "/" in second:
+        return False  # `*.py` matches only at the top
+    return is_within(first, second) or is_within(second, first)
 
 
 def check_pattern(pattern: str) -> None:
     """Raise ValueError, with the fix, for a pattern that could only mislead."""
-    names = pattern.strip("/").removeprefix("./").split("/")
+    names = components(pattern)
     if pattern.startswith("!"):
         raise ValueError("there is no '!'; put exceptions under write.deny")
     if pattern.startswith("~/") or ".." in names:
@@ -36,28 +58,11 @@ def check_pattern(pattern: str) -> None:
         raise ValueError("'**' must be a whole component, as in src/**/*.py")
 
 
-def ancestors(path: str) -> Iterator[str]:
-    """The folders above a path, nearest first, without the top."""
-    while path := path.rpartition("/")[0]:
-        yield path
-
-
-def is_within(path: str, folder: str) -> bool:
-    return not folder or path == folder or path.startswith(folder + "/")
-
-
-def _expression(names: Iterable[str]) -> str:
-    """Matches the components, each followed by a slash."""
-    return "".join(
-        "(?:[^/]+/)*" if name == "**" else "[^/]*".join(map(re.escape, name.split("*"))) + "/" for name in names
-    )
-
-
-class _Permit:
-    def __init__(self, rule: Rule, is_folder: Callable[[str], bool]) -> None:
+class _AllowPattern:
+    def __init__(self, rule: Rule[str], is_folder: Callable[[str], bool]) -> None:
         self.rule = rule
-        self.names = rule.pattern.strip("/").removeprefix("./").split("/")
-        self.is_tree = rule.pattern.endswith("/")
+        self.names = components(rule.value)
+        self.is_tree = rule.value.endswith("/")
         while self.names and self.names[-1] == "**":
             self.names.pop()
             self.is_tree = True
@@ -82,15 +87,15 @@ class _Permit:
         return any(re.fullmatch(_expression(parents[: n + 1]), folder + "/") for n in range(len(parents)))
 
 
-class Permitting:
+class AllowPatterns:
     """Anchored at the top, and minding case. Only `*` and `**` are special."""
 
-    def __init__(self, rules: Iterable[Rule], is_folder: Callable[[str], bool], source: str | None = None) -> None:
+    def __init__(self, rules: Iterable[Rule[str]], is_folder: Callable[[str], bool], source: str | None = None) -> None:
         self.source = source
-        self._permits = [_Permit(rule, is_folder) for rule in rules]
+        self._permits = [_AllowPattern(rule, is_folder) for rule in rules]
         self.literals = frozenset(permit.literal for permit in self._permits if permit.literal)
 
-    def match(self, path: str, is_dir: bool = False) -> Rule | None:
+    def match(self, path: str, is_dir: bool = False) -> Rule[str] | None:
         for permit in self._permits:
             if permit.matches(path, is_dir):
                 return permit.rule
@@ -110,38 +115,38 @@ class Permitting:
         return any(p.literal and is_within(p.literal, within) and p.matches(path, False) for p in self._permits)
 
 
-class Forbidding:
+class DenyPatterns:
     """As in .gitignore: a match on a folder takes all in it. An accent matches however it is stored."""
 
-    def __init__(self, rules: Iterable[Rule], *, mind_case: bool = False) -> None:
+    def __init__(self, rules: Iterable[Rule[str]], *, mind_case: bool = False) -> None:
         self.rules = tuple(rules)
         self._flags = re.DOTALL if mind_case else re.DOTALL | re.IGNORECASE
-        self._folders: dict[str, Rule | None] = {"": None}
+        self._folders: dict[str, Rule[str] | None] = {"": None}
 
     @cached_property
-    def _regexes(self) -> list[tuple[re.Pattern[str], Rule]]:
+    def _regexes(self) -> list[tuple[re.Pattern[str], Rule[str]]]:
         from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
         regexes = []
         for rule in self.rules:
-            pattern = re.sub(r"^#", r"\\#", re.sub(r"^\./", "/", rule.pattern))
+            pattern = re.sub(r"^#", r"\\#", re.sub(r"^\./", "/", rule.value))
             # Brackets are a character class to git, and part of a name to whoever wrote app/[id].tsx: take both.
             spellings = {pattern, re.sub(r"(?<!\\)([][])", r"\\\1", pattern)}
-            for spelling in spellings | set(map(composed, spellings)):
+            for spelling in spellings | set(map(nfc, spellings)):
                 if expression := GitIgnoreSpecPattern.pattern_to_regex(spelling)[0]:
                     regexes.append((re.compile(expression, self._flags), rule))
         return regexes
 
-    def match(self, path: str, is_dir: bool = False) -> Rule | None:
+    def match(self, path: str, is_dir: bool = False) -> Rule[str] | None:
         if not self.rules:
             return None
-        parent = path.rpartition("/")[0]
+        parent = parent_of(path)
         if parent not in self._folders:
             self._folders[parent] = self.match(parent, True)
         if rule := self._folders[parent]:
             return rule
         subject = path + "/" if is_dir else path
-        other = composed(subject)
+        other = nfc(subject)
         for regex, rule in self._regexes:
             if regex.search(subject) or (other != subject and regex.search(other)):
                 return rule
@@ -149,12 +154,12 @@ class Forbidding:
 
     def reaches(self, folder: str) -> bool:
         """Whether anything in the folder could match."""
-        folder = composed(folder).lower()
+        folder = nfc(folder).lower()
         return any(is_within(folder, stem) or is_within(stem, folder) for stem in self._stems)
 
     @cached_property
     def _stems(self) -> set[str]:
         """For each pattern, the deepest path that holds all its matches."""
-        anchored = (rule.pattern.rstrip("/") if "/" in rule.pattern.rstrip("/") else "" for rule in self.rules)
+        anchored = (rule.value.rstrip("/") if "/" in rule.value.rstrip("/") else "" for rule in self.rules)
         stems = (re.sub(r"[^/]*[*?[\\].*", "", pattern) for pattern in anchored)
-        return {composed(stem).removeprefix("./").strip("/").lower() for stem in stems}
+        return {nfc(stem).removeprefix("./").strip("/").lower() for stem in stems}

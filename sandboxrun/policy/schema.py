@@ -1,123 +1,130 @@
-"""The keys of a policy file."""
+"""The one declaration of each policy key: its type in a file, its default, and how layers combine.
 
-from typing import Annotated, Literal
+Loading, the resolved `Policy`, the warnings of `sandboxrun check` and the JSON Schema all come from these lines.
+"""
 
-from msgspec import Struct, field
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
-from sandboxrun.policy.checks import Check, Requirement
-from sandboxrun.policy.hosts import parse_rules
-from sandboxrun.policy.sinks import Audit
+from sandboxrun.policy.hosts import parse_rules, share_a_host
+from sandboxrun.policy.items import Check, Credential, Quota, Requirement, Sink, Users
+from sandboxrun.policy.keys import (
+    Allowlists,
+    Concatenated,
+    EveryGiven,
+    FirstGiven,
+    FirstLayerList,
+    FirstLayerMapping,
+    Grants,
+    Group,
+    Lowest,
+    Section,
+    Strictest,
+)
+from sandboxrun.policy.patterns import matches_wildcards, patterns_overlap
 from sandboxrun.policy.values import (
     Command,
     Count,
+    ExactPath,
+    HostPath,
     Pattern,
-    Patterns,
+    Port,
     Size,
     Time,
     Variable,
-    check_exact_path,
-    check_host_path,
-    check_port,
-    check_variable_pattern,
+    VariablePattern,
+    parse_size,
+    parse_time,
 )
 
 
-class Write(Struct, frozen=True):
-    allow: Patterns | None = None
-    deny: Patterns = ()
-    review: Patterns = ()
-    discard: Patterns = ()
-    ignored: Literal["discard", "judge"] | None = None
-    undone: Literal["refuse", "warn"] | None = None
-    max_deletes: Count | None = None
+class Write(Section):
+    allow = Allowlists(Pattern, patterns_overlap)
+    deny = Concatenated[str](Pattern)
+    review = Concatenated[str](Pattern)
+    discard = FirstLayerList[str](Pattern)
+    ignored = Strictest("discard", "judge", default="discard")
+    undone = Strictest("warn", "refuse", default="refuse")
+    max_deletes = Lowest(Count, default=50)
 
 
-class Env(Struct, frozen=True):
-    pass_: tuple[Annotated[str, check_variable_pattern], ...] | None = field(default=None, name="pass")
-    set: dict[Variable, str] = {}
+class Env(Section):
+    pass_ = Allowlists(VariablePattern, lambda later, first: "*" in later or matches_wildcards(first, later))
+    set = FirstLayerMapping(dict[Variable, str])
 
 
-class Guard(Struct, frozen=True):
-    secrets: Literal["enforce", "passive", "off"] | None = None
-    injection: Literal["enforce", "passive", "off"] | None = None
-    ssrf: Literal["enforce", "passive", "off"] | None = None
-    requests_per_minute: Count | None = None
-    max_body: Size | None = None
-    content_types: tuple[str, ...] | None = None
-    ban_after: Count | None = None
+class GuardSettings(Section):
+    secrets = Strictest("off", "passive", "enforce", default="enforce")
+    injection = Strictest("off", "passive", "enforce", default="passive")
+    ssrf = Strictest("off", "passive", "enforce", default="passive")
+    requests_per_minute = Lowest(Count)
+    max_body = Lowest(Size, parse_size)
+    content_types = EveryGiven[tuple[str, ...]](tuple[str, ...])
+    ban_after = Lowest(Count)
 
 
-class Network(Struct, frozen=True):
-    allow: tuple[Annotated[str, parse_rules], ...] | None = None
-    forward: tuple[Annotated[int, check_port], ...] | None = None
-    guard: Guard = Guard()
+class Network(Section):
+    allow = Allowlists(Annotated[str, parse_rules], share_a_host)
+    forward = Grants[int](Port)
+    guard = Group(GuardSettings)
 
 
-class Credential(Struct, frozen=True):
-    env: Variable
-    upstream: str
-    url_env: Variable
+class Limits(Section):
+    timeout = Lowest(Time, parse_time)
+    memory = Lowest(Size, parse_size)
+    processes = Lowest(Count)
+    disk = Lowest(Size, parse_size)
+    commands = Lowest(Count)
+    turns = Lowest(Count)
 
 
-class Limits(Struct, frozen=True):
-    timeout: Time | None = None
-    memory: Size | None = None
-    processes: Count | None = None
-    disk: Size | None = None
-    commands: Count | None = None
-    turns: Count | None = None
+class Commands(Section):
+    allow = EveryGiven[tuple[str, ...]](tuple[Command, ...])
+    deny = Concatenated[str](Command)
 
 
-class Users(Struct, frozen=True):
-    allow: tuple[str, ...] = ()
-    from_env: Variable | None = None
+class Retries(Section):
+    reprompt = Lowest(Literal[0, 1, 2])
+    reduce_to = FirstGiven[str](str)
 
 
-class Quota(Struct, frozen=True):
-    name: str
-    max: Count
-    per: Time
-    creates: Pattern | None = None  # without it, the quota counts runs
-    field: str | None = None  # of each created file, for the audit trail
-    max_from_env: Variable | None = None
-    per_user: bool = False
+class Audit(Section):
+    sinks = Concatenated[Sink](Sink)
 
 
-class Commands(Struct, frozen=True):
-    allow: tuple[Command, ...] | None = None
-    deny: tuple[Command, ...] = ()
+class Policy(Section):
+    """What a stack of layers says as a whole."""
+
+    write = Group(Write)
+    hide = Concatenated[str](Pattern)
+    reveal = Grants[str](ExactPath)
+    env = Group(Env)
+    mounts = Grants[str](HostPath)
+    network = Group(Network)
+    credentials = Grants[Credential](Credential)
+    git = Strictest("commits", "scratch", default="scratch")
+    isolation = Strictest("auto", "bwrap", default="auto")
+    limits = Group(Limits)
+    agent = Strictest("none", default="auto", kind=str)
+    home = Strictest("keep", "fresh", default="fresh")
+    users = EveryGiven[Users](Users)
+    requires = Concatenated[Requirement](Requirement)
+    quotas = Concatenated[Quota](Quota)
+    checks = Concatenated[Check](Check)
+    commands = Group(Commands)
+    recovery = Group(Retries)
+    audit = Group(Audit)
+
+    @cached_property
+    def secret_variables(self) -> set[str]:
+        """The variables that the policy names as holding a key or token, also where a later layer withholds one."""
+        keys = {rule.value.env for rule in Policy(self.layers[:1]).credentials}
+        return keys | {name for sink in self.audit.sinks for name in sink.value.variables}
 
 
-class Recovery(Struct, frozen=True):
-    reprompt: Literal[0, 1, 2] | None = None
-    reduce_to: str | None = None
+class PolicyFile(Policy):
+    """The keys that only the top of a file has."""
 
-
-class Settings(Struct, frozen=True):
-    """What one layer says. None stands for a key that it leaves out."""
-
-    write: Write = Write()
-    hide: Patterns = ()
-    reveal: tuple[Annotated[str, check_exact_path], ...] | None = None
-    env: Env = Env()
-    mounts: tuple[Annotated[str, check_host_path], ...] | None = None
-    network: Network = Network()
-    credentials: tuple[Credential, ...] | None = None
-    git: Literal["scratch", "commits"] | None = None
-    isolation: Literal["auto", "bwrap"] | None = None
-    limits: Limits = Limits()
-    agent: str | None = None
-    home: Literal["fresh", "keep"] | None = None
-    users: Users | None = None
-    requires: tuple[Requirement, ...] = ()
-    quotas: tuple[Quota, ...] = ()
-    checks: tuple[Check, ...] = ()
-    commands: Commands = Commands()
-    recovery: Recovery = Recovery()
-    audit: Audit = Audit()
-
-
-class PolicyFile(Settings, frozen=True, kw_only=True):
-    version: Literal[1]
-    extends: str | None = None
-    profiles: dict[str, Settings] = {}
+    version = FirstGiven[int](Literal[1], is_required=True)
+    extends = FirstGiven[str](str)
+    profiles = FirstGiven[dict[str, dict[str, Any]]](dict[str, Policy])

@@ -21,7 +21,7 @@ def encoding_of(data: bytes) -> str:
     return next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
 
 
-def composed(text: str) -> str:
+def nfc(text: str) -> str:
     """With each accent and its letter as one character, as keyboards type them. macOS often stores two."""
     if text.isascii():
         return text
@@ -30,6 +30,6 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def slip_in(line: str, *, takes_tabs: bool = False) -> str | None:
+def typo_hint(line: str, *, takes_tabs: bool = False) -> str | None:
     """The fix for what pasting or an editor left in a line that does not parse."""
     return next((fix for mark, fix in _SLIPS if mark in line and not (takes_tabs and mark == "\t")), None)

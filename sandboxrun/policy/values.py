@@ -1,10 +1,45 @@
-"""The kinds of value in a policy. An Annotated function checks one, and raises ValueError with the fix."""
+"""The kinds of value in a policy. The function in each `Annotated` checks one, and raises ValueError with the fix."""
 
 import re
 from typing import Annotated
 
 from sandboxrun.policy.patterns import check_pattern
-from sandboxrun.policy.units import parse_size, parse_time
+
+_BYTES = {"": 1, "b": 1}
+
+
+for _power, _prefix in enumerate("kmgt", 1):
+    _BYTES |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power, f"{_prefix}i": 1024**_power}
+    _BYTES[_prefix] = 1024**_power
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def _amount(text: str, units: dict[str, float] | dict[str, int], advice: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([a-z]*)", text.strip().lower())
+    if not match or match[2] not in units:
+        raise ValueError(advice)
+    return float(match[1]) * units[match[2]]
+
+
+def parse_size(text: str) -> int:
+    return int(_amount(text, _BYTES, "write a size such as 512KiB or 2GB"))
+
+
+def parse_time(text: str) -> float:
+    return _amount(text, _SECONDS, "write a time with its unit, such as 90s, 10m, 1h or 7d")
+
+
+def show_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+def show_time(seconds: int) -> str:
+    parts = zip((seconds // 86400, seconds // 3600 % 24, seconds // 60 % 60, seconds % 60), "dhms", strict=True)
+    return " ".join(f"{amount}{unit}" for amount, unit in parts if amount) or "0s"
 
 
 def check_exact_path(path: str) -> None:
@@ -18,11 +53,11 @@ def _check_variable(name: str) -> None:
         raise ValueError("a variable's name has only letters, digits and _")
 
 
-def check_variable_pattern(name: str) -> None:
+def _check_variable_pattern(name: str) -> None:
     _check_variable(name.replace("*", "_"))
 
 
-def check_host_path(path: str) -> None:
+def _check_host_path(path: str) -> None:
     if not path.startswith(("/", "~/")):
         raise ValueError("a host path starts with / or ~/")
 
@@ -32,7 +67,7 @@ def _check_count(number: int) -> None:
         raise ValueError("it cannot be negative")
 
 
-def check_port(port: int) -> None:
+def _check_port(port: int) -> None:
     if not 1024 <= port <= 65535:
         raise ValueError("a forwarded port is between 1024 and 65535; list others under network.allow")
 
@@ -49,3 +84,7 @@ Time = Annotated[str, parse_time]
 Pattern = Annotated[str, check_pattern]
 Patterns = tuple[Pattern, ...]
 Variable = Annotated[str, _check_variable]
+VariablePattern = Annotated[str, _check_variable_pattern]
+ExactPath = Annotated[str, check_exact_path]
+HostPath = Annotated[str, _check_host_path]
+Port = Annotated[int, _check_port]

@@ -5,17 +5,17 @@ import stat
 from collections.abc import Iterable, Mapping, Sequence
 
 from sandboxrun.errors import SandboxrunError
+from sandboxrun.fs.paths import parent_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry, entry_of
 from sandboxrun.judge.findings import Finding
-from sandboxrun.promotion.site import FILES, Site, parent_of
-from sandboxrun.promotion.stamps import restored, stamp, walk
+from sandboxrun.promotion.journal import FILES, PromotionSite, restored, stamp, walk
 
 CHANGED = "changed in the repository meanwhile"
 CREATED = "created in the repository meanwhile"
 DELETED = "deleted from the repository meanwhile"
-INTRUDER = "is new in a folder that would be removed"
-ORPHAN = "its folder was removed or replaced meanwhile"
+NEW_INSIDE = "is new in a folder that would be removed"
+PARENT_GONE = "its folder was removed or replaced meanwhile"
 
 
 class Conflict(SandboxrunError):
@@ -36,10 +36,10 @@ def conflict(path: str, message: str) -> Finding:
     return Finding("builtin.conflict", "refuse", message, path)
 
 
-def find_conflicts(site: Site, changes: Sequence[Change]) -> list[Finding]:
+def find_conflicts(site: PromotionSite, changes: Sequence[Change]) -> list[Finding]:
     """Changes nothing, so what lies in a folder closed to its owner is left for `promote` to check."""
     with Tree(site.repo) as repo:
-        comparison = Comparison(site, repo, changes, {})
+        comparison = ConflictFinder(site, repo, changes, {})
         for change in changes:
             try:
                 comparison.add(change)
@@ -48,10 +48,12 @@ def find_conflicts(site: Site, changes: Sequence[Change]) -> list[Finding]:
         return comparison.findings
 
 
-class Comparison:
+class ConflictFinder:
     """Takes changes in tree order. `effects` is what landing them would really do, were every conflict overridden."""
 
-    def __init__(self, site: Site, repo: Tree, changes: Sequence[Change], lent: Mapping[str, os.stat_result]) -> None:
+    def __init__(
+        self, site: PromotionSite, repo: Tree, changes: Sequence[Change], lent: Mapping[str, os.stat_result]
+    ) -> None:
         self.findings: list[Finding] = []
         self.effects: dict[str, Change] = {}
         self.found: dict[str, os.stat_result] = {}  # what each effect displaces
@@ -70,7 +72,7 @@ class Comparison:
         if not expected and self._is_as_after(change, status):
             return
         if status is None and after and not self._provide_folder(parent_of(path)):
-            self.findings.append(conflict(path, ORPHAN))
+            self.findings.append(conflict(path, PARENT_GONE))
         elif not expected:
             reason = DELETED if status is None else CHANGED if change.before else CREATED
             self.findings.append(conflict(path, reason))
@@ -107,7 +109,7 @@ class Comparison:
         for path in sorted(f"{folder}/{name}" for name in self._repo.names(folder)):
             if path not in self._named:
                 if report:
-                    self.findings.append(conflict(path, INTRUDER))
+                    self.findings.append(conflict(path, NEW_INSIDE))
                 for member, status in walk(self._repo, path):
                     self._take(Change(path + member, self._entry(path + member, status), None), status)
 

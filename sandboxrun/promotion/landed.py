@@ -9,13 +9,12 @@ from msgspec import Struct, structs
 from sandboxrun.fs import stored
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, tree_order
-from sandboxrun.promotion.site import FILES, UNDO, Site
-from sandboxrun.promotion.stamps import is_folder, survey
+from sandboxrun.promotion.journal import FILES, UNDO, PromotionSite, is_folder, stamp_tree
 
-Location = tuple[str, str]  # a root for fs.tree.Tree, and a path in it
+ContentPlace = tuple[str, str]  # a root for fs.tree.Tree, and a path in it
 
 
-class Landed(Struct, frozen=True):
+class LandedRecord(Struct, frozen=True):
     transaction: str = ""
     changes: tuple[Change, ...] = ()
     actual: tuple[Change, ...] | None = None  # what happened in the repository, where that is not just `changes`
@@ -26,14 +25,14 @@ class Landed(Struct, frozen=True):
         return self.changes if self.actual is None else self.actual
 
 
-def load(run: str) -> Landed:
+def load(run: str) -> LandedRecord:
     try:
-        return stored.load(f"{run}/landed.json", Landed)
+        return stored.load(f"{run}/landed.json", LandedRecord)
     except FileNotFoundError:
-        return Landed()
+        return LandedRecord()
 
 
-def save(run: str, record: Landed) -> None:
+def save(run: str, record: LandedRecord) -> None:
     stored.save(f"{run}/landed.json", record)
 
 
@@ -42,7 +41,7 @@ def landed(run: str) -> tuple[Change, ...]:
     return load(run).changes
 
 
-def extended(record: Landed, changes: Iterable[Change], effects: Iterable[Change]) -> Landed:
+def extended(record: LandedRecord, changes: Iterable[Change], effects: Iterable[Change]) -> LandedRecord:
     all_changes, all_effects = _merged(record.changes, changes), _merged(record.effects, effects)
     return structs.replace(record, changes=all_changes, actual=None if all_effects == all_changes else all_effects)
 
@@ -57,7 +56,7 @@ def _merged(earlier: tuple[Change, ...], later: Iterable[Change]) -> tuple[Chang
     return tuple(sorted(merged.values(), key=tree_order))
 
 
-def locate(site: Site, change: Change, landed: bool) -> tuple[Location | None, Location | None]:
+def locate(site: PromotionSite, change: Change, landed: bool) -> tuple[ContentPlace | None, ContentPlace | None]:
     """Where the old and the new content are. The side in the repository may have been edited since."""
     in_repo = (site.repo, change.path)
     old = (site.run, f"{UNDO}/{change.path}") if landed else in_repo
@@ -81,7 +80,7 @@ def expire(run: str) -> None:
         remove(f"{run}/{UNDO}")
         return
     with Tree(run) as tree:
-        for member, mark in reversed(survey(tree, UNDO).items()):
+        for member, mark in reversed(stamp_tree(tree, UNDO).items()):
             parent, name = tree.at(UNDO + member)
             if is_folder(mark):
                 with suppress(OSError):  # it holds a deleted file

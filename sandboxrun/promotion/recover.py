@@ -8,12 +8,20 @@ from msgspec import Struct, structs
 from sandboxrun.errors import HostError
 from sandboxrun.fs.durable import Barrier, sync_folder
 from sandboxrun.fs.tree import remove
-from sandboxrun.promotion import carry, landed, modes
 from sandboxrun.promotion import journal as journals
-from sandboxrun.promotion.journal import Journal, Places
-from sandboxrun.promotion.site import BAY, SPARED, UNDO, Site, journal_file
-from sandboxrun.promotion.stamps import Restored, note_restored
-from sandboxrun.promotion.swaps import swap_back
+from sandboxrun.promotion import landed, modes
+from sandboxrun.promotion.journal import (
+    SPARED,
+    STAGING,
+    UNDO,
+    Journal,
+    OpenTrees,
+    PromotionSite,
+    Restored,
+    journal_file,
+    note_restored,
+)
+from sandboxrun.promotion.swaps import delete, swap_back
 
 
 class Recovery(Struct, frozen=True):
@@ -29,7 +37,7 @@ def recover(repo: str, state: str) -> Recovery | None:
     journal = journals.load(state)
     if journal is None:
         return None
-    site = Site(repo, state, journal.run)
+    site = PromotionSite(repo, state, journal.run)
     if not os.path.isdir(site.run):
         raise HostError(
             f"a change to {repo} was interrupted, and its run's folder {site.run} is gone",
@@ -48,52 +56,52 @@ def recover(repo: str, state: str) -> Recovery | None:
     return Recovery(site.run, journal.undoing, finished=True)
 
 
-def finish(site: Site, journal: Journal) -> None:
+def finish(site: PromotionSite, journal: Journal) -> None:
     """Delete the originals of clones, and all that was temporary."""
-    with Places(site, journal) as places:
+    with OpenTrees(site, journal) as trees:
         for swap in journal.swaps:
             if swap.slot:
-                carry.delete(places.run, f"{journal.source}/{swap.path}", swap.new)
+                delete(trees.run, f"{journal.source}/{swap.path}", swap.new)
         if journal.undoing:
             remove(f"{site.run}/{UNDO}")
             note_restored(site.run, _originals(journal))
-        if journal.bays:
-            modes.lend(places.repo, journal.modes)
+        if journal.staging_folders:
+            modes.lend(trees.repo, journal.modes)
         with Barrier() as barrier:
-            _remove_bays(places, journal, barrier)
-            if journal.bays:
-                modes.settle(places.repo, journal.modes, barrier, forward=True)
+            _remove_staging(trees, journal, barrier)
+            if journal.staging_folders:
+                modes.set_final_modes(trees.repo, journal.modes, barrier, forward=True)
     journals.close(site.state)
 
 
-def roll_back(site: Site, journal: Journal) -> Recovery:
+def roll_back(site: PromotionSite, journal: Journal) -> Recovery:
     spared: list[str] = []
-    with Places(site, journal) as places:
-        modes.lend(places.repo, journal.modes)
-        with Barrier() as barrier:  # before the bays go, nothing may depend on them
+    with OpenTrees(site, journal) as trees:
+        modes.lend(trees.repo, journal.modes)
+        with Barrier() as barrier:  # before the staging_folders go, nothing may depend on them
             for swap in reversed(journal.swaps):
-                spared += swap_back(places, journal, swap, barrier)
-        places.forget()
+                spared += swap_back(trees, journal, swap, barrier)
+        trees.forget()
         with suppress(OSError):  # a full disk must not stop a rollback; at worst, a later try sees false conflicts
             if not journal.undoing:
                 note_restored(site.run, _originals(journal))
             if journal.swaps and not spared:  # or a repeat would take a slot that is gone for a swap that happened
                 journals.save(site.state, structs.replace(journal, swaps=()))
         with Barrier() as barrier:
-            _remove_bays(places, journal, barrier)
-            modes.settle(places.repo, journal.modes, barrier, forward=False)
+            _remove_staging(trees, journal, barrier)
+            modes.set_final_modes(trees.repo, journal.modes, barrier, forward=False)
     journals.close(site.state)
     originals = f"{site.run}/{SPARED}/{journal.id}"
     paths = tuple(sorted(set(spared)))
     return Recovery(site.run, journal.undoing, False, paths, originals if os.path.isdir(originals) else None)
 
 
-def _remove_bays(places: Places, journal: Journal, barrier: Barrier) -> None:
-    remove(BAY, places.run.folder(""))
-    for bay in journal.bays:
-        if places.repo.stat(bay):
-            barrier.parent(places.repo, bay)
-            parent, name = places.repo.at(bay)
+def _remove_staging(trees: OpenTrees, journal: Journal, barrier: Barrier) -> None:
+    remove(STAGING, trees.run.folder(""))
+    for staging in journal.staging_folders:
+        if trees.repo.stat(staging):
+            barrier.parent(trees.repo, staging)
+            parent, name = trees.repo.at(staging)
             remove(name, parent)
 
 

@@ -8,20 +8,17 @@ from contextlib import suppress
 
 from msgspec import Struct, structs
 
-from sandboxrun.errors import HostError, SandboxrunError
+from sandboxrun.errors import HostError, SandboxrunError, UsageError
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.tree import remove
 from sandboxrun.judge.changes import Change, tree_order
 from sandboxrun.promotion import journal as journals
 from sandboxrun.promotion import landed, modes
-from sandboxrun.promotion.carry import CannotExchange
-from sandboxrun.promotion.conflicts import CHANGED, Comparison, Conflict, conflict
-from sandboxrun.promotion.journal import Journal, Mode, Places
-from sandboxrun.promotion.plan import plan_modes, plan_moves, without_exchange
-from sandboxrun.promotion.prepare import Preparation
+from sandboxrun.promotion.conflicts import CHANGED, Conflict, ConflictFinder, conflict
+from sandboxrun.promotion.journal import STAGING, UNDO, Journal, ModeChange, OpenTrees, PromotionSite, needs_recovery
+from sandboxrun.promotion.plan import Preparation, plan_modes, plan_moves, without_exchange
 from sandboxrun.promotion.recover import Recovery, finish, recover
-from sandboxrun.promotion.site import BAY, Site, needs_recovery
-from sandboxrun.promotion.swaps import stow, swap_in
+from sandboxrun.promotion.swaps import CannotExchange, keep_displaced, swap_in
 
 Progress = Callable[[int, int], None]
 _REMEDIES = {
@@ -34,17 +31,17 @@ _REMEDIES = {
 }
 
 
-class Request(Struct, frozen=True):
-    site: Site
+class TransactionRequest(Struct, frozen=True):
+    site: PromotionSite
     changes: Sequence[Change]
-    outcome: Callable[[list[Change]], landed.Landed]  # from the effects, before any has happened: what to commit
+    outcome: Callable[[list[Change]], landed.LandedRecord]  # from the effects, before any has happened: what to commit
     record: Callable[[], None]
     progress: Progress | None
     undoing: bool = False
     overwrite: bool = False
 
 
-def transact(request: Request, *, exchange: bool = True) -> None:
+def transact(request: TransactionRequest, *, exchange: bool = True) -> None:
     site = request.site
     if needs_recovery(site.state):
         raise HostError(f"an interrupted change to {site.repo} awaits recovery", "run the command again")
@@ -54,7 +51,7 @@ def transact(request: Request, *, exchange: bool = True) -> None:
     except BaseException as error:
         recovery = recover(site.repo, site.state)  # an error takes the same way back as a crash
         with suppress(OSError):
-            remove(f"{site.run}/{BAY}")  # it may be older than the journal
+            remove(f"{site.run}/{STAGING}")  # it may be older than the journal
         if isinstance(error, CannotExchange):
             transact(request, exchange=False)
         elif not isinstance(error, Exception):
@@ -67,7 +64,7 @@ def transact(request: Request, *, exchange: bool = True) -> None:
 
 
 class _Transaction:
-    def __init__(self, request: Request, exchange: bool) -> None:
+    def __init__(self, request: TransactionRequest, exchange: bool) -> None:
         self.journal = Journal(os.urandom(8).hex(), request.site.run, request.undoing)
         self.path = ""  # being worked on, for error messages
         self._request = request
@@ -76,8 +73,8 @@ class _Transaction:
 
     def commit(self) -> None:
         request = self._request
-        with Places(request.site, self.journal) as places:
-            comparison = Comparison(request.site, places.repo, request.changes, self._enter(places))
+        with OpenTrees(request.site, self.journal) as trees:
+            comparison = ConflictFinder(request.site, trees.repo, request.changes, self._enter(trees))
             for change in request.changes:
                 self.path = change.path
                 comparison.add(change)
@@ -85,8 +82,8 @@ class _Transaction:
                 raise Conflict(comparison.findings)
             effects = sorted(comparison.effects.values(), key=tree_order)
             outcome = request.outcome(effects)
-            self._prepare(places, effects, comparison.found)
-            self._swap(places)
+            self._prepare(trees, effects, comparison.found)
+            self._swap(trees)
         request.record()
         landed.save(request.site.run, structs.replace(outcome, transaction=self.journal.id))
 
@@ -94,35 +91,35 @@ class _Transaction:
         self.journal = structs.replace(self.journal, **intent)
         journals.save(self._request.site.state, self.journal)
 
-    def _enter(self, places: Places) -> dict[str, os.stat_result]:
+    def _enter(self, trees: OpenTrees) -> dict[str, os.stat_result]:
         """Lend ourselves access to read-only and closed paths. Returns how they were."""
         paths = modes.paths_to_enter(self._request.changes)
         lent: dict[str, os.stat_result] = {}
-        while closed := modes.find_closed(places.repo, (path for path in paths if path not in lent)):
+        while closed := modes.find_closed(trees.repo, (path for path in paths if path not in lent)):
             lent |= closed
             kept = [
-                Mode(path, was.st_ino, stat.S_IMODE(was.st_mode), stat.S_IMODE(was.st_mode))
+                ModeChange(path, was.st_ino, stat.S_IMODE(was.st_mode), stat.S_IMODE(was.st_mode))
                 for path, was in closed.items()
             ]
             self._declare(modes=(*self.journal.modes, *kept))
-            modes.lend(places.repo, kept)
+            modes.lend(trees.repo, kept)
         return lent
 
-    def _prepare(self, places: Places, effects: list[Change], found: dict[str, os.stat_result]) -> None:
+    def _prepare(self, trees: OpenTrees, effects: list[Change], found: dict[str, os.stat_result]) -> None:
         self.path = ""
-        remove(BAY, places.run.folder(""))  # from a crash before any journal
-        moves = plan_moves(places, effects, self.journal.bay)
+        remove(STAGING, trees.run.folder(""))  # from a crash before any journal
+        moves = plan_moves(trees, effects, self.journal.staging)
         moves = moves if self._exchange else without_exchange(moves)
-        if bays := {move.bay for move in moves if move.bay}:
-            self._declare(bays=tuple(sorted(bays)))
+        if staging_folders := {move.staging for move in moves if move.staging}:
+            self._declare(staging_folders=tuple(sorted(staging_folders)))
         with Barrier() as barrier:
-            preparation = Preparation(places, self.journal, found, barrier)
+            preparation = Preparation(trees, self.journal, found, barrier)
             for done, move in enumerate(moves, 1):
                 self.path = move.path
                 preparation.add(move)
                 self._progress(done, 2 * len(moves))
             self.path = ""
-        places.forget()
+        trees.forget()
         every_mode = (*self.journal.modes, *plan_modes(effects, found), *preparation.modes)
         found.clear()  # a large set needs the memory to encode its journal
         moves.clear()
@@ -133,21 +130,21 @@ class _Transaction:
             ctimes={path: entry.ctime_ns for path, entry in originals if entry and entry.kind == "file"},
         )
 
-    def _swap(self, places: Places) -> None:
+    def _swap(self, trees: OpenTrees) -> None:
         swaps, edited = self.journal.swaps, []
         with Barrier() as barrier:
             for done, swap in enumerate(swaps, len(swaps) + 1):
                 self.path = swap.path
-                swap_in(places, swap, barrier)
+                swap_in(trees, swap, barrier)
                 self._progress(done, 2 * len(swaps))
             for swap in swaps:  # apart, so that the repository is half changed for as short a time as can be
                 if swap.old:
                     self.path = swap.path
-                    edited += stow(places, self.journal, swap, barrier)
+                    edited += keep_displaced(trees, self.journal, swap, barrier)
             self.path = ""
             if edited:
                 raise Conflict(conflict(path, CHANGED) for path in edited)
-            modes.settle(places.repo, self.journal.modes, barrier, forward=True)
+            modes.set_final_modes(trees.repo, self.journal.modes, barrier, forward=True)
 
 
 def _explained(error: Exception, work: _Transaction, recovery: Recovery | None) -> SandboxrunError:
@@ -162,3 +159,44 @@ def _explained(error: Exception, work: _Transaction, recovery: Recovery | None) 
         if recovery.originals:
             error.hint += f" (the earlier content is in {recovery.originals})"
     return error
+
+
+def promote(
+    site: PromotionSite,
+    changes: Sequence[Change],
+    *,
+    record: Callable[[], None],
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Land all of `changes`, which are in tree order, or none. The caller holds the lock and has run `recover`.
+
+    `record` is called when everything is in place, just before the commit; if it raises, nothing lands.
+    """
+    earlier = landed.load(site.run)
+    done = {change.path for change in earlier.changes}
+    remaining = [change for change in changes if change.path not in done or change.kind == "dir"]
+
+    def outcome(effects: list[Change]) -> landed.LandedRecord:
+        taken = {effect.path for effect in earlier.effects}
+        for effect in effects:
+            if effect.path in taken and effect.before and effect.before.kind != "dir":
+                # The undo data has room for one earlier version of a path.
+                raise UsageError(f"this run has changed {effect.path!r} once already", "move that file away first")
+        return landed.extended(earlier, remaining, effects)
+
+    transact(TransactionRequest(site, remaining, outcome, record, progress, overwrite=overwrite))
+
+
+def undo(site: PromotionSite, *, record: Callable[[], None], progress: Progress | None = None) -> tuple[Change, ...]:
+    """All or nothing, on the terms of `promote`. Returns the changes that had landed, which can be applied again."""
+    current = landed.load(site.run)
+    if not current.changes:
+        raise UsageError("nothing from this run is in the repository", "`sandboxrun runs` shows which runs have landed")
+    if current.expired:
+        kept = f"{site.run}/{UNDO}"
+        hint = f"the files that it deleted are still in {kept}" if os.path.isdir(kept) else "revert it with git instead"
+        raise UsageError("this run's undo data has expired", hint)
+    reverse = [Change(effect.path, effect.after, effect.before) for effect in current.effects]
+    transact(TransactionRequest(site, reverse, lambda _: landed.LandedRecord(), record, progress, undoing=True))
+    return current.changes

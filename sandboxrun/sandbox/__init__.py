@@ -1,1 +1,1 @@
-"""The confined process: what it sees, how it starts, and how it ends."""
+"""The confined command: the one launcher, its back ends, and what the command finds inside."""

@@ -6,16 +6,18 @@ import stat
 from contextlib import suppress
 
 from sandboxrun.errors import NoIsolation
-from sandboxrun.fs.programs import head
-from sandboxrun.sandbox import namespaces, seccomp
-from sandboxrun.sandbox.child import Child, ChildFailed, Send, prepare_exec
+from sandboxrun.fs.host import head
+from sandboxrun.linux import seccomp
+from sandboxrun.linux.libc import memory_file
+from sandboxrun.linux.mounts import NEWUSER, enter_own_mounts, mounted_filesystems, prepare_for_bwrap
+from sandboxrun.linux.process import Child, ChildFailed, Send, prepare_exec
 
 ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
     *("--cap-drop", "ALL", "--die-with-parent", "--new-session", "--hostname", "sandbox"),
     *("--proc", "/proc", "--dev", "/dev"),
 )
-_NEW_USER = (0, namespaces.NEWUSER, namespaces.NEWUSER)
+_NEW_USER = (0, NEWUSER, NEWUSER)
 _AF_VSOCK = 40
 FILTER = (
     *seccomp.BASELINE,
@@ -30,50 +32,50 @@ _INSTALL = "install bubblewrap 0.6 or later, such as with `apt install bubblewra
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
 
-def is_doubtful(*, has_overlay: bool) -> bool:
+def needs_trial_run(*, has_overlay: bool) -> bool:
     """Whether to try bubblewrap out first, so that its complaint stays off the command's stderr.
 
     Mounting an overlay is itself the proof that user namespaces work.
     """
-    if any(point.startswith("/proc/") and "binfmt_misc" not in point for point in namespaces.mounted_filesystems()):
+    if any(point.startswith("/proc/") and "binfmt_misc" not in point for point in mounted_filesystems()):
         return True
-    return not has_overlay and _failure(Child(lambda _: namespaces.enter_own_mounts())) is not None
+    return not has_overlay and _failure(Child(lambda _: enter_own_mounts())) is not None
 
 
 def diagnose(program: str | None) -> NoIsolation | None:
     """Why bubblewrap cannot work here, found by trying it."""
     if program is None:
-        return NoIsolation("no isolation: bubblewrap is not installed", _INSTALL)
+        return NoIsolation("bubblewrap is not installed", _INSTALL)
     argv = ["bwrap", "--ro-bind", "/", "/", *ISOLATION, "--perms", "0700", "--tmpfs", "/dev/shm", "/bin/sh", "-c", ":"]
-    with open(os.memfd_create("output"), "rb") as output:
+    with memory_file() as output:
 
         def attempt(_: Send) -> None:
-            namespaces.prepare_for_bwrap(())
+            prepare_for_bwrap(())
             prepare_exec((output.fileno(),) * 3, ())
             os.execve(program, argv, {})
 
         failure = _failure(Child(attempt))
         said = os.fsdecode(os.pread(output.fileno(), 1000, 0)).strip().partition("\n")[0]
-    return None if failure is None else refusal(program, said or failure)
+    return refusal(program, said or str(failure), has_started=bool(failure.stage)) if failure else None
 
 
-def _failure(child: Child) -> str | None:
+def _failure(child: Child) -> ChildFailed | None:
     try:
         child.receive()
     except ChildFailed as failure:
-        return str(failure)
-    return f"bubblewrap ended with {code}" if (code := child.reap()) else None
+        return failure
+    return ChildFailed("bubblewrap", f"it ended with {code}") if (code := child.reap()) else None
 
 
-def refusal(program: str, cause: str) -> NoIsolation:
+def refusal(program: str, cause: str, *, has_started: bool = True) -> NoIsolation:
     # Newer versions of bubblewrap add advice of their own, which is to open namespaces to every program.
     cause = cause.partition(". See <")[0].partition(". On e.g.")[0]
     cause = cause.replace(os.strerror(errno.ENOSPC), "no more namespaces are allowed")  # what unshare means by it
-    return NoIsolation(f"no isolation: {cause}", _fix(program, cause))
+    return NoIsolation(cause, _fix(program, cause) if has_started else _INSTALL)
 
 
 def _fix(program: str, cause: str) -> str:
-    if "option" in cause or cause.startswith("start:"):
+    if "option" in cause:
         return _INSTALL
     if "mount proc" in cause:
         return "parts of /proc are covered, as in a container, so no fresh one can be mounted: use --isolation landlock"

@@ -1,4 +1,4 @@
-"""The record of every program that the command starts."""
+"""The system calls that every sandbox intercepts: the start of each program, and the renaming of a folder."""
 
 import errno
 import fcntl
@@ -7,19 +7,30 @@ import select
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import count
 
 from msgspec import Struct
 
-from sandboxrun.sandbox.listener import AT_CWD, Call
+from sandboxrun import log
+from sandboxrun.fs.paths import relative_to
+from sandboxrun.judge.findings import Finding, limit_reached
+from sandboxrun.linux.libc import AT_FDCWD
+from sandboxrun.linux.seccomp import Call
+from sandboxrun.policy.schema import Policy
+from sandboxrun.sandbox.supervisor import Supervisor
+from sandboxrun.workspace.live import make_movable
 
 EXEC_CALLS = ("execve", "execveat")
 MAX_RECORDED = 20_000
 _MAX_ARGUMENTS, _RECORDED_CHARACTERS = 8192, 4096
 _GET_INFO, _INFO_SIZE, _INFO_EXIT = 0xC040FF0B, 64, 8
 _SWEEP_AT = 64
+_MAX_REPORTED = 100
+RENAME_CALLS = ("rename", "renameat", "renameat2")
+_EXCHANGE = 2
 
 
-class Started(Struct, gc=False):
+class Program(Struct, frozen=True, gc=False):
     argv: tuple[str, ...]
     exit_code: int | None = None
 
@@ -29,19 +40,19 @@ class Started(Struct, gc=False):
 Gate = Callable[[str, tuple[str, ...], bool], bool]
 
 
-class Programs:
+class ProgramRecorder:
     def __init__(self, shims: int, gate: Gate | None = None) -> None:
         """The first `shims` programs are our own way of starting the command."""
-        self.started: list[Started] = []
+        self.started: list[Program] = []
         self.missing: dict[str, None] = {}  # paths that were tried in vain
         self.gaps: set[str] = set()
         self._shims, self._gate = shims, gate
         self._last = (0, "", True)
-        self._waiting: dict[int, Started] = {}
+        self._waiting: dict[int, int] = {}  # the position in `started` for each pidfd
         self._reaped = select.poll()
 
     def on_exec(self, call: Call) -> int | None:
-        folder, path_at, argv_at = call.arguments[:3] if call.name == "execveat" else (AT_CWD, *call.arguments[:2])
+        folder, path_at, argv_at = call.arguments[:3] if call.name == "execveat" else (AT_FDCWD, *call.arguments[:2])
         try:
             path = call.path(folder, path_at)
             if not self._exists(call, path):
@@ -56,6 +67,7 @@ class Programs:
         pid, previous, was_allowed = self._last
         is_implied = not pid or (pid == call.pid and was_allowed and any(w and previous.endswith(w) for w in argv[1:2]))
         is_allowed = not self._gate or self._gate(path, argv, is_implied)
+        log.debug(f"{'started' if is_allowed else 'denied'} {path}")
         if is_allowed or was_allowed or pid != call.pid:  # else the same search along PATH, going on
             self._record(call.pid, argv, is_allowed)
         self._last = (call.pid, path, is_allowed)
@@ -79,18 +91,18 @@ class Programs:
         if len(self.started) >= MAX_RECORDED:
             self.gaps.add(f"programs after the first {MAX_RECORDED:,} are not listed")
             return
-        self.started.append(Started(_shortened(argv)))
+        self.started.append(Program(_shortened(argv)))
         if len(self._waiting) % _SWEEP_AT == _SWEEP_AT - 1:
             self._collect(fd for fd, _ in self._reaped.poll(0))
         with suppress(OSError):
             if is_allowed:
-                self._waiting[fd := _open_process(pid)] = self.started[-1]
+                self._waiting[fd := _open_process(pid)] = len(self.started) - 1
                 self._reaped.register(fd, select.POLLHUP)
 
     def _collect(self, fds: Iterable[int]) -> None:
         for fd in list(fds):
-            program = self._waiting.pop(fd)
-            program.exit_code = _exit_code(fd)
+            position = self._waiting.pop(fd)
+            self.started[position] = program = Program(self.started[position].argv, _exit_code(fd))
             if program.exit_code is None:
                 self.gaps.add("the exit codes of programs, which take Linux 6.15")
             self._reaped.unregister(fd)
@@ -114,10 +126,10 @@ def _arguments(call: Call, address: int) -> tuple[str, ...]:
 def _shortened(argv: tuple[str, ...]) -> tuple[str, ...]:
     """By whole arguments, so that no secret is left half there, where it would not be recognised."""
     room = _RECORDED_CHARACTERS
-    for count, argument in enumerate(argv):
+    for position, argument in enumerate(argv):
         room -= len(argument) + 1
         if room < 0:
-            return (*argv[:count], "…")
+            return (*argv[:position], "…")
     return argv
 
 
@@ -137,3 +149,42 @@ def _exit_code(pidfd: int) -> int | None:
             code = os.waitstatus_to_exitcode(struct.unpack_from("i", info, 60)[0])
             return 128 - code if code < 0 else code
     return None
+
+
+def command_gate(policy: Policy, supervisor: Supervisor) -> Gate | None:
+    """Enforce `commands` and `limits.commands`, on the listener's thread. Return None if the policy has neither."""
+    limit = policy.limits.commands
+    if not (limit or policy.commands.allow or policy.commands.deny):
+        return None
+    from sandboxrun.judge.commands import judge_command
+
+    numbers = count()
+    reported: set[Finding] = set()
+
+    def gate(path: str, argv: tuple[str, ...], is_implied: bool) -> bool:
+        if finding := judge_command(policy, path, argv, is_wrapped=is_implied):
+            if finding not in reported and len(reported) < _MAX_REPORTED:
+                reported.add(finding)
+                supervisor.report(finding)
+        elif limit and next(numbers) > limit.value:
+            supervisor.stop(finding := limit_reached(limit))
+        return finding is None
+
+    return gate
+
+
+def before_rename(view: int, repo: str, call: Call) -> None:
+    """Make each folder that the call is about to rename movable. The call's paths are only the command's claims."""
+    words = call.arguments
+    ends = [(AT_FDCWD, words[0])] if call.name == "rename" else [(words[0], words[1])]
+    if call.name == "renameat2" and words[4] & _EXCHANGE:
+        ends.append((words[2], words[3]))
+    for end in ends:
+        with suppress(OSError):  # no folder, or a fault that the call itself will report
+            folder = call.locate(call.path(*end).rstrip("/"), os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                path = os.readlink(f"/proc/self/fd/{folder}")
+            finally:
+                os.close(folder)
+            if path.startswith(repo + "/"):
+                make_movable(view, repo, relative_to(path, repo))

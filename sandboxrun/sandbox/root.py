@@ -3,12 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from sandboxrun.fs.mounts import Bind, Link, Mount, Scratch, Text
-from sandboxrun.policy.patterns import is_within
-from sandboxrun.sandbox.wsl import windows_folders
+from sandboxrun.fs.paths import is_within
+from sandboxrun.linux.mounts import MARKER, SYSTEM, Bind, Link, Mount, Scratch, Text, windows_folders
 
-MARKER = "/run/sandboxrun/inside"
-SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _ETC = (
     "alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "mime.types", "terminfo",
     "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted",

@@ -2,24 +2,32 @@
 
 import fcntl
 import os
+import re
 import select
 import signal
 import termios
 import threading
 import time
 import tty
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from sandboxrun.fs.durable import write_all
-from sandboxrun.sandbox.screen import ScreenState
+from sandboxrun.caller import Caller
+from sandboxrun.linux.libc import write_all
+from sandboxrun.threads import start_thread
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.05  # how soon a new size, or a return to the foreground, is noticed
 _QUIET_SECONDS = 0.15
 _TIOCGSID = 0x5429
 _IFLAG, _OFLAG, _LFLAG, _CC = 0, 1, 3, 6
+_MODE = re.compile(rb"\x1b\[\?([\d;]{1,40})([hl])|\x1b\[([<>])\d*u")
+_QUESTION = re.compile(rb"\x05|\x1b[\]PZ_]|(?:\x1b\[|\xc2\x9b)[ -?]*[cnpqtuwxy|]")
+_SCREENS = {b"47", b"1047", b"1049"}
+# Private modes that a shell does not expect, each with the letter that ends it: cursor, wrap, mouse, focus, paste.
+_RESETS = dict.fromkeys((*_SCREENS, *b"1 9 1000 1002 1003 1004 1005 1006 1015 2004 2026".split()), b"l")
 
 
 class Terminal:
@@ -35,7 +43,7 @@ class Terminal:
         self._is_input_open = True
         self._lock = threading.Lock()
         self._stop = os.eventfd(0)
-        self._thread = threading.Thread(target=self._relay, daemon=True)
+        self._thread: threading.Thread | None = None
         self._copy_settings()
         os.set_blocking(self.master, False)
 
@@ -56,7 +64,7 @@ class Terminal:
             fcntl.ioctl(self.master, termios.TIOCSWINSZ, size)
 
     def start(self) -> None:
-        self._thread.start()
+        self._thread = start_thread("terminal", self._relay)
 
     def between_output(self, say: Callable[[T], object], message: T) -> None:
         """Let `say` write lines to the user's terminal; but not over a program that draws the whole screen."""
@@ -154,7 +162,7 @@ class Terminal:
     def close(self) -> None:
         """Once the command is dead."""
         os.eventfd_write(self._stop, 1)
-        if self._thread.is_alive():
+        if self._thread:
             self._thread.join()
         os.close(self._slave)
         with suppress(OSError):  # which is how the output ends
@@ -168,3 +176,48 @@ class Terminal:
             self._restore()
         os.close(self.master)
         os.close(self._stop)
+
+
+_RESETS |= {b"25": b"h", b"7": b"h"}
+
+
+class ScreenState:
+    """What the command's output has done to the user's terminal."""
+
+    def __init__(self) -> None:
+        self.changed: set[bytes] = set()
+        self.keyboards = 0
+        self.has_asked = self.has_escaped = False
+        self._tail = b""
+
+    def read(self, data: bytes) -> None:
+        data, known = self._tail + data, len(self._tail)
+        self._tail = data[-48:]
+        self.has_escaped = self.has_escaped or b"\x1b" in data
+        self.has_asked = self.has_asked or _QUESTION.search(data) is not None
+        for found in _MODE.finditer(data):
+            if found[3] and found.end() > known:
+                self.keyboards = max(self.keyboards + (1 if found[3] == b">" else -1), 0)
+            for mode in _RESETS.keys() & (found[1] or b"").split(b";"):
+                (self.changed.discard if found[2] == _RESETS[mode] else self.changed.add)(mode)
+
+    @property
+    def is_full_screen(self) -> bool:
+        return bool(self.changed & _SCREENS)
+
+    def reset(self) -> bytes:
+        modes = b"".join(b"\x1b[?%s%s" % (mode, _RESETS[mode]) for mode in sorted(self.changed))
+        return b"\x1b[<u" * min(self.keyboards, 16) + modes + b"\x1b[0m" * self.has_escaped
+
+
+@contextmanager
+def relayed_terminal(streams: tuple[int, int, int], caller: Caller) -> Iterator[Terminal]:
+    """Give the command a terminal. Meanwhile, findings for the user's terminal are printed between its output."""
+    on_finding = caller.on_finding
+    with closing(Terminal(streams)) as terminal:
+        if os.isatty(streams[2]):
+            caller.on_finding = partial(terminal.between_output, on_finding)
+        try:
+            yield terminal
+        finally:
+            caller.on_finding = on_finding

@@ -1,1 +1,1 @@
-"""What outlasts a run: its record, its kept files and the audit trail."""
+"""What outlasts a run: its kept files, its report, bundles, and the ledger."""

@@ -16,9 +16,9 @@ from msgspec import Meta, Struct
 
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
+from sandboxrun.fs.paths import ancestors
 from sandboxrun.fs.tree import CHUNK
-from sandboxrun.policy import builtin
-from sandboxrun.policy.patterns import ancestors
+from sandboxrun.judge import builtin
 
 VERSION = 1
 MAX_BYTES = 4 << 30
@@ -26,26 +26,26 @@ MAX_MANIFEST_BYTES = 64 << 20
 _MANIFEST = "manifest.json"
 
 
-class Side(Struct, frozen=True, array_like=True, gc=False):
+class BundleEntry(Struct, frozen=True, array_like=True, gc=False):
     kind: Literal["file", "dir", "symlink"]
     mode: Annotated[int, Meta(ge=0, le=0o777)]
     content: str  # a file's SHA-256, or a link's target
 
 
-class Item(Struct, frozen=True, array_like=True, gc=False):
+class BundleItem(Struct, frozen=True, array_like=True, gc=False):
     path: str
-    before: Side | None
-    after: Side | None
+    before: BundleEntry | None
+    after: BundleEntry | None
 
 
 class Manifest(Struct, frozen=True):
     version: int
     run: str
     argv: tuple[str, ...]
-    items: tuple[Item, ...]  # parents first
+    items: tuple[BundleItem, ...]  # parents first
 
 
-def write(output: IO[bytes], manifest: Manifest, open_content: Callable[[Item], int]) -> None:
+def write(output: IO[bytes], manifest: Manifest, open_content: Callable[[BundleItem], int]) -> None:
     text = stored.to_json(manifest).encode()
     with tarfile.open(fileobj=output, mode="w|", format=tarfile.USTAR_FORMAT) as archive:
         archive.addfile(_member(_MANIFEST, len(text)), io.BytesIO(text))
@@ -63,11 +63,11 @@ def _member(name: str, size: int) -> tarfile.TarInfo:
     return member
 
 
-def _with_content(items: Sequence[Item]) -> Iterator[tuple[int, Item]]:
+def _with_content(items: Sequence[BundleItem]) -> Iterator[tuple[int, BundleItem]]:
     return ((number, item) for number, item in enumerate(items) if item.after and item.after.kind == "file")
 
 
-class Reader:
+class BundleReader:
     """Takes plain headers only, in the one order that `write` gives: no long names, sparse files or compression."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
@@ -79,7 +79,7 @@ class Reader:
             self.manifest = msgspec.convert(document, Manifest)
             _check(self.manifest)
 
-    def contents(self) -> Iterator[tuple[Item, Iterator[bytes]]]:
+    def contents(self) -> Iterator[tuple[BundleItem, Iterator[bytes]]]:
         """Each new file, with its bytes. Read those before asking for the next."""
         for number, item in _with_content(self.manifest.items):
             yield item, self._content(f"files/{number}")
@@ -115,7 +115,7 @@ def _check(manifest: Manifest) -> None:
     if manifest.version != VERSION:
         raise ValueError("its version is unknown")
     os.fsencode("".join((manifest.run, *manifest.argv)))
-    seen: dict[str, Item] = {}
+    seen: dict[str, BundleItem] = {}
     folders: set[str] = set()  # that something lies in
     for item in manifest.items:
         path, names = item.path, item.path.split("/")

@@ -1,127 +1,8 @@
-"""What runs must agree on: quota charges, locked tasks and lockdown."""
+"""Opening the ledger: the one in the state folder, or the one that several machines share."""
 
-import os
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
 
-from sandboxrun.errors import HostError
-
-if TYPE_CHECKING:
-    from sandboxrun.store.shared_ledger import SharedLedger
-
-VARIABLE = "SANDBOXRUN_LEDGER"
-VERSION = 1
-TABLES = (
-    "CREATE TABLE IF NOT EXISTS sandboxrun_format (version INTEGER)",
-    "CREATE TABLE IF NOT EXISTS sandboxrun_charges"
-    " (scope TEXT, account TEXT, who TEXT, receipt TEXT, amount INTEGER, moment DOUBLE PRECISION)",
-    "CREATE INDEX IF NOT EXISTS sandboxrun_charges_by_time ON sandboxrun_charges (scope, account, moment)",
-    "CREATE TABLE IF NOT EXISTS sandboxrun_locks (scope TEXT, name TEXT, reason TEXT, PRIMARY KEY (scope, name))",
-)
-
-
-class BadLedger(HostError):
-    """The shared ledger is named wrongly, or its driver is missing."""
-
-
-class Unreachable(HostError):
-    """The shared ledger does not answer, or refuses."""
-
-
-class Ledger:
-    """In SQLite, in the state folder. It opens at first use, and a ledger that was never written is not even loaded."""
-
-    def __init__(self, state: str) -> None:
-        self._path = os.path.join(state, "ledger.sqlite")
-        self._connection: Any = None
-
-    def _connect(self) -> Any:
-        import sqlite3
-
-        return sqlite3.connect(self._path, timeout=60, isolation_level=None)
-
-    def _begin(self) -> None:
-        self.execute("BEGIN IMMEDIATE")
-
-    def _create_tables(self) -> None:
-        for statement in TABLES:
-            self.execute(statement)
-
-    def _is_blank(self) -> bool:
-        return not os.path.exists(self._path)
-
-    def execute(self, statement: str, *values: object) -> list[Any]:
-        import sqlite3
-
-        try:
-            self._connection = self._connection or self._connect()
-            return list(self._connection.execute(statement, [storable(value) for value in values]))
-        except sqlite3.Error as error:
-            raise HostError(
-                f"cannot use the ledger {self._path}: {error}", "restore that file, or free space"
-            ) from None
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-            self._connection = None
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """One at a time, among all who share the ledger."""
-        self._begin()
-        try:
-            self._create_tables()
-            if not (rows := self.execute("SELECT version FROM sandboxrun_format")):
-                self.execute("INSERT INTO sandboxrun_format VALUES (?)", VERSION)
-            elif rows[0][0] > VERSION:
-                raise HostError("the ledger was written by a later sandboxrun", "upgrade sandboxrun to use it")
-            yield
-            self.execute("COMMIT")
-        except BaseException:
-            self.close()  # which rolls back
-            raise
-
-    def read(self, query: str, *values: object) -> list[Any]:
-        with self.transaction():
-            return self.execute(query, *values)
-
-    def now(self) -> float:
-        """By the one clock that all who share the ledger go by."""
-        return time.time()
-
-    def charges(self, scope: str, account: str, user: str | None, since: float) -> Sequence[tuple[float, int]]:
-        """Within a transaction. The oldest first; everyone's where `user` is None."""
-        query = "SELECT moment, amount, who FROM sandboxrun_charges WHERE scope = ? AND account = ? AND moment > ?"
-        rows = self.execute(query + " ORDER BY moment", scope, account, since)
-        return [(moment, amount) for moment, amount, who in rows if user is None or who == storable(user)]
-
-    def charge(self, scope: str, account: str, user: str, receipt: str, amount: int) -> None:
-        """Within a transaction."""
-        row = (scope, account, user, receipt, amount, self.now())
-        self.execute("INSERT INTO sandboxrun_charges VALUES (?, ?, ?, ?, ?, ?)", *row)
-
-    def refund(self, receipt: str) -> None:
-        if not self._is_blank():
-            with self.transaction():
-                self.execute("DELETE FROM sandboxrun_charges WHERE receipt = ?", receipt)
-
-    def lock(self, scope: str, name: str, reason: str) -> None:
-        statement = "INSERT INTO sandboxrun_locks VALUES (?, ?, ?) ON CONFLICT (scope, name) DO UPDATE SET reason = ?"
-        with self.transaction():
-            self.execute(statement, scope, name, reason, reason)
-
-    def unlock(self, scope: str, name: str) -> None:
-        with self.transaction():
-            self.execute("DELETE FROM sandboxrun_locks WHERE scope = ? AND name = ?", scope, name)
-
-    def why_locked(self, scope: str, name: str) -> str | None:
-        if self._is_blank():
-            return None
-        rows = self.read("SELECT reason FROM sandboxrun_locks WHERE scope = ? AND name = ?", scope, name)
-        return str(rows[0][0]) if rows else None
+from sandboxrun.store.sqlite_ledger import VARIABLE, BadLedger, Ledger
 
 
 def is_shared(environ: Mapping[str, str]) -> bool:
@@ -132,15 +13,10 @@ def open_ledger(state: str, environ: Mapping[str, str]) -> Ledger:
     return open_shared(state, environ) if is_shared(environ) else Ledger(state)
 
 
-def open_shared(state: str, environ: Mapping[str, str]) -> "SharedLedger":
+def open_shared(state: str, environ: Mapping[str, str]) -> Ledger:
     url = environ[VARIABLE].strip()
     if not url.startswith(("postgresql://", "postgres://")):  # it may hold a password, so it is not quoted
         raise BadLedger(f"{VARIABLE} must start with postgresql://", "correct it, or unset it to use SQLite")
-    from sandboxrun.store.shared_ledger import SharedLedger
+    from sandboxrun.store.postgres_ledger import SharedLedger
 
     return SharedLedger(state, url)
-
-
-def storable(value: object) -> object:
-    """Databases take only UTF-8 text, and paths and arguments may be any bytes."""
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

@@ -16,7 +16,7 @@ _CONTEXT = 3
 _BINARY_LINE = 52
 
 
-class Version(Struct, frozen=True):
+class FileVersion(Struct, frozen=True):
     mode: int  # as git spells it: 0o100644, 0o100755 or 0o120000
     size: int
     chunks: Callable[[], Iterable[bytes]]
@@ -24,8 +24,8 @@ class Version(Struct, frozen=True):
 
 class FileDiff(Struct, frozen=True):
     path: str
-    old: Version | None
-    new: Version | None
+    old: FileVersion | None
+    new: FileVersion | None
 
 
 def split_retyped(diff: FileDiff) -> list[FileDiff]:
@@ -110,14 +110,14 @@ def _span(start: int, end: int) -> bytes:
     return b"%d" % end if end - start == 1 else b"%d,%d" % (start + (end > start), end - start)
 
 
-def _text(version: Version | None) -> list[bytes] | None:
+def _text(version: FileVersion | None) -> list[bytes] | None:
     if version and version.size > MAX_TEXT_BYTES:
         return None
     content = b"".join(version.chunks()) if version else b""
     return None if b"\0" in content else re.findall(rb"[^\n]*\n|[^\n]+", content)
 
 
-def _blob_id(version: Version | None) -> bytes:
+def _blob_id(version: FileVersion | None) -> bytes:
     if version is None:
         return b"0" * 40
     digest = hashlib.sha1(b"blob %d\0" % version.size)
@@ -126,7 +126,7 @@ def _blob_id(version: Version | None) -> bytes:
     return digest.hexdigest().encode()
 
 
-def _binary(version: Version | None) -> Iterator[bytes]:
+def _binary(version: FileVersion | None) -> Iterator[bytes]:
     yield from (b"GIT binary patch\n", b"literal %d\n" % (version.size if version else 0))
     compressor, pending = zlib.compressobj(1), b""
     for chunk in version.chunks() if version else ():

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.errors import SandboxrunError, explained
-from sandboxrun.judge.changes import Kind, Op
+from sandboxrun.judge.changes import Creation, Kind, NewCommit, Op
 from sandboxrun.judge.findings import Finding
+from sandboxrun.sandbox.programs import Program
 
 Outcome = Literal[
     "promoted", "unchanged", "failed", "refused", "held", "conflict", "denied", "stopped", "error", "undone"
@@ -25,30 +25,10 @@ EXIT_CODES: dict[Outcome, int] = {
 }
 
 
-class Program(Struct, frozen=True):
-    argv: tuple[str, ...]
-    exit_code: int | None = None
-
-
 class ChangedPath(Struct, frozen=True, gc=False):
     path: str
     op: Op
     kind: Kind
-
-
-class NewCommit(Struct, frozen=True):
-    id: str  # as it was inside
-    subject: str
-    made_on: str  # a branch, `detached` or `stash`
-    checkout: str  # "" for the top
-    branch: str | None = None  # where it has landed
-
-
-class Creation(Struct, frozen=True):
-    quota: str
-    path: str
-    id: str
-    field: str | None
 
 
 class Problem(Struct, frozen=True):
@@ -92,8 +72,3 @@ class Report(Struct, frozen=True, kw_only=True):
 
 def with_outcome(report: Report, outcome: Outcome) -> Report:
     return replace(report, outcome=outcome, exit_code=EXIT_CODES.get(outcome, report.command.exit_code or 1))
-
-
-def with_error(report: Report, error: SandboxrunError | OSError) -> Report:
-    cause = explained(error)
-    return replace(report, outcome="error", exit_code=cause.exit_code, error=Problem(cause.message, cause.hint))

@@ -5,17 +5,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
-from sandboxrun.fs.durable import Barrier, sync_folder
-from sandboxrun.fs.lock import locked
+from sandboxrun.fs.durable import Barrier, locked, sync_folder
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.policy.load import Source
+from sandboxrun.repo.state import RunFolder, new_id, repository_folders
+from sandboxrun.sandbox.backends import SandboxChoice
 from sandboxrun.store.report import Report
-from sandboxrun.store.state import repository_folders
 
 
 class Start(Struct, frozen=True):
@@ -24,68 +24,19 @@ class Start(Struct, frozen=True):
     repo: str
     argv: tuple[str, ...]
     sources: tuple[Source, ...]
-    droppings: tuple[str, ...]
+    agent_litter: tuple[str, ...] = field(name="droppings")
     parents: tuple[str, ...] = ()
     user: str | None = None
     env_file: str | None = None  # its path; its values are never stored
+    choice: SandboxChoice = SandboxChoice()
 
 
-class Run(Struct, frozen=True):
-    folder: str  # named by start time and id, so that a plain listing gives the order
-
-    @property
-    def id(self) -> str:
-        return self.folder.rpartition("-")[2]
+class Run(RunFolder):
+    """The records that a run keeps in its folder."""
 
     @property
     def started(self) -> float:
         return int(os.path.basename(self.folder).partition("-")[0]) / 1e9
-
-    @property
-    def repo_folder(self) -> str:
-        return os.path.dirname(os.path.dirname(self.folder))
-
-    @property
-    def state(self) -> str:
-        return os.path.dirname(os.path.dirname(self.repo_folder))
-
-    @property
-    def files(self) -> str:
-        return f"{self.folder}/files"
-
-    @property
-    def scratch(self) -> str:
-        """Holds what is of no use once the run is settled."""
-        return f"{self.folder}/scratch"
-
-    @property
-    def listing(self) -> str:
-        return f"{self.scratch}/listing"
-
-    @property
-    def baseline(self) -> str:
-        return f"{self.scratch}/baseline.json"
-
-    @property
-    def outsets(self) -> str:
-        return f"{self.scratch}/outsets.json"
-
-    @property
-    def commits(self) -> str:
-        """Exists only if the command changed a reference."""
-        return f"{self.folder}/commits"
-
-    @property
-    def commit_secrets(self) -> str:
-        return f"{self.folder}/commit-secrets.json"
-
-    def has_begun(self) -> bool:
-        """Whether the command was let start. It is so until the run is tidied."""
-        return os.path.exists(self.baseline)
-
-    @property
-    def changes_file(self) -> str:
-        return f"{self.folder}/changes.json"
 
     def is_live(self) -> bool:
         try:
@@ -97,6 +48,9 @@ class Run(Struct, frozen=True):
     def has_report(self) -> bool:
         return os.path.exists(f"{self.folder}/report.json")
 
+    def has_changes(self) -> bool:
+        return os.path.exists(f"{self.folder}/changes.json")
+
     def load_start(self) -> Start:
         return stored.load(f"{self.folder}/start.json", Start)
 
@@ -104,32 +58,27 @@ class Run(Struct, frozen=True):
         return stored.load(f"{self.folder}/report.json", Report)
 
     def load_changes(self) -> ChangeSet:
-        return stored.load(self.changes_file, ChangeSet) if os.path.exists(self.changes_file) else ChangeSet()
+        return stored.load(f"{self.folder}/changes.json", ChangeSet) if self.has_changes() else ChangeSet()
 
     def save_start(self, start: Start) -> None:
         stored.save(f"{self.folder}/start.json", start, sync=False)
 
     def save_report(self, report: Report) -> None:
-        stored.save(
-            f"{self.folder}/report.json", report, sync=bool(report.changes or report.discarded or report.commits)
-        )
+        has_work = bool(report.changes or report.discarded or report.commits)
+        stored.save(f"{self.folder}/report.json", report, sync=has_work)
 
     def save_changes(self, change_set: ChangeSet) -> None:
         """From here on the run can be applied, also after a power loss."""
-        stored.save(self.changes_file, change_set)
+        stored.save(f"{self.folder}/changes.json", change_set)
         with Tree(self.folder) as folder, Barrier() as barrier:
             barrier.file(folder, "start.json")
         sync_folder(os.path.dirname(self.folder))
 
 
-def new_id() -> str:
-    return os.urandom(5).hex()
-
-
 @contextmanager
-def create_run(repo_folder: str, run_id: str) -> Iterator[Run]:
+def create_run(repo_folder: str) -> Iterator[Run]:
     """The run counts as live for as long as this is held."""
-    run = Run(f"{repo_folder}/runs/{time.time_ns():020}-{run_id}")
+    run = Run(f"{repo_folder}/runs/{time.time_ns():020}-{new_id()}")
     os.makedirs(run.folder, 0o700)
     with locked(run.folder):
         yield run

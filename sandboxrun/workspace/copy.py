@@ -2,35 +2,34 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterable, Mapping
+import stat
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from sandboxrun.fs import clock
-from sandboxrun.fs.content import copy_file
+from sandboxrun.fs.copying import copy_file
+from sandboxrun.fs.paths import ancestors, join, parent_of, relative_to, relocated
 from sandboxrun.fs.tree import Tree
-from sandboxrun.workspace.listing import join
+from sandboxrun.repo.git import nearest_checkout
 from sandboxrun.workspace.overlay import copy_folder_modes
-from sandboxrun.workspace.repoint import repoint
-from sandboxrun.workspace.space import Workspace
+from sandboxrun.workspace.repository import Repository
+from sandboxrun.workspace.sharing import SHARED, plan_sharing
 from sandboxrun.workspace.survey import Survey
+from sandboxrun.workspace.workspace import Workspace
 
 _FOLDERS_A_BATCH = 32
 _THREADS = 2  # more would only queue for the interpreter lock
+_MAX_SCRIPT_BYTES = 1 << 20
 
 
-def make_copy(
-    survey: Survey,
-    files: str,
-    links: Mapping[str, str],
-    place: str,
-    may_alter: Callable[[str], bool],
-    counted: Callable[[list[list[str]]], Iterable[object]],
-) -> Workspace:
-    """`links` stand in for the folders at their paths. `place` is where the command will find the copy.
+def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> Workspace:
+    """Copy the repository into `files`. Large sets of installed packages become links instead.
 
-    Files that we may not read join `survey.hidden`, so that their absence is not taken for a deletion.
+    Files that we may not read join the survey's hidden paths, so that their absence is not taken for a deletion.
     """
+    survey, sharing, place = repository.survey, plan_sharing(repository), relocated(repository.path, moves)
+    links = {package: f"{relocated(SHARED, moves)}/{package}" for package in sharing.packages}
     os.mkdir(files, 0o777)
     umask = ~os.stat(files).st_mode & 0o777  # os.umask would change it under other threads
     os.chmod(files, 0o700)
@@ -41,22 +40,28 @@ def make_copy(
         pool = ThreadPoolExecutor(_THREADS)
         try:
             results = pool.map(partial(_fill, survey, files, umask), batches)
-            absolute = [link for _, found in zip(counted(batches), results, strict=True) for link in found]
+            absolute = [
+                link
+                for _, found in zip(repository.caller.counted("copying", batches), results, strict=True)
+                for link in found
+            ]
         finally:
             pool.shutdown(cancel_futures=True)
         for path, text in links.items():
             parent, name = target.at(path)
             os.symlink(text, name, dir_fd=parent)
-        altered = repoint(survey, target, place, absolute, may_alter) if place != survey.repo else {}
+        altered = _relocate(repository, target, place, absolute) if place != survey.repo else {}
         copy_folder_modes(survey, target, set(copied) - {""})
-    return Workspace("copy", files, files, copied=copied, ready=clock.stamp(files), altered={**links, **altered})
+    return Workspace(
+        "copy", files, files, (), sharing.mounts, sharing.stores, copied, clock.stamp(files), links | altered
+    )
 
 
 def _make_folders(survey: Survey, target: Tree, links: Mapping[str, str]) -> dict[str, int]:
     """Returns the inode of each, in tree order."""
     wanted = {""}
     for folder in survey.folders:
-        if folder.rpartition("/")[0] in wanted and folder not in survey.hidden and folder not in links:
+        if parent_of(folder) in wanted and folder not in survey.hidden and folder not in links:
             wanted.add(folder)
     return {folder: os.fstat(target.folder(folder, create=True)).st_ino for folder in sorted(wanted)}
 
@@ -90,3 +95,52 @@ def _copy_entry(source: int, target: int, name: str, umask: int) -> str:
         os.symlink(text := os.readlink(name, dir_fd=source), name, dir_fd=target)
         return text
     return ""
+
+
+def _may_alter(repository: Repository, path: str) -> bool:
+    """We alter no file that git would then call modified, and none whose later edits could land."""
+    checkout = nearest_checkout(repository.checkouts, path)
+    is_tracked = checkout and relative_to(path, checkout.path) in checkout.tracked
+    return not is_tracked and not repository.rules.names_exactly(path)
+
+
+def _relocate(repository: Repository, copy: Tree, place: str, links: Iterable[str]) -> dict[str, str]:
+    """Make absolute links and virtualenvs name `place`, where the command finds the copy, instead of the repository.
+
+    Return the new link text or the new digest of each path that was altered.
+    """
+    survey = repository.survey
+    moves, altered = {survey.repo: place}, {}
+    for path in links:
+        old = copy.readlink(path)
+        if (old + "/").startswith(survey.repo + "/") and _may_alter(repository, path):
+            parent, name = copy.at(path)
+            altered[path] = place + old.removeprefix(survey.repo)
+            os.unlink(name, dir_fd=parent)
+            os.symlink(altered[path], name, dir_fd=parent)
+    for path in _virtualenv_files(survey):
+        text = os.fsdecode(copy.read(path, _MAX_SCRIPT_BYTES) or b"")
+        if "\0" not in text and (new := relocated(text, moves)) != text and _may_alter(repository, path):
+            _replace(copy, path, os.fsencode(new))
+            altered[path] = copy.digest(path)
+    return altered
+
+
+def _virtualenv_files(survey: Survey) -> Iterator[str]:
+    """Scripts, and what editable installs leave."""
+    for virtualenv in survey.virtualenvs:
+        yield from (f"{virtualenv}/bin/{name}" for name in survey.names(f"{virtualenv}/bin"))
+    for folder in survey.folders:
+        if folder.endswith("/site-packages") and not survey.virtualenvs.isdisjoint(ancestors(folder)):
+            for name in survey.names(folder):
+                if name.endswith((".pth", ".egg-link")) or name.startswith(("__editable__", "_editable_impl_")):
+                    yield join(folder, name)
+
+
+def _replace(copy: Tree, path: str, content: bytes) -> None:
+    parent, name = copy.at(path)
+    mode = stat.S_IMODE(os.stat(name, dir_fd=parent).st_mode)
+    os.unlink(name, dir_fd=parent)
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
+        file.write(content)
+        os.fchmod(file.fileno(), mode)

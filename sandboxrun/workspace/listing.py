@@ -10,9 +10,12 @@ from itertools import islice
 from msgspec import Struct
 
 from sandboxrun.fs import clock, durable
+from sandboxrun.fs.paths import join
 from sandboxrun.fs.tree import FOLDER, Tree
-from sandboxrun.policy import builtin
-from sandboxrun.policy.rules import Rules
+from sandboxrun.judge import builtin
+from sandboxrun.judge.rules import Rules
+from sandboxrun.secrets import files as secret_files
+from sandboxrun.secrets.files import is_secret_name, is_suspect_name
 
 # inode, ctime, mode, all names, the plain subfolders' paths, the names that need a closer look. Names are joined by
 # slashes and paths by NULs, in a bare tuple, because marshal loads 10,000 of those in a few milliseconds.
@@ -21,7 +24,7 @@ _SAMPLED_FILES = 1000
 _TOLERATED = 100  # reading one folder in so many again is cheaper than writing the cache
 
 
-class Files(Struct, frozen=True):
+class ListingFiles(Struct, frozen=True):
     cache: str  # shared by the repository's runs
     own: str  # this run's listing, which a scan after a crash needs; usually the same file
 
@@ -37,11 +40,9 @@ def split(names: str) -> list[str]:
     return names.split("/") if names else []
 
 
-def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
-
-
-def list_repository(repo: str, rules: Rules, files: Files, started: int, enters: Callable[[str], bool]) -> Listing:
+def list_repository(
+    repo: str, rules: Rules, files: ListingFiles, started: int, enters: Callable[[str], bool]
+) -> Listing:
     """`enters` is asked about each notable name, on every run, and says whether to list it as a folder."""
     key = _cache_key(rules)
     with suppress(OSError):
@@ -83,8 +84,8 @@ def list_repository(repo: str, rules: Rules, files: Files, started: int, enters:
 
 def _cache_key(rules: Rules) -> str:
     """All that decides which names are notable, so that a cache made under other rules is never believed."""
-    code = [os.stat(file) for file in (__file__, builtin.__file__)]
-    return repr((os.geteuid(), [rule.pattern for rule in rules.hide.rules], [(s.st_ino, s.st_ctime_ns) for s in code]))
+    code = [os.stat(file) for file in (__file__, builtin.__file__, secret_files.__file__)]
+    return repr((os.geteuid(), [rule.value for rule in rules.hide.rules], [(s.st_ino, s.st_ctime_ns) for s in code]))
 
 
 def load_folders(path: str, key: str | None = None) -> dict[str, Folder]:
@@ -123,12 +124,7 @@ def _is_notable(entry: os.DirEntry[str]) -> bool:
             return True
     elif not entry.is_file() and not entry.is_dir():
         return True
-    return (
-        name == builtin.VIRTUALENV_MARK
-        or builtin.is_git(name)
-        or builtin.is_secret_name(name)
-        or builtin.is_suspect_name(name)
-    )
+    return name == builtin.VIRTUALENV_MARK or builtin.is_git(name) or is_secret_name(name) or is_suspect_name(name)
 
 
 def _is_hidden(rules: Rules, path: str, entry: os.DirEntry[str]) -> bool:

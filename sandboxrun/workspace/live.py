@@ -1,13 +1,80 @@
-"""Our own changes to a mounted overlay. The command is alive, so they go by descriptor, through the view alone."""
+"""Our own changes to a mounted overlay: hiding secrets that the host creates, and making folders movable.
+
+The command is alive meanwhile, so these go by descriptor and only through its view.
+"""
 
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from sandboxrun.errors import SandboxrunError
+from sandboxrun.fs import clock
+from sandboxrun.fs.paths import is_within_any
 from sandboxrun.fs.tree import FOLDER, Tree
-from sandboxrun.policy.builtin import MAX_DEPTH, MOVING
+from sandboxrun.judge.builtin import MAX_DEPTH, MOVING
+from sandboxrun.judge.findings import Finding
+from sandboxrun.linux.loop import Loop
+from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.listing import ListingFiles
+from sandboxrun.workspace.repository import Repository
+from sandboxrun.workspace.survey import Survey, take_survey
+from sandboxrun.workspace.workspace import Workspace
+
+_POLL_SECONDS = 0.2
+
+
+class NewSecretWatch:
+    def __init__(
+        self, repository: Repository, run: RunFolder, workspace: Workspace, view: int, stop: Callable[[Finding], None]
+    ) -> None:
+        """`view` is open on the command's tree. `stop` ends the command where a secret cannot be hidden."""
+        self.concealed: set[str] = set()
+        self._repository, self._run, self._workspace, self._view, self._stop = repository, run, workspace, view, stop
+        self._known = repository.survey.private
+
+    def start(self, loop: Loop) -> None:
+        if self._workspace.overlays or self._workspace.shared:
+            loop.every(_POLL_SECONDS, self._poll, share=30)
+
+    def _poll(self) -> None:
+        files = ListingFiles(f"{self._run.repo_folder}/listing", f"{self._run.scratch}/later-listing")
+        try:
+            now = take_survey(self._repository.path, self._repository.rules, files, clock.stamp(self._run.scratch))
+            (self._stop_if_shared if self._workspace.shared else self._conceal)(now)
+        except (OSError, SandboxrunError) as error:
+            self._give_up(str(error))
+
+    def _conceal(self, now: Survey) -> None:
+        survey = self._repository.survey
+        survey.secrets += [path for path in now.secrets if path not in survey.hidden]
+        survey.hidden |= now.hidden
+        # This is repeated at each poll, because the overlay may have cached a name as absent and can forget that.
+        for path in now.private - self._known:
+            with Tree(self._run.files) as written:
+                if not _is_own(written, path):
+                    self.concealed.add(path)
+                    conceal(self._view, path.split("/"))
+
+    def _stop_if_shared(self, now: Survey) -> None:
+        """A copy reads shared folders straight from the host, so nothing can be taken out of them."""
+        late = now.private - self._known
+        if exposed := [path for path in late if is_within_any(path, *self._workspace.shared)]:
+            self._known |= late
+            self._give_up(f"{min(exposed)} appeared in a folder that the copy shares with you")
+
+    def _give_up(self, reason: str) -> None:
+        self._stop(Finding("builtin.hidden", "hold", f"stopped, since a new secret could not be hidden: {reason}"))
+
+
+def _is_own(written: Tree, path: str) -> bool:
+    """Whether the command's own file, or its deletion, already covers the host's."""
+    try:
+        status = written.stat(path)
+    except PermissionError:
+        return False
+    return status is not None and not stat.S_ISDIR(status.st_mode)
 
 
 def make_movable(view: int, repo: str, path: str) -> None:

@@ -3,37 +3,46 @@
 import os
 import stat
 
-from sandboxrun.fs.mounts import Overlay
+from sandboxrun.errors import OverlayRefused
+from sandboxrun.fs.paths import ancestors, join, parent_of
 from sandboxrun.fs.tree import Tree
-from sandboxrun.policy import builtin
-from sandboxrun.policy.patterns import ancestors
-from sandboxrun.policy.rules import Rules
-from sandboxrun.workspace.listing import join
-from sandboxrun.workspace.space import Workspace
+from sandboxrun.judge import builtin
+from sandboxrun.judge.rules import Rules
+from sandboxrun.linux.mounts import Overlay
+from sandboxrun.repo.state import RunFolder
+from sandboxrun.secrets.files import USUAL_SECRETS
+from sandboxrun.workspace.listing import foreign_file
 from sandboxrun.workspace.survey import Survey
+from sandboxrun.workspace.workspace import Workspace
 
 OPAQUE = "user.overlay.opaque"
 
 
-def make_overlay(survey: Survey, rules: Rules, files: str, scratch: str) -> Workspace:
-    masks, work, view = (os.path.join(scratch, name) for name in ("masks", "work", "view"))
+def make_overlay(survey: Survey, rules: Rules, run: RunFolder) -> Workspace:
+    if foreign := survey.foreign or foreign_file(survey.repo, survey.folders):
+        raise OverlayRefused(f"an overlay cannot write to {foreign}, which has another owner or group")
+    files = run.files
+    masks, work, view = (os.path.join(run.scratch, name) for name in ("masks", "work", "view"))
     for folder in (files, masks, work, view):
         os.mkdir(folder, 0o700)
-    # The host's own .git is masked too: the command gets a scratch one.
-    _lay_whiteouts(survey, masks, survey.private | _likely_secrets(survey, rules))
+    try:
+        # The host's own .git is masked too: the command gets a scratch one.
+        _lay_whiteouts(survey, masks, survey.private | _likely_secrets(survey, rules))
+    except PermissionError:  # as on overlayfs, which takes no whiteouts
+        raise OverlayRefused("the state folder's filesystem cannot hold an overlay") from None
     return Workspace("overlay", files, view, (Overlay((masks, survey.repo), files, work, view),))
 
 
 def _likely_secrets(survey: Survey, rules: Rules) -> set[str]:
     """Names that the host might create during the run: the usual ones at the top and beside a secret, and backups."""
     likely = {f"{secret}~" for secret in survey.secrets if len(os.fsencode(secret)) < 255}
-    for folder in {"", *(secret.rpartition("/")[0] for secret in survey.secrets)}:
-        likely.update(join(folder, name) for name in set(builtin.USUAL_SECRETS).difference(survey.names(folder)))
+    for folder in {"", *(parent_of(secret) for secret in survey.secrets)}:
+        likely.update(join(folder, name) for name in set(USUAL_SECRETS).difference(survey.names(folder)))
     return {path for path in likely if rules.hides(path, False) and not builtin.is_too_deep(path)}
 
 
 def _lay_whiteouts(survey: Survey, masks: str, paths: set[str]) -> None:
-    paths = {path for path in paths if path.rpartition("/")[0] in survey.folders and paths.isdisjoint(ancestors(path))}
+    paths = {path for path in paths if parent_of(path) in survey.folders and paths.isdisjoint(ancestors(path))}
     with Tree(masks) as tree:
         for path in sorted(paths):
             parent, name = tree.at(path, create=True)

@@ -4,15 +4,16 @@ import os
 import stat
 
 from sandboxrun.fs import clock
+from sandboxrun.fs.paths import join, name_of
 from sandboxrun.fs.tree import Tree
+from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, entry_of, tree_order
 from sandboxrun.judge.findings import Action, Finding
-from sandboxrun.policy import builtin
-from sandboxrun.policy.rules import Rules
-from sandboxrun.workspace.listing import join
+from sandboxrun.judge.rules import Rules
 from sandboxrun.workspace.overlay import is_opaque, is_whiteout
-from sandboxrun.workspace.space import Workspace
+from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey, is_secret
+from sandboxrun.workspace.workspace import Workspace
 
 
 def scan(workspace: Workspace, survey: Survey, rules: Rules) -> ChangeSet:
@@ -26,13 +27,6 @@ def scan(workspace: Workspace, survey: Survey, rules: Rules) -> ChangeSet:
         action: Action = "warn" if all(allow.covers("") for allow in rules.allow) else "refuse"
         scanner.findings.append(Finding("write.allow", action, "a new mode of the top folder, which never lands", "."))
     return ChangeSet(tuple(sorted(scanner.changes, key=tree_order)), findings=tuple(scanner.findings))
-
-
-def entry_at(tree: Tree, path: str, status: os.stat_result | None = None) -> Entry | None:
-    status = status or tree.stat(path)
-    if status is None:
-        return None
-    return entry_of(status, tree.readlink(path) if stat.S_ISLNK(status.st_mode) else "")
 
 
 class _Scanner:
@@ -100,7 +94,7 @@ class _Scanner:
 
     def delete(self, path: str, existed: bool, swapped: bool) -> bool:
         """Record the deletion of a path and all in it, but what the command could not see. True if all of it goes."""
-        if path in self.survey.hidden or builtin.is_git(path.rpartition("/")[2]) or builtin.is_too_deep(path):
+        if path in self.survey.hidden or builtin.is_git(name_of(path)) or builtin.is_too_deep(path):
             return False
         before = entry_at(self.repo, path)
         if before is None:
@@ -155,7 +149,7 @@ class _Scanner:
 
     def is_within_limits(self, path: str) -> bool:
         if builtin.is_too_deep(path):
-            self.past_limit(path, f"past the limit of {builtin.MAX_DEPTH} folders or {builtin.MAX_PATH_BYTES} bytes")
+            self.past_limit(path, builtin.TOO_DEEP)
         elif len(self.changes) < builtin.MAX_CHANGES:
             return True
         else:

@@ -1,15 +1,16 @@
 """Which installed packages a copy links to, read-only, instead of holding them."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec import Struct
 
-from sandboxrun.fs.mounts import OWN, Bind, Mount, Scratch
+from sandboxrun.fs.paths import ancestors, is_within, is_within_any, join, name_of, parent_of, relative_to
 from sandboxrun.fs.tree import Tree
-from sandboxrun.policy.patterns import ancestors, is_within
-from sandboxrun.workspace.listing import join
+from sandboxrun.linux.mounts import OWN, Bind, Mount, Scratch
+from sandboxrun.repo.git import nearest_checkout
+from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey
 
 # Laid out like the repository, because Node looks for a package's dependencies in the folders above its real path.
@@ -26,8 +27,8 @@ class Sharing(Struct, frozen=True):
     stores: tuple[str, ...] = ()
 
 
-def plan_sharing(survey: Survey, is_disposable: Callable[[str], bool]) -> Sharing:
-    """`is_disposable` says of a folder that git ignores it, and that nothing in it can land."""
+def plan_sharing(repository: Repository) -> Sharing:
+    survey = repository.survey
     stores = [folder for folder in survey.folders if folder.endswith((_NODE, "site-packages"))]
     stores = [folder for folder in stores if _is_store(survey, folder)]
     if not _is_large(survey, stores):
@@ -38,8 +39,8 @@ def plan_sharing(survey: Survey, is_disposable: Callable[[str], bool]) -> Sharin
     copied: list[str] = []
     for store in stores:
         private = sorted(p for p in unseen if is_within(p, store) and unseen.isdisjoint(ancestors(p)))
-        needs_a_copied_one = any(is_within(store, other.rpartition("/")[0]) for other in copied)
-        if needs_a_copied_one or not _can_cover(survey, private) or not is_disposable(store):
+        needs_a_copied_one = any(is_within(store, parent_of(other)) for other in copied)
+        if needs_a_copied_one or not _can_cover(survey, private) or not _is_disposable(repository, store):
             copied.append(store)
             continue
         holders = {*private, *(folder for path in private for folder in ancestors(path))}
@@ -47,6 +48,18 @@ def plan_sharing(survey: Survey, is_disposable: Callable[[str], bool]) -> Sharin
         mounts.append(Bind(f"{survey.repo}/{store}", f"{SHARED}/{store}"))
         mounts += [_cover(survey, path) for path in private]
     return Sharing(packages, tuple(mounts), tuple(store for store in stores if store not in copied))
+
+
+def _is_disposable(repository: Repository, store: str) -> bool:
+    """Tell whether git ignores the folder, and nothing in it can land."""
+    for named in repository.rules.allow[0].literals:
+        is_dependency = _NODE in named.split("/") or is_within_any(named, *repository.survey.virtualenvs)
+        if is_dependency and (is_within(named, store) or is_within(store, named)):
+            return False
+    if not (checkout := nearest_checkout(repository.checkouts, store)):
+        return True
+    folder = relative_to(store, checkout.path) + "/"
+    return bool(checkout.ignored([folder])) and not any(path.startswith(folder) for path in checkout.tracked)
 
 
 def _is_store(survey: Survey, folder: str) -> bool:
@@ -73,7 +86,7 @@ def _subfolders(survey: Survey, folder: str) -> list[str]:
 def _packages(survey: Survey, store: str) -> Iterator[str]:
     """Not the folders that tools keep their own state in, which must stay writable."""
     for path in _subfolders(survey, store):
-        name = path.rpartition("/")[2]
+        name = name_of(path)
         if name.startswith("@") or name == ".pnpm":
             yield from _packages(survey, path)
         elif not name.startswith(".") and name != "__pycache__":

@@ -1,7 +1,6 @@
 """The repository at the start of a run: what it holds, and what of that the command must not see."""
 
 import os
-import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,11 +8,12 @@ from contextlib import suppress
 from msgspec import Struct
 
 from sandboxrun.errors import HostError
+from sandboxrun.fs.paths import ancestors, join
 from sandboxrun.fs.tree import Tree
-from sandboxrun.policy import builtin
-from sandboxrun.policy.patterns import ancestors
-from sandboxrun.policy.rules import Rules
-from sandboxrun.workspace.listing import Files, Folder, join, list_repository, split
+from sandboxrun.judge import builtin
+from sandboxrun.judge.rules import Rules
+from sandboxrun.secrets.files import holds_secret, is_judged_by_content
+from sandboxrun.workspace.listing import Folder, ListingFiles, list_repository, split
 
 _SNIFFED_BYTES = 1 << 20
 
@@ -48,7 +48,7 @@ class Survey(Struct):
         return path in self.hidden or any(folder in self.hidden for folder in ancestors(path))
 
 
-def take_survey(repo: str, rules: Rules, files: Files, started: int) -> Survey:
+def take_survey(repo: str, rules: Rules, files: ListingFiles, started: int) -> Survey:
     survey = Survey(repo, started)
     with Tree(repo) as tree:
         listing = list_repository(repo, rules, files, started, lambda path: _look_closer(survey, tree, rules, path))
@@ -82,16 +82,14 @@ def _look_closer(survey: Survey, tree: Tree, rules: Rules, path: str) -> bool:
 
 
 def is_secret(tree: Tree, rules: Rules, path: str, is_file: bool) -> bool:
+    """Tell whether the path is hidden for its name, for its content, or by the policy."""
     if rule := rules.hides(path, not is_file):
         is_virtualenv = not is_file and os.path.isfile(f"{tree.root}/{path}/{builtin.VIRTUALENV_MARK}")
         return rule.key == "hide" or not is_virtualenv
-    *folders, name = path.split("/")
-    if not is_file or not builtin.is_suspect_name(name) or rules.is_revealed(path):
-        return False
-    if not builtin.FIXTURE_FOLDERS.isdisjoint(folders) or "node_modules" in folders or "site-packages" in folders:
+    if not is_file or not is_judged_by_content(path) or rules.is_revealed(path):
         return False
     with suppress(PermissionError):
-        return re.search(builtin.SECRET_CONTENT, tree.read(path, _SNIFFED_BYTES) or b"") is not None
+        return holds_secret(tree.read(path, _SNIFFED_BYTES) or b"")
     return True
 
 

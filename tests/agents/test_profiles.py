@@ -5,9 +5,9 @@ import tomllib
 
 import pytest
 
-from sandboxrun.agents.aftermath import unchanged_notes, without_inserts
 from sandboxrun.agents.login import login_secrets, save_login
 from sandboxrun.agents.profile import NO_AGENT, find_agent
+from sandboxrun.agents.results import unchanged_notes, without_agent_inserts
 from sandboxrun.agents.settings import updated
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, Touch
 from sandboxrun.policy.load import Source, parse_policy
@@ -137,7 +137,7 @@ def test_an_unasked_insert_is_dropped_and_a_real_edit_is_not(box, model, is_drop
     box.write({"opencode.json": f'{{{schema}"model": "{model}"}}'}, box.home)
     entry = Entry("file", 0o644)
     changed = ChangeSet((Change("opencode.json", entry, entry),), (Touch("opencode.json", False),))
-    left = without_inserts(recognised("opencode"), changed, str(box.repo), str(box.home))
+    left = without_agent_inserts(recognised("opencode"), changed, str(box.repo), str(box.home))
     assert left == (ChangeSet() if is_dropped else changed)
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sandboxrun.store import audit
+from sandboxrun.audit import chain
 
 RECORDS = [
     {"event": "run", "run": "aa1", "user": "ann", "outcome": "promoted", "changes": [{"path": "bots/a/x"}]},
@@ -15,7 +15,7 @@ RECORDS = [
 def filled(box):
     box.state.mkdir()
     for n, record in enumerate(RECORDS):
-        audit.append(str(box.state), record | {"n": n, "repo": str(box.repo)})
+        chain.append(str(box.state), record | {"n": n, "repo": str(box.repo)})
     return box
 
 
@@ -51,7 +51,7 @@ def test_following_prints_new_records_and_ends_with_its_reader(filled):
     with filled.start(["audit", "--follow", "--json", "-n", "1"]) as process:
         try:
             assert json.loads(process.stdout.readline())["n"] == 2
-            audit.append(str(filled.state), {"n": 3})
+            chain.append(str(filled.state), {"n": 3})
             assert json.loads(process.stdout.readline())["n"] == 3
             process.stdout.close()
             assert process.wait(30) == 0

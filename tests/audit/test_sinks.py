@@ -5,11 +5,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from sandboxrun.audit.delivery import post_to_matrix, post_to_webhook
+from sandboxrun.audit.sinks import checked_argv, host_environment
 from sandboxrun.errors import HostError, PolicyError
-from sandboxrun.pipeline.auditing.sink_command import host_environment, vetted
-from sandboxrun.pipeline.auditing.sink_http import post_to_matrix, post_to_webhook
 from sandboxrun.policy.document import read_document
-from sandboxrun.policy.sinks import Audit, Matrix, Webhook
+from sandboxrun.policy.items import Matrix, Webhook
+from sandboxrun.policy.schema import Audit
 from tests.support.box import NARROW
 
 TOKEN = "invented-4c1f09ab77e2"
@@ -104,7 +105,7 @@ def test_a_command_is_never_taken_from_the_repository(tmp_path):
     assert environ == {"PATH": "/bin", "HOME": str(tmp_path)}
     for argv in (["out"], ["~/link"], ["~/script"], ["sh", f"{repo}/x"], ["sh", "-c", "cd ~/repo && make"]):
         with pytest.raises(HostError, match="repository"):
-            vetted(argv, environ, str(repo))
+            checked_argv(argv, environ, str(repo))
 
 
 def test_a_redirect_is_not_followed(server):

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
-from sandboxrun.policy.json_schema import policy_schema
+from sandboxrun.authoring.json_schema import policy_schema
 from tests.support.box import ROOT
 
 SHIPPED = sorted((ROOT / "policies").glob("*.yaml"))
@@ -146,3 +146,26 @@ def test_completion(box, shell):
     for typed, word in cases.items():
         argv = [program, "-c", ASK[shell].format(typed), script]
         assert subprocess.check_output(argv, env=box.env, cwd=box.repo, text=True).split() == [word]
+
+
+@pytest.mark.parametrize("host", ["localhost:8123", "127.0.0.1:8123", "[::1]:8123", "https://api.test/v1"])
+def test_explain_allows_what_the_proxy_allows(box, host):
+    policy = box.policy(
+        "network: {forward: [8123]}\ncredentials: [{env: K, url_env: U, upstream: 'https://api.test'}]\n"
+    )
+    assert box.cli("explain", "--policy", policy, "--host", host, "--json").json[0]["answer"] == "allowed"
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        ("network: {guard: {ban_after: 3}}", "network: {guard: {ban_after: 9}}"),
+        ("recovery: {reprompt: 1}", "recovery: {reprompt: 2}"),
+        ("hide: []", "write: {max_deletes: 99}"),
+        ("hide: []", "network: {guard: {secrets: passive}}"),
+    ],
+)
+def test_check_warns_of_any_later_value_that_is_looser(box, first, later):
+    box.policy(f"{first}\n", "base.yaml")
+    (warning,) = box.cli("check", box.policy(f"extends: base.yaml\n{later}\n"), "--json").json["warnings"]
+    assert "a later layer can only narrow" in warning["message"] and warning["source"] == "policy.yaml:3"

@@ -1,5 +1,6 @@
 """A check's command, in a real sandbox."""
 
+import re
 import shutil
 
 import pytest
@@ -79,3 +80,11 @@ def test_changes_are_laid_into_folders_of_any_mode(each):
     each.sh("chmod 555 src")
     script = "chmod 755 src; touch src/b; chmod 555 src; mkdir -p ro/in; touch ro/in/a; chmod 555 ro/in ro"
     each.lands(script, checking("test -f src/b; test -f ro/in/a; test $(stat -c %a ro) = 555"))
+
+
+def test_a_check_gets_the_same_kind_of_sandbox_as_the_command(each):
+    policy = "write: {allow: [bots/]}\nchecks: [{run: [python3, -c, \"import os; os.rename('src', 'lib')\"]}]\n"
+    held = each.run("echo x > bots/a", policy, flags=["--review", "--verbose"])
+    applied = each.cli("apply", "last", "--verbose")
+    kinds = re.findall(r"starting \S+ (under .* workspace)", held.err + applied.err)
+    assert (held.code, applied.code, len(kinds), len(set(kinds))) == (121, 0, 3, 1), held.err

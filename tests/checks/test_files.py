@@ -2,33 +2,25 @@
 
 import re
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 
+from sandboxrun.checks import runner
+from sandboxrun.checks.runner import check_requirements, field_of, run_checks
+from sandboxrun.checks.scripts import scripts_of
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, entry_of, tree_order
-from sandboxrun.judge.checks.scripts import graders
-from sandboxrun.pipeline.appraisal import bounded
-from sandboxrun.pipeline.appraisal.checks import check_requirements, field_of, run_checks
-from sandboxrun.pipeline.appraisal.states import Present
-from sandboxrun.pipeline.request import Caller
-from sandboxrun.policy.checks import Check
-from sandboxrun.policy.document import read_document
-from sandboxrun.policy.layers import Layer, Policy
-from sandboxrun.policy.schema import Settings
+from sandboxrun.policy.items import Check
+from sandboxrun.workspace.states import ChangedTree, WorkingTree
 from tests.support.box import ROOT
+from tests.support.rules import policy_of
 
 EXAMPLES = re.findall(r"```yaml\nversion: 1\n(.*?)```", (ROOT / "docs/checks.md").read_text(), re.DOTALL)
 FORBID = "checks: [{files: ['bots/**/c.*'], forbid: {a.safe: false, a.run: '*', a.paths: /}}]"
 BESIDE = "checks: [{files: 'bots/*/c.yaml', beside: p/s.md, require_text: '(?m)^# Safety$'}]"
 LINES = r"""checks: [{files: m.go, added_lines: '^\s*(_ "\w+"|//.*)?$', removed_lines: '^\s*$'}]"""
 BOMB = "k0: &k0 [x]\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n},' * 9}]\n" for n in range(12))
-
-
-def policy_of(text):
-    return Policy((Layer("p.yaml", "p.yaml", *read_document(f"\n{text}".encode(), "p.yaml", Settings)),))
 
 
 def entries(top):
@@ -56,12 +48,10 @@ def faults(tmp_path):
             return entry and (entry.kind, (top / path).read_bytes() if entry.kind == "file" else entry.content)
 
         changes = [Change(p, a.get(p), b.get(p)) for p in a | b if state(old, a, p) != state(new, b, p)]
-        scene = SimpleNamespace(
-            run=SimpleNamespace(files=str(new), folder=str(new)),
-            survey=SimpleNamespace(repo=str(old)),
-            rules=SimpleNamespace(policy=policy_of(policy)),
-        )
-        found = run_checks(scene, sorted(changes, key=tree_order)).findings
+        changes.sort(key=tree_order)
+        with Tree(str(old)) as repo, Tree(str(new)) as written:
+            before = WorkingTree(repo)
+            found = run_checks(policy_of(policy), before, ChangedTree(before, written, changes), changes, None).findings
         assert not any("could not be judged" in finding.message for finding in found)
         return found
 
@@ -179,7 +169,7 @@ def test_lines(faults, script, fails):
 
 
 def test_a_catastrophic_match_is_cut_short(faults, monkeypatch):
-    monkeypatch.setattr(bounded, "CPU_SECONDS", 0.1)
+    monkeypatch.setattr(runner, "CPU_SECONDS", 0.1)
     assert (
         "took more" in faults("checks: [{files: a, require_text: '^(a+)+$'}]", files={"a": "a" * 99 + "!"})[0].message
     )
@@ -219,21 +209,21 @@ def test_the_manuals_examples(faults, example, path, text, fails):
 def test_a_requirement_that_is_not_met(tmp_path, text):
     if text:
         (tmp_path / "PLAN.md").write_text(text)
-    found = check_requirements(policy_of(EXAMPLES[1]), str(tmp_path), Caller(cwd=str(tmp_path), environ={})).findings
+    found = check_requirements(policy_of(EXAMPLES[1]), str(tmp_path), None).findings
     assert [(f.rule, f.path) for f in found] == [("requires", "PLAN.md")]
 
 
 def test_a_requirement_freezes_the_link_and_its_target(tmp_path):
     (tmp_path / "real").write_text("---\nstatus: approved\n---\n")
     (tmp_path / "PLAN.md").symlink_to("real")
-    required = check_requirements(policy_of(EXAMPLES[1]), str(tmp_path), Caller(cwd=str(tmp_path), environ={}))
+    required = check_requirements(policy_of(EXAMPLES[1]), str(tmp_path), None)
     assert not required.findings and set(required.frozen) == {"PLAN.md", "real"}
 
 
 def test_a_field(tmp_path):
     (tmp_path / "c.yaml").write_text("a: {b: {type: deep}}\nagent: {type: robot}\n")
     with Tree(str(tmp_path)) as tree:
-        assert [field_of(Present(tree), "c.yaml", key) for key in ("type", "a.b.type", "none")] == [
+        assert [field_of(WorkingTree(tree), "c.yaml", key) for key in ("type", "a.b.type", "none")] == [
             "robot",
             "deep",
             None,
@@ -260,4 +250,4 @@ def test_a_bad_check_names_its_line(check):
     ],
 )
 def test_scripts_are_told_from_data(run, expected):
-    assert set(graders(Check(run=run))) == expected
+    assert set(scripts_of(Check(run=run))) == expected

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandboxrun.workspace.git.settings import without_credentials
+from sandboxrun.git.settings import without_credentials
 from tests.support.box import SECRET, WIDE
 
 DUMP = "git cat-file --batch-all-objects --batch; cat .git/config"

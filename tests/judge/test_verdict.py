@@ -1,7 +1,7 @@
 import pytest
 
 from sandboxrun.judge.changes import ChangeSet, Touch, tree_order
-from sandboxrun.judge.facts import Facts
+from sandboxrun.judge.paths import Facts
 from sandboxrun.judge.verdict import judge
 from tests.support.rules import added, deleted, rules_of
 

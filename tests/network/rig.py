@@ -11,7 +11,7 @@ from sandboxrun.network.plan import NetworkPlan, Route
 from sandboxrun.policy.hosts import parse_rules
 
 PROXY, GATEWAY = 3128, 3129  # ports inside the sandbox: only numbers here
-PUBLIC = "93.184.216.34"  # what the stub resolver answers; the stub dialler never goes there
+PUBLIC = "93.184.216.34"  # what the stub resolver answers; the stub dialer never goes there
 KEY, PLACEHOLDER = "sk-invented/key+0123456789", "placeholder-0001"
 
 

@@ -1,8 +1,7 @@
 import pytest
 
-from sandboxrun.network.company import company_proxy
-from sandboxrun.network.destinations import Permit, admit, check_addresses, check_server_name
-from sandboxrun.network.refusal import Refusal
+from sandboxrun.network.destinations import Permit, Refusal, admit_destination, check_addresses, check_server_name
+from sandboxrun.network.dial import parent_proxy
 from sandboxrun.policy.hosts import Destination, parse_destination
 from tests.network.rig import PUBLIC, plan
 
@@ -20,26 +19,28 @@ from tests.network.rig import PUBLIC, plan
 )
 def test_a_denial_says_what_would_allow_it(asked, file, advice):
     with pytest.raises(Refusal) as raised:
-        admit(plan("a.test", policy_file=file), parse_destination(asked))
+        admit_destination(plan("a.test", policy_file=file), parse_destination(asked))
     assert raised.value.status == 403 and raised.value.message.endswith(advice)
 
 
 def test_upstreams_and_forwards_are_implied():
     implied = plan(upstream="https://api.test/v1", forwards=(5432,))
     model, database = Destination("api.test", 443), Destination("127.0.0.1", 5432)
-    assert admit(implied, model) == Permit(model, any_address=True)
-    assert admit(implied, database) == Permit(database, any_address=True, any_protocol=True)
+    assert admit_destination(implied, model) == Permit(model, any_address=True, key="credentials")
+    assert admit_destination(implied, database) == Permit(
+        database, any_address=True, any_protocol=True, key="network.forward"
+    )
     for other in ("api.test:80", "b.test:5432"):
         with pytest.raises(Refusal):
-            admit(implied, parse_destination(other))
+            admit_destination(implied, parse_destination(other))
 
 
 @pytest.mark.parametrize("entry", ["b.a.test", "*.a.test", "*.a.test:443"])
 def test_only_an_exact_entry_may_resolve_inwards(entry):
     to, addresses = Destination("b.a.test", 443), [PUBLIC, "10.0.0.1"]
-    check_addresses(plan(), admit(plan("b.a.test:443"), to), addresses)
+    check_addresses(plan(), admit_destination(plan("b.a.test:443"), to), addresses)
     with pytest.raises(Refusal, match=r"resolves to 10\.0\.0\.1.*b\.a\.test:443"):
-        check_addresses(plan(), admit(plan(entry), to), addresses)
+        check_addresses(plan(), admit_destination(plan(entry), to), addresses)
 
 
 def test_tls_needs_a_server_name_unless_the_host_is_an_address():
@@ -65,11 +66,11 @@ def test_tls_needs_a_server_name_unless_the_host_is_an_address():
 )
 def test_no_proxy(no_proxy, asked, direct):
     environ = {"HTTPS_PROXY": "corp.test:8080", "NO_PROXY": no_proxy}
-    assert (company_proxy(environ, parse_destination(asked), plain_http=False) is None) is direct
+    assert (parent_proxy(environ, parse_destination(asked), plain_http=False) is None) is direct
 
 
 @pytest.mark.parametrize("value", ["socks5://me:hunter2@corp.test:1", "http://me:hunter2@", "http://me:hunter2"])
 def test_an_unusable_company_proxy_is_not_bypassed_or_quoted(value):
     with pytest.raises(Refusal, match="https_proxy must read") as raised:
-        company_proxy({"https_proxy": value}, Destination("a.test", 443), plain_http=False)
+        parent_proxy({"https_proxy": value}, Destination("a.test", 443), plain_http=False)
     assert "hunter2" not in raised.value.message

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from sandboxrun.network import client, egress, ledger
-from sandboxrun.network.refusal import denied
+from sandboxrun.network import connections, egress, traffic_log
+from sandboxrun.network.destinations import denied
 from sandboxrun.policy.hosts import Destination
 from tests.network.rig import GATEWAY, PROXY, Rig, plan, read_all
 
@@ -27,7 +27,7 @@ def test_close_cuts_every_state_and_leaves_nothing_behind():
         rig.egress.close()
         assert set(threading.enumerate()) <= threads and not rig.findings
         # A request whose upstream is cut first may still be answered.
-        assert {read_all(sock) for sock in rig.sockets} <= {b"", client.bare_reply(502)}
+        assert {read_all(sock) for sock in rig.sockets} <= {b"", connections.bare_reply(502)}
         for sock in (*rig.sockets, *accepted):
             sock.close()
         assert psutil.Process().num_fds() <= descriptors
@@ -44,18 +44,18 @@ def test_connections_are_bounded_and_the_open_ones_go_on(serve, start, monkeypat
     monkeypatch.setattr(egress, "MAX_CONNECTIONS", 1)
     rig = start(plan("a.test"), serve())
     first = rig.connect()
-    assert read_all(rig.connect()) == client.bare_reply(503) and "too many" in rig.told()
+    assert read_all(rig.connect()) == connections.bare_reply(503) and "too many" in rig.told()
     assert rig.get("http://a.test/", sock=first).read() == b"pong"
 
 
 def test_a_flood_of_denials_is_bounded_and_hides_no_allowed_host():
     findings = []
-    book = ledger.Ledger(findings.append)
-    for number in range(2 * ledger.MAX_CONTACTS):
+    book = traffic_log.TrafficLog(findings.append)
+    for number in range(2 * traffic_log.MAX_CONTACTS):
         book.refuse(denied(Destination(f"h{number}.test", 443), "no"))
     book.count(Destination("a.test", 443), requests=1)
-    assert len(findings) == ledger.MAX_FINDINGS + 2 and "report lists the first" in findings[-1].message
-    assert len(book.contacts()) == ledger.MAX_CONTACTS + 1 and book.contacts()[0].host == "a.test"
+    assert len(findings) == traffic_log.MAX_FINDINGS + 2 and "report lists the first" in findings[-1].message
+    assert len(book.contacts()) == traffic_log.MAX_CONTACTS + 1 and book.contacts()[0].host == "a.test"
 
 
 def test_scrambled_requests_reach_only_what_is_allowed(serve, start):

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from sandboxrun.network import client, upstream
+from sandboxrun.network import connections
 from tests.network.rig import GATEWAY, KEY, PLACEHOLDER, connect_request, plan, read_all, read_until, reply
 
 API = plan("other.test", upstream="http://api.test/v1/")
@@ -49,8 +49,8 @@ def test_a_client_that_ignores_no_proxy_reaches_the_gateway(serve, start):
 )
 def test_no_request_steers_the_key_elsewhere(start, line):
     rig = start(API)
-    assert rig.send(f"{line} HTTP/1.1\r\nHost: x\r\n\r\n".encode(), GATEWAY) == client.bare_reply(403)
-    assert rig.send(connect_request("other.test:443"), GATEWAY) == client.bare_reply(400) and not rig.dialled
+    assert rig.send(f"{line} HTTP/1.1\r\nHost: x\r\n\r\n".encode(), GATEWAY) == connections.bare_reply(403)
+    assert rig.send(connect_request("other.test:443"), GATEWAY) == connections.bare_reply(400) and not rig.dialled
 
 
 def test_a_redirect_is_not_followed_and_loses_the_key(serve, start):
@@ -102,7 +102,7 @@ def test_the_upstream_connection_is_reused_while_it_lasts(serve, start, server_c
 
 
 def test_the_upstream_learns_that_the_command_hung_up(serve, start, monkeypatch):
-    monkeypatch.setattr(upstream, "HANG_UP_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "HANG_UP_CHECK_SECONDS", 0.01)
     ended = threading.Event()
     rig = start(API, serve(raw=lambda sock: read_all(sock) and ended.set()))
     assert rig.send(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n", GATEWAY) == b""

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandboxrun.network import detectors
+from sandboxrun.network import bodies
 from tests.support.box import SECRET, WIDE
 from tests.support.servers import serve
 
@@ -131,5 +131,11 @@ def test_lockdown_cuts_connections_and_lands_nothing(box):
 )
 def test_the_decoders_take_any_bytes_and_still_find_what_follows(parts):
     data = b"".join(parts) + b" " + base64.b64encode(b"see http://10.0.0.1/x for more")
-    assert detectors.tool_results(data) == data
-    assert any(detectors.internal_address(view, lambda to: False) for view in detectors.decodings(data))
+    assert bodies.tool_results(data) == data
+    assert any(bodies.internal_address(view, lambda to: False) for view in bodies.decodings(data))
+
+
+def test_a_ban_after_no_refusals_stops_the_run_at_the_first(box):
+    policy = "network: {guard: {ban_after: 0}}\n"
+    box.lands("true", policy)
+    assert box.run("curl -s http://unlisted.test/; sleep 60", policy).code == 124

@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandboxrun.network.compression import inflate
-from sandboxrun.network.keys import mask, mask_stream, spellings
-from sandboxrun.network.opening import MAX_OPENING, Opening, read_opening
-from sandboxrun.network.urls import parse_url
+from sandboxrun.network.bodies import inflate
+from sandboxrun.network.plan import parse_url
+from sandboxrun.network.rewriting import mask, mask_stream, spellings_to_mask
+from sandboxrun.network.targets import MAX_START_BYTES, TunnelStart, read_tunnel_start
 from tests.network.rig import KEY
 
 fuzz = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 cuts = st.lists(st.integers(0, 200), max_size=12)
-HIDDEN = spellings([KEY.encode()])
+HIDDEN = spellings_to_mask([KEY.encode()])
 
 
 def field(width, value):
@@ -39,25 +39,25 @@ def test_a_real_hello_is_undecided_until_its_last_byte():
     with suppress(ssl.SSLWantReadError):
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(ssl.MemoryBIO(), out, server_hostname="A.test").do_handshake()
     data = out.read()
-    assert read_opening(data) == Opening("tls", "a.test")
-    assert all(read_opening(data[:size]) is None for size in range(len(data)))
+    assert read_tunnel_start(data) == TunnelStart("tls", "a.test")
+    assert all(read_tunnel_start(data[:size]) is None for size in range(len(data)))
 
 
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        (hello(b"a.test", record=1), Opening("tls", "a.test")),
-        (hello(), Opening("tls")),
-        (b"GET / HTTP/1.1\r\n", Opening("http")),
+        (hello(b"a.test", record=1), TunnelStart("tls", "a.test")),
+        (hello(), TunnelStart("tls")),
+        (b"GET / HTTP/1.1\r\n", TunnelStart("http")),
         (b"GET / HT", None),
-        (b"PRI * HTTP/2.0\r\n", Opening("other")),
-        (b"SSH-2.0-x\r\n", Opening("other")),
-        (b"A" * (MAX_OPENING + 1), Opening("other")),
+        (b"PRI * HTTP/2.0\r\n", TunnelStart("other")),
+        (b"SSH-2.0-x\r\n", TunnelStart("other")),
+        (b"A" * (MAX_START_BYTES + 1), TunnelStart("other")),
     ],
     ids=range(7),
 )
 def test_openings(data, expected):
-    assert read_opening(data) == expected
+    assert read_tunnel_start(data) == expected
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_openings(data, expected):
 )
 def test_a_doubtful_hello_is_refused(data):
     with pytest.raises(ValueError):
-        read_opening(data)
+        read_tunnel_start(data)
 
 
 @fuzz
@@ -73,7 +73,7 @@ def test_a_doubtful_hello_is_refused(data):
 def test_a_damaged_hello_never_yields_a_name_that_it_does_not_hold(damage):
     data = bytes(damage.get(at, byte) for at, byte in enumerate(hello(b"a.test")))
     with suppress(ValueError):
-        opening = read_opening(data)
+        opening = read_tunnel_start(data)
         assert opening is None or (opening.server_name or "").encode() in data.lower()
 
 

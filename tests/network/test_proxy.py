@@ -4,7 +4,7 @@ from base64 import b64encode
 
 import pytest
 
-from sandboxrun.network import client, session
+from sandboxrun.network import connections, session
 from sandboxrun.network.plan import Contact
 from tests.network.rig import PUBLIC, connect_request, echo, plan, read_all, read_until, reply
 
@@ -24,7 +24,7 @@ def test_the_checked_address_is_dialled_and_the_url_decides(serve, start):
 def test_a_denied_name_is_told_once_and_never_resolved(start):
     rig = start(plan("a.test"))
     for _ in range(2):
-        assert rig.send(connect_request("b.test:443")) == client.bare_reply(403)
+        assert rig.send(connect_request("b.test:443")) == connections.bare_reply(403)
     assert [(finding.rule, finding.action) for finding in rig.findings] == [("network.allow", "warn")]
     assert not rig.resolved and rig.close() == (Contact("b.test", 443, False, 2, 0, 0),)
 
@@ -34,14 +34,14 @@ def test_a_denied_name_is_told_once_and_never_resolved(start):
 )
 def test_odd_and_inward_destinations_are_never_dialled(start, authority):
     rig = start(plan("*.test"), names={"in.test": ["127.0.0.1"]})
-    assert rig.send(connect_request(authority)) == client.bare_reply(403)
+    assert rig.send(connect_request(authority)) == connections.bare_reply(403)
     assert rig.findings and not rig.dialled
 
 
 @pytest.mark.parametrize(("addresses", "why"), [([], "not known"), ([PUBLIC], "refused")])
 def test_an_unreachable_host_is_told(start, addresses, why):
     rig = start(plan("a.test"), names={"a.test": addresses})
-    assert rig.send(GET + b"\r\n") == client.bare_reply(502)
+    assert rig.send(GET + b"\r\n") == connections.bare_reply(502)
     assert "cannot reach a.test:80" in rig.told() and why in rig.told()
     assert rig.close() == (Contact("a.test", 80, True, 0, 0, 0),)
 
@@ -54,7 +54,7 @@ def test_the_next_address_is_tried(serve, start):
 def test_each_pipelined_request_is_judged(serve, start):
     rig = start(plan("a.test"), server := serve())
     replies = rig.send((GET + b"\r\n") * 2 + GET.replace(b"//a", b"//b") + b"\r\n")
-    assert replies.count(b"pong") == len(server.seen) == 2 and replies.endswith(client.bare_reply(403))
+    assert replies.count(b"pong") == len(server.seen) == 2 and replies.endswith(connections.bare_reply(403))
 
 
 @pytest.mark.parametrize(
@@ -71,17 +71,17 @@ def test_each_pipelined_request_is_judged(serve, start):
 )
 def test_bad_requests_go_nowhere(start, data, status):
     rig = start(plan("a.test"))
-    assert rig.send(data) == client.bare_reply(status) and not rig.dialled
+    assert rig.send(data) == connections.bare_reply(status) and not rig.dialled
 
 
 def test_a_slow_head_is_refused_but_a_slow_body_is_not(serve, start, monkeypatch):
-    monkeypatch.setattr(client, "HEAD_SECONDS", 0.1)
+    monkeypatch.setattr(connections, "HEAD_SECONDS", 0.1)
     rig = start(plan("a.test"), server := serve())
     slow_body, slow_head = rig.connect(), rig.connect()
     slow_body.sendall(POST + b"Content-Length: 2\r\nConnection: content-length\r\nExpect: 100-continue\r\n\r\n")
     assert read_until(slow_body, b"\r\n\r\n").startswith(b"HTTP/1.1 100")
     slow_head.sendall(GET)
-    assert read_all(slow_head) == client.bare_reply(408)
+    assert read_all(slow_head) == connections.bare_reply(408)
     slow_body.sendall(b"hi")
     assert read_until(slow_body, b"pong").startswith(b"HTTP/1.1 200") and server.seen[0][2] == b"hi"
 
@@ -89,7 +89,7 @@ def test_a_slow_head_is_refused_but_a_slow_body_is_not(serve, start, monkeypatch
 def test_an_early_answer_to_an_upload_arrives(serve, start):
     def refuse(sock):
         read_until(sock, b"\r\n\r\n")
-        sock.sendall(client.bare_reply(401))
+        sock.sendall(connections.bare_reply(401))
 
     rig = start(plan("a.test"), serve(raw=refuse))
     assert rig.get("http://a.test/", method="POST", body=bytes(8 << 20)).status == 401
@@ -183,7 +183,7 @@ def test_the_company_password_is_masked_in_its_error_page(serve, start):
 @pytest.mark.parametrize("data", [GET + b"\r\n", connect_request("a.test:443")])
 def test_a_company_proxy_that_wants_a_login_is_the_operators_business(serve, start, data):
     rig = start(plan("a.test", environ=COMPANY), serve(lambda handler: reply(handler, b"", status=407)))
-    assert rig.send(data) == client.bare_reply(502)
+    assert rig.send(data) == connections.bare_reply(502)
     assert "407" in rig.told() and "invented" not in rig.told()
 
 

@@ -101,7 +101,7 @@ def test_the_work_of_a_killed_sandboxrun_is_listed_and_can_land(each):
 
 def test_the_next_command_recovers_from_a_crash_and_says_so(box):
     before, launcher = snapshot(box.repo), box.launcher
-    crash = "import os; from sandboxrun.store import audit; audit.append = lambda *_: os._exit(9)"
+    crash = "import os; from sandboxrun.audit import chain; chain.append = lambda *_: os._exit(9)"
     box.launcher = [sys.executable, "-I", "-c", f"{crash}; import sandboxrun.__main__"]
     assert box.run("echo x > bots/a; rm -r bots/old").code == 9 and box.has("bots/a")
     box.launcher = launcher

@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.commands import judge_command
-from sandboxrun.judge.deletes import deletion_limit
-from sandboxrun.judge.facts import Facts
+from sandboxrun.judge.paths import Facts
 from sandboxrun.judge.verdict import judge
-from sandboxrun.pipeline.confinement.connections import allowlist
+from sandboxrun.network.plan import allowlist
 from sandboxrun.policy.hosts import Destination, permits
-from sandboxrun.sandbox.environment import passes
+from sandboxrun.sandbox.contents import passes
 from tests.support.rules import added, rules_of
 
 
@@ -53,7 +52,7 @@ def permitted(*stack):
             for line in ("git log", "git push", "ls")
             if not judge_command(policy, line.split()[0], line.split())
         ),
-        *(f"delete {count}" for count in (1, 40, 70) if count <= deletion_limit(policy).value),
+        *(f"delete {count}" for count in (1, 40, 70) if count <= policy.write.max_deletes.value),
     }
 
 

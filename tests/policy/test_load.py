@@ -49,7 +49,7 @@ def test_a_file_that_is_no_policy_is_an_error(data):
     ],
 )
 def test_a_file_as_people_save_it_reads_as_a_clean_one(data):
-    assert parse_policy((Source("p.yaml", data),)).base.settings.hide == ("año",)
+    assert [rule.value for rule in parse_policy([Source("p.yaml", data)]).hide] == ["año"]
 
 
 def test_a_repository_can_shadow_a_file_name_but_never_a_bare_name(fs):

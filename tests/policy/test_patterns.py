@@ -1,16 +1,17 @@
 import pytest
 
-from sandboxrun.policy import builtin
-from sandboxrun.policy.patterns import Forbidding, Permitting, Rule
+from sandboxrun.policy.keys import Rule
+from sandboxrun.policy.patterns import AllowPatterns, DenyPatterns
+from sandboxrun.secrets.files import is_secret_name
 
 
 def permits(pattern, path):
-    permitting = Permitting([Rule("k", pattern)], lambda folder: folder == "agents")
+    permitting = AllowPatterns([Rule("k", pattern)], lambda folder: folder == "agents")
     return bool(permitting.match(path.rstrip("/"), path.endswith("/")))
 
 
 def forbids(pattern, path):
-    return bool(Forbidding([Rule("k", pattern)]).match(path.rstrip("/"), path.endswith("/")))
+    return bool(DenyPatterns([Rule("k", pattern)]).match(path.rstrip("/"), path.endswith("/")))
 
 
 @pytest.mark.parametrize("pattern", ["agents/", "./agents/", "/agents/", "agents/**", "agents"])
@@ -54,4 +55,4 @@ def test_secret_names():
     secrets = [".env", ".ENV", ".env.prod", "prod.env", ".env~", "#.env#", ".prod.env.swp", ".envrc", ".netrc"]
     secrets += ["id_rsa", "id_ed25519_work", ".env.example.bak", ".env-local", ".env copy", ".pypirc"]
     plain = [".env.example", ".env.sample", ".env.template", "env", "env.py", "id_rsa.pub", "environment.yml"]
-    assert [name for name in secrets + plain if builtin.is_secret_name(name)] == secrets
+    assert [name for name in secrets + plain if is_secret_name(name)] == secrets

@@ -6,7 +6,7 @@ import pytest
 
 from sandboxrun.fs.tree import remove
 
-from .scene import Scene
+from .fixture import Fixture
 
 
 @pytest.fixture(params=["one filesystem", "two filesystems"])
@@ -20,5 +20,5 @@ def homes(request):
 
 
 @pytest.fixture
-def scene(homes):
-    return functools.partial(Scene, *homes)
+def fixture(homes):
+    return functools.partial(Fixture, *homes)

@@ -5,9 +5,9 @@ import os
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from sandboxrun.fs import libc
+from sandboxrun.linux import libc
 
-from .scene import forked
+from .fixture import forked
 
 CALLS = "open write sendfile ftruncate fsync rename link symlink mknod mkdir rmdir unlink chmod chown utime"
 CALLS += " setxattr removexattr"

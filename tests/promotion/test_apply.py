@@ -5,14 +5,14 @@ import struct
 import pytest
 
 from sandboxrun.errors import HostError, SandboxrunError
-from sandboxrun.fs import libc
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry
+from sandboxrun.linux import libc
 from sandboxrun.promotion.conflicts import find_conflicts
 from sandboxrun.promotion.landed import landed
 
 from .faults import intercepted, no_rename_flags
-from .scene import NOBODY, as_ordinary_user, forked, sh
+from .fixture import NOBODY, as_ordinary_user, forked, sh
 
 START = "mkdir -p d/e; echo a > a; echo b > d/b; echo c > d/e/c; ln -s a l"
 COMMANDS = {
@@ -39,8 +39,8 @@ def round_trip(s):
 
 
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
-def test_changes_land_and_can_be_undone_and_landed_again(scene, command):
-    round_trip(scene(START, command))
+def test_changes_land_and_can_be_undone_and_landed_again(fixture, command):
+    round_trip(fixture(START, command))
 
 
 @pytest.mark.parametrize(
@@ -52,18 +52,18 @@ def test_changes_land_and_can_be_undone_and_landed_again(scene, command):
         (f"{START}; chmod 0 d/e d", "chmod 700 d d/e; echo x >> d/e/c"),
     ],
 )
-def test_an_ordinary_user_gets_past_modes_as_the_run_did(homes, scene, start, command):
-    as_ordinary_user(homes, lambda: round_trip(scene(start, command)))
+def test_an_ordinary_user_gets_past_modes_as_the_run_did(homes, fixture, start, command):
+    as_ordinary_user(homes, lambda: round_trip(fixture(start, command)))
 
 
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
-def test_a_filesystem_without_rename_flags_works(scene, command):
+def test_a_filesystem_without_rename_flags_works(fixture, command):
     with intercepted(no_rename_flags):
-        round_trip(scene(START, command))
+        round_trip(fixture(START, command))
 
 
-def test_a_failing_record_rolls_back_from_a_complete_repository(scene):
-    s = scene(START, COMMANDS["retype"])
+def test_a_failing_record_rolls_back_from_a_complete_repository(fixture):
+    s = fixture(START, COMMANDS["retype"])
 
     def record():
         assert s.read("a/x") == "x\n" and landed(s.run) == ()
@@ -75,28 +75,28 @@ def test_a_failing_record_rolls_back_from_a_complete_repository(scene):
     round_trip(s)
 
 
-def test_progress_counts_up_to_its_total(scene):
+def test_progress_counts_up_to_its_total(fixture):
     seen = []
-    scene(START, COMMANDS["edit"]).promote(progress=lambda *step: seen.append(step))
+    fixture(START, COMMANDS["edit"]).promote(progress=lambda *step: seen.append(step))
     assert seen == [(1, 4), (2, 4), (3, 4), (4, 4)]
 
 
-def test_what_no_change_names_stays_behind(scene):
-    s = scene(START, "mkdir n; echo x > n/x; rm a", "mkdir n/.git; echo x > n/.git/HEAD; mknod a c 0 0; echo x > b")
+def test_what_no_change_names_stays_behind(fixture):
+    s = fixture(START, "mkdir n; echo x > n/x; rm a", "mkdir n/.git; echo x > n/.git/HEAD; mknod a c 0 0; echo x > b")
     round_trip(s)
     assert s.read(f"{s.files}/n/.git/HEAD") == "x\n"
 
 
 @pytest.mark.parametrize("damage", ["rm a", "echo longer >> a", "rm a; ln -s /etc/hostname a"])
-def test_staged_content_that_was_altered_does_not_land(scene, damage):
-    s = scene(START, COMMANDS["edit"], damage)
+def test_staged_content_that_was_altered_does_not_land(fixture, damage):
+    s = fixture(START, COMMANDS["edit"], damage)
     with pytest.raises(HostError, match="missing or was altered"):
         s.promote()
     assert s.now() == s.start
 
 
-def test_special_bits_attributes_and_hard_links_do_not_land(scene):
-    s = scene(START, "mkdir n; echo x > n/x; ln n/x n/y; echo s > s; chmod 6555 s; chmod 3755 n", "ln s stays")
+def test_special_bits_attributes_and_hard_links_do_not_land(fixture):
+    s = fixture(START, "mkdir n; echo x > n/x; ln n/x n/y; echo s > s; chmod 6555 s; chmod 3755 n", "ln s stays")
     for path in ("n", "n/x"):
         os.setxattr(f"{s.files}/{path}", "user.overlay.origin", b"y")
     s.promote()
@@ -112,8 +112,8 @@ def acl(user):
     return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
 
 
-def test_a_modified_file_keeps_the_hosts_attributes(scene):
-    s = scene(START, "echo new > a")
+def test_a_modified_file_keeps_the_hosts_attributes(fixture):
+    s = fixture(START, "echo new > a")
     for root, user in ((s.repo, 1), (s.files, 2)):
         os.setxattr(f"{root}/a", "system.posix_acl_access", acl(user))
         os.setxattr(f"{root}/a", f"user.{user}", b"y")
@@ -122,9 +122,9 @@ def test_a_modified_file_keeps_the_hosts_attributes(scene):
     assert os.getxattr(f"{s.repo}/a", "system.posix_acl_access") == acl(1)
 
 
-def test_owners_come_from_the_file_replaced_or_the_parent(scene):
+def test_owners_come_from_the_file_replaced_or_the_parent(fixture):
     owners = ("1:2", "3:4") if os.geteuid() == 0 else (f"{os.geteuid()}:{os.getegid()}",) * 2
-    s = scene(START, "echo new > a; mkdir d/n; echo x > d/n/x; ln -s x d/n/l")
+    s = fixture(START, "echo new > a; mkdir d/n; echo x > d/n/x; ln -s x d/n/l")
     s.host(f"chown {owners[0]} a; chown {owners[1]} d; chmod g+s d")
     s.promote(overwrite=True)
     found = [os.lstat(f"{s.repo}/{path}") for path in ("a", "d/n", "d/n/x", "d/n/l")]
@@ -133,8 +133,8 @@ def test_owners_come_from_the_file_replaced_or_the_parent(scene):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
-def test_another_users_folder_is_an_error_that_changes_nothing(homes, scene):
-    s = scene(START, COMMANDS["edit"])
+def test_another_users_folder_is_an_error_that_changes_nothing(homes, fixture):
+    s = fixture(START, COMMANDS["edit"])
     sh(f"chown -R {NOBODY}:{NOBODY} {' '.join(homes)}; chown 0 d/e", s.repo)
 
     def attempt():
@@ -146,8 +146,8 @@ def test_another_users_folder_is_an_error_that_changes_nothing(homes, scene):
     assert s.read(f"{s.files}/a") == "a\nnew\n"
 
 
-def test_a_sparse_file_stays_sparse(scene):
-    s = scene(":", ":", "echo x > big; truncate -s 1T big; echo y >> big; truncate -s +1M big")
+def test_a_sparse_file_stays_sparse(fixture):
+    s = fixture(":", ":", "echo x > big; truncate -s 1T big; echo y >> big; truncate -s +1M big")
     size = os.stat(f"{s.files}/big").st_size
     s.promote([Change("big", None, Entry("file", 0o644, size, "unread"))])
     with open(f"{s.repo}/big", "rb") as file:
@@ -155,15 +155,15 @@ def test_a_sparse_file_stays_sparse(scene):
         assert os.fstat(file.fileno()).st_size == size and os.fstat(file.fileno()).st_blocks < 10_000
 
 
-def test_a_path_that_exceeds_path_max_with_its_root(scene):
+def test_a_path_that_exceeds_path_max_with_its_root(fixture):
     deep = "/".join(["x" * 203] * 20)
-    s = scene(f"mkdir -p {deep}; echo a > {deep}/a", f"echo new > {deep}/a; echo n > {deep}/n")
+    s = fixture(f"mkdir -p {deep}; echo a > {deep}/a", f"echo new > {deep}/a; echo n > {deep}/n")
     round_trip(s)
     with Tree(s.repo) as repo:
         assert repo.read(f"{deep}/a", 10) == b"a\n"
 
 
-def test_a_mount_inside_the_repository(scene):
+def test_a_mount_inside_the_repository(fixture):
     def private_mounts():
         user, group = os.geteuid(), os.getegid()
         libc.call("unshare", 0x20000 | (0x10000000 if user else 0))  # CLONE_NEWNS, CLONE_NEWUSER
@@ -178,13 +178,13 @@ def test_a_mount_inside_the_repository(scene):
 
     def edit():
         private_mounts()
-        s = scene(START, "echo new > a; echo new > d/e/c; mkdir d/e/n")
+        s = fixture(START, "echo new > a; echo new > d/e/c; mkdir d/e/n")
         bind(s)
         round_trip(s)
 
     def delete():
         private_mounts()
-        s = scene(START, "rm -r d")
+        s = fixture(START, "rm -r d")
         bind(s)
         with pytest.raises(HostError, match="mount point"):
             s.promote()

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from sandboxrun.promotion.conflicts import Conflict, find_conflicts
 
 from .faults import intercepted
-from .scene import entries
+from .fixture import entries
 
 START = "mkdir -p d/e other; echo a > a; echo b > d/b; echo c > d/e/c"
 CASES = {
@@ -31,8 +31,8 @@ def paths(findings):
 
 
 @pytest.mark.parametrize(("command", "meanwhile", "expected"), CASES.values(), ids=CASES)
-def test_a_conflict_stops_all_and_overwriting_it_can_be_undone(scene, command, meanwhile, expected):
-    s = scene(START, f"echo z > z; {command}")
+def test_a_conflict_stops_all_and_overwriting_it_can_be_undone(fixture, command, meanwhile, expected):
+    s = fixture(START, f"echo z > z; {command}")
     s.host(meanwhile)
     users = s.now()
     assert paths(find_conflicts(s.site, s.changes)) == expected
@@ -57,8 +57,8 @@ def test_a_conflict_stops_all_and_overwriting_it_can_be_undone(scene, command, m
         ("mkdir n; echo x > n/x", "mkdir -m 700 n; echo user > n/y"),
     ],
 )
-def test_no_conflict_and_undo_leaves_the_users_part(scene, command, meanwhile):
-    s = scene(START, command)
+def test_no_conflict_and_undo_leaves_the_users_part(fixture, command, meanwhile):
+    s = fixture(START, command)
     s.host(meanwhile)
     users = s.now()
     assert find_conflicts(s.site, s.changes) == []
@@ -68,16 +68,16 @@ def test_no_conflict_and_undo_leaves_the_users_part(scene, command, meanwhile):
     assert s.now() == users
 
 
-def test_a_file_saved_again_unchanged_is_known_by_its_digest(scene):
-    s = scene(START, "echo run > a")
+def test_a_file_saved_again_unchanged_is_known_by_its_digest(fixture):
+    s = fixture(START, "echo run > a")
     kept = [replace(s.changes[0], before=entries(s.repo)["a"])]
     s.host("cp a tmp; mv tmp a")
     assert paths(find_conflicts(s.site, s.changes)) == ["a"]
     assert find_conflicts(s.site, kept) == []
 
 
-def test_stale_is_a_conflict_unless_both_sides_agree(scene):
-    s = scene(START, "echo run > a")
+def test_stale_is_a_conflict_unless_both_sides_agree(fixture):
+    s = fixture(START, "echo run > a")
     stale = [replace(s.changes[0], stale=True)]
     assert paths(find_conflicts(s.site, stale)) == ["a"]
     s.host("echo run > a")
@@ -95,8 +95,8 @@ def test_stale_is_a_conflict_unless_both_sides_agree(scene):
         ("echo user > d/e/new", "d/e/new"),
     ],
 )
-def test_an_edit_just_before_the_rename_is_not_lost(scene, edit, path):
-    s = scene(START, "echo run > a; rm -r d; echo run > n")
+def test_an_edit_just_before_the_rename_is_not_lost(fixture, edit, path):
+    s = fixture(START, "echo run > a; rm -r d; echo run > n")
     users = {}
 
     def hook(name, arguments):

@@ -8,11 +8,11 @@ import pytest
 
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.promotion.conflicts import find_conflicts
+from sandboxrun.promotion.journal import needs_recovery
 from sandboxrun.promotion.landed import landed
-from sandboxrun.promotion.site import needs_recovery
 
 from .faults import at_call, disk_full, intercepted, killed_at, killed_before_commit, no_rename_flags
-from .scene import as_ordinary_user
+from .fixture import as_ordinary_user
 
 START = "mkdir gone ro; echo a > a; echo g > gone/g; echo t > t; chmod 555 ro"
 COMMAND = (
@@ -22,8 +22,8 @@ COMMAND = (
 LITTER = "echo x > littered/litter"
 
 
-def fresh(scene, direction):
-    s = scene(START, COMMAND, LITTER)
+def fresh(fixture, direction):
+    s = fixture(START, COMMAND, LITTER)
     if direction == "undo":
         s.promote()
     return s, getattr(s, direction)
@@ -63,9 +63,9 @@ def recover_cleanly(s):
 
 
 @pytest.mark.parametrize("direction", ["promote", "undo"])
-def test_killed_at_each_call(request, homes, scene, direction):
+def test_killed_at_each_call(request, homes, fixture, direction):
     def attempt(number):
-        s, action = fresh(scene, direction)
+        s, action = fresh(fixture, direction)
         killed = killed_at(number, action)
         recover_cleanly(s)
         return killed
@@ -74,9 +74,9 @@ def test_killed_at_each_call(request, homes, scene, direction):
 
 
 @pytest.mark.parametrize("direction", ["promote", "undo"])
-def test_disk_full_at_each_call(request, homes, scene, direction):
+def test_disk_full_at_each_call(request, homes, fixture, direction):
     def attempt(number):
-        s, action = fresh(scene, direction)
+        s, action = fresh(fixture, direction)
         before, hook = s.now(), at_call(number, disk_full)
         try:
             with intercepted(hook):
@@ -93,9 +93,9 @@ def test_disk_full_at_each_call(request, homes, scene, direction):
 
 
 @pytest.mark.parametrize("direction", ["promote", "undo"])
-def test_recovery_killed_at_each_call(request, homes, scene, direction):
+def test_recovery_killed_at_each_call(request, homes, fixture, direction):
     def attempt(number):
-        s, action = fresh(scene, direction)
+        s, action = fresh(fixture, direction)
         killed_before_commit(action)
         killed = killed_at(number, s.recover)
         recover_cleanly(s)
@@ -104,9 +104,9 @@ def test_recovery_killed_at_each_call(request, homes, scene, direction):
     sweep(request, homes, attempt)
 
 
-def test_recovery_meets_a_full_disk_at_each_call(request, homes, scene):
+def test_recovery_meets_a_full_disk_at_each_call(request, homes, fixture):
     def attempt(number):
-        s, action = fresh(scene, "promote")
+        s, action = fresh(fixture, "promote")
         killed_before_commit(action)
         hook = at_call(number, disk_full)
         try:
@@ -124,9 +124,9 @@ def test_recovery_meets_a_full_disk_at_each_call(request, homes, scene):
 
 
 @pytest.mark.parametrize("filesystem", [nullcontext, lambda: intercepted(no_rename_flags)], ids=["local", "nfs"])
-def test_one_edit_killed_at_each_call(request, homes, scene, filesystem):
+def test_one_edit_killed_at_each_call(request, homes, fixture, filesystem):
     def attempt(number):
-        s = scene("echo a > a", "echo new > a")
+        s = fixture("echo a > a", "echo new > a")
         with filesystem():
             killed = killed_at(number, s.promote)
             recover_cleanly(s)

@@ -4,26 +4,26 @@ import pytest
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs.tree import remove
+from sandboxrun.promotion.journal import needs_recovery
 from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.recover import Recovery
-from sandboxrun.promotion.site import needs_recovery
 
 from .faults import intercepted, killed_at, killed_before_commit
-from .scene import picture
+from .fixture import picture
 
 START = "echo a > a; echo b > b; echo g > gone"
 COMMAND = "echo run > a; echo run > b; rm gone; mkdir new; echo x > new/x; echo y > new/y"
 
 
 @pytest.fixture
-def crashed(scene):
-    s = scene(START, COMMAND)
+def crashed(fixture):
+    s = fixture(START, COMMAND)
     killed_before_commit(s.promote)
     return s
 
 
-def test_nothing_to_recover(scene):
-    s = scene(START, COMMAND)
+def test_nothing_to_recover(fixture):
+    s = fixture(START, COMMAND)
     assert not needs_recovery(s.state) and s.recover() is None
 
 
@@ -59,9 +59,9 @@ def test_only_the_edited_part_of_a_new_folder_stays(crashed, path):
     assert crashed.read(f"{crashed.files}/new/y") == "y\n"
 
 
-def test_sparing_survives_a_second_crash(scene):
+def test_sparing_survives_a_second_crash(fixture):
     for number in range(1000):
-        s = scene(START, COMMAND)
+        s = fixture(START, COMMAND)
         killed_before_commit(s.promote)
         s.host("echo user >> a; echo user > new/mine")
         killed = killed_at(number, s.recover)
@@ -97,8 +97,8 @@ def steps(s):
     return seen
 
 
-def test_each_step_is_durable_before_the_next_depends_on_it(scene):
-    s = scene("mkdir d; echo a > d/a", "echo new > d/a")
+def test_each_step_is_durable_before_the_next_depends_on_it(fixture):
+    s = fixture("mkdir d; echo a > d/a", "echo new > d/a")
     seen = steps(s)
     journal = max(index for index, step in enumerate(seen) if step == ("rename", f"{s.state}/journal.json"))
     swap, record = seen.index(("rename", f"{s.repo}/d/a")), seen.index(("record", ""))
@@ -111,8 +111,8 @@ def test_each_step_is_durable_before_the_next_depends_on_it(scene):
     assert "syncfs" not in dict(seen)
 
 
-def test_a_large_new_folder_is_synced_at_once_and_lands_by_one_rename(scene):
-    s = scene(":", "mkdir new; for n in $(seq 200); do echo $n > new/$n; done")
+def test_a_large_new_folder_is_synced_at_once_and_lands_by_one_rename(fixture):
+    s = fixture(":", "mkdir new; for n in $(seq 200); do echo $n > new/$n; done")
     seen = steps(s)
     assert [path for name, path in seen if name == "rename" and path.startswith(s.repo)] == [f"{s.repo}/new"]
     names = [name for name, _ in seen]

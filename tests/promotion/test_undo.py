@@ -7,7 +7,7 @@ from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.promotion.conflicts import Conflict, find_conflicts
 from sandboxrun.promotion.landed import expire, landed, locate
 
-from .scene import picture
+from .fixture import picture
 
 START = "mkdir d; echo a > a; echo b > d/b; echo c > d/c"
 COMMAND = "echo run > a; rm -r d; mkdir n; echo x > n/x; echo y > n/y"
@@ -17,8 +17,8 @@ COMMAND = "echo run > a; rm -r d; mkdir n; echo x > n/x; echo y > n/y"
     ("edit", "path"),
     [("echo usr > a", "a"), ("echo user > n/mine", "n/mine"), ("echo user > d", "d"), ("chmod 600 n/x", "n/x")],
 )
-def test_a_later_edit_stops_an_undo(scene, edit, path):
-    s = scene(START, COMMAND)
+def test_a_later_edit_stops_an_undo(fixture, edit, path):
+    s = fixture(START, COMMAND)
     s.promote()
     s.host(edit)
     users = s.now()
@@ -28,8 +28,8 @@ def test_a_later_edit_stops_an_undo(scene, edit, path):
     assert s.now() == users and landed(s.run) == tuple(s.changes)
 
 
-def test_partial_applies_are_undone_together(scene):
-    s = scene(START, COMMAND)
+def test_partial_applies_are_undone_together(fixture):
+    s = fixture(START, COMMAND)
     s.promote(s.only("d/b", "n", "n/x"))
     assert s.now().keys() == {"a", "d", "d/c", "n", "n/x"}
     rest = s.only("a", "d", "d/c", "n", "n/y")
@@ -42,8 +42,8 @@ def test_partial_applies_are_undone_together(scene):
     assert s.now() == s.end
 
 
-def test_a_second_apply_never_overwrites_undo_data(scene):
-    s = scene(START, COMMAND)
+def test_a_second_apply_never_overwrites_undo_data(fixture):
+    s = fixture(START, COMMAND)
     s.promote(s.only("d/b"))
     s.host("echo user > d/b")
     with pytest.raises(UsageError, match="once already"):
@@ -51,16 +51,16 @@ def test_a_second_apply_never_overwrites_undo_data(scene):
     assert (s.read("d/b"), s.read(f"{s.run}/undo/d/b")) == ("user\n", "b\n")
 
 
-def test_undo_needs_no_files_folder(scene):
-    s = scene(START, COMMAND)
+def test_undo_needs_no_files_folder(fixture):
+    s = fixture(START, COMMAND)
     s.promote()
     remove(s.files)
     s.undo()
     assert s.now() == s.start and picture(s.files) == s.end
 
 
-def test_undo_restores_special_bits_attributes_and_times(scene):
-    s = scene(f"{START}; chmod 4755 a; chmod 3775 d; touch -d 2001-01-01 a", COMMAND)
+def test_undo_restores_special_bits_attributes_and_times(fixture):
+    s = fixture(f"{START}; chmod 4755 a; chmod 3775 d; touch -d 2001-01-01 a", COMMAND)
     os.setxattr(f"{s.repo}/d/b", "user.mine", b"1")
     was = os.stat(f"{s.repo}/a")
     s.promote(overwrite=True)
@@ -70,13 +70,13 @@ def test_undo_restores_special_bits_attributes_and_times(scene):
     assert os.stat(f"{s.repo}/d").st_mode & 0o7777 == 0o3775 and os.getxattr(f"{s.repo}/d/b", "user.mine") == b"1"
 
 
-def test_nothing_to_undo(scene):
+def test_nothing_to_undo(fixture):
     with pytest.raises(UsageError, match="nothing from this run"):
-        scene(START, COMMAND).undo()
+        fixture(START, COMMAND).undo()
 
 
-def test_expiry_keeps_only_deleted_files(scene):
-    s = scene(START, COMMAND)
+def test_expiry_keeps_only_deleted_files(fixture):
+    s = fixture(START, COMMAND)
     s.promote()
     expire(s.run)
     assert picture(f"{s.run}/undo").keys() == {"d", "d/b", "d/c"} and landed(s.run) == tuple(s.changes)
@@ -84,8 +84,8 @@ def test_expiry_keeps_only_deleted_files(scene):
         s.undo()
 
 
-def test_both_sides_can_be_read_before_and_after_landing(scene):
-    s = scene(START, COMMAND)
+def test_both_sides_can_be_read_before_and_after_landing(fixture):
+    s = fixture(START, COMMAND)
 
     def sides(path, is_landed):
         for location in locate(s.site, s.only(path)[0], is_landed):

@@ -1,11 +1,7 @@
-import os
 import shutil
-import subprocess
-from contextlib import closing
 
 import pytest
 
-from sandboxrun.sandbox.listener import Call
 from tests.support.box import WIDE, snapshot
 
 
@@ -75,15 +71,3 @@ def test_a_secret_that_the_host_creates_meanwhile_leaves_the_view(each, create):
     result = each.finish(process, "go\n")
     assert (result.code, result.out) == (0, ""), result.err
     assert before.items() < snapshot(each.repo).items()
-
-
-def test_the_memory_of_a_caller_that_died_mid_call_is_an_error_and_not_empty():
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
-        os.write(caller.stdin.fileno(), b"x")
-        assert caller.stdout.read(1) == b"x"
-        with open(f"/proc/{caller.pid}/maps") as maps:
-            address = int(maps.read().partition("-")[0], 16)
-        call = Call("execve", caller.pid, (), -1, 0)
-        assert call.read(address, 4) == b"\x7fELF"
-    with closing(call), pytest.raises(ProcessLookupError):
-        call.read(address, 4)

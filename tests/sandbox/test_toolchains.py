@@ -6,8 +6,7 @@ import socket
 
 import pytest
 
-from sandboxrun.sandbox.toolchains.missing import mounts_hint
-from sandboxrun.sandbox.toolchains.view import View
+from sandboxrun.sandbox.toolchains.view import VisibleTools, mounts_hint
 from tests.support.box import NARROW, SECRET, snapshot
 
 PYTHON = os.path.realpath("/usr/bin/python3")
@@ -221,7 +220,7 @@ def test_the_systems_java_finds_its_settings(box):
 def test_the_hint_names_a_mounts_line_that_is_enough(box):
     install(box, {"sdk/bin/tool": SHOWS_LIB, "sdk/lib/data": "ran\n", "lone": SAYS_RAN, ".ssh/rc": SAYS_RAN})
     box.write({"script": f"#!{box.home}/lone\n"})
-    view = View(str(box.home), str(box.repo), str(box.state))
+    view = VisibleTools(str(box.home), str(box.repo), str(box.state))
     assert mounts_hint(view, ["/usr/bin/env", f"{box.home}/gone", f"{box.home}/.ssh/rc", "/a\0", "/" * 9000]) is None
     line = mounts_hint(view, [f"{box.home}/sdk/bin/tool", f"{box.repo}/script"]).partition("policy: ")[2]
     assert line == 'mounts: ["~/sdk", "~/lone"]'

@@ -4,15 +4,14 @@ from urllib.parse import quote
 
 import pytest
 
+from sandboxrun.agents.access import agent_secrets
 from sandboxrun.agents.profile import load_agent, profile_files
-from sandboxrun.judge.content import judge_content, pieces
-from sandboxrun.judge.credentials import credentials_in
-from sandboxrun.judge.instructions import find_evaluation, find_instructions
-from sandboxrun.judge.secrets import Known, Secret, find_shapes
-from sandboxrun.pipeline.appraisal.secrets import KEY_ENDINGS, redacted
-from sandboxrun.pipeline.request import Caller
-from sandboxrun.store.report import ChangedPath, Problem, Program, Report
-from sandboxrun.workspace.secrets import env_entries
+from sandboxrun.caller import Caller
+from sandboxrun.sandbox.programs import Program
+from sandboxrun.secrets.detectors import KnownSecrets, Secret, find_shapes
+from sandboxrun.secrets.scan import find_evaluation, find_instructions, scan_content, segments
+from sandboxrun.secrets.variables import KEY_ENDINGS, credentials_in, env_entries
+from sandboxrun.store.report import ChangedPath, Problem, Report
 
 NOISE = "q7Rw2Lk9Zp4Xv8Bn3Mc6Td1Hy5Gf0JsA" * 4
 VALUE = 'p@ss/w+rd "7f3a9c'
@@ -55,7 +54,7 @@ def test_samples_are_no_keys(text):
 
 
 def test_a_known_value_is_found_in_each_encoding():
-    known = Known([Secret(VALUE.encode(), "PASSWORD")])
+    known = KnownSecrets([Secret(VALUE.encode(), "PASSWORD")])
     texts = [text.encode() for text in (VALUE, quote(VALUE), quote(VALUE, safe=""), json.dumps(VALUE))]
     for offset in range(120):
         data = b"-" * offset + VALUE.encode() + b"-" * 40
@@ -68,8 +67,8 @@ def test_a_known_value_is_found_in_each_encoding():
 def test_a_chunk_may_end_anywhere(secret):
     data = f"one\ntwo\n{secret}\n".encode()
     for cut in range(1, len(data)):
-        new = pieces("a", [data[:cut], data[cut:]])
-        found = judge_content(Known([Secret(VALUE.encode(), "P")]), new, lambda _: (), lambda _: False)
+        new = segments("a", [data[:cut], data[cut:]])
+        found = scan_content(KnownSecrets([Secret(VALUE.encode(), "P")]), new, lambda _: (), lambda _: False)
         assert [finding.message[:7] for finding in found] == ["line 3 "]
 
 
@@ -117,11 +116,11 @@ def test_warnings():
 
 def test_a_report_is_redacted_throughout(tmp_path):
     (tmp_path / ".env").write_text("DB_PASSWORD=hunter2\n")
-    caller = Caller(cwd=str(tmp_path), environ={"HOME": str(tmp_path), "MY_TOKEN": VALUE})
+    caller = Caller(str(tmp_path), {"HOME": str(tmp_path), "MY_TOKEN": VALUE}, agent_secrets)
 
     def report(a, b, c):
         changes = tuple(ChangedPath(path, "add", "file") for path in ("plain", "\udcff", f"x/{a}"))
         return Report(command=Program(("sh", f"1\n{c}")), changes=changes, network=({"host": a},), error=Problem(b, ""))
 
     for key in KEYS:
-        assert redacted(caller, report("hunter2", VALUE, key)) == report(*["[redacted]"] * 3)
+        assert caller.redact(report("hunter2", VALUE, key)) == report(*["[redacted]"] * 3)

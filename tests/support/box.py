@@ -106,6 +106,15 @@ class Box:
         argv = ["sh", "-ec", command] if isinstance(command, str) else command
         return [*chosen, "--report", str(self.root / "report.json"), *self.flags, *flags, "--", *argv]
 
+    def launch_after(self, setup):
+        """From now on, run this Python code in sandboxrun's process before it starts."""
+        self.launcher = [
+            sys.executable,
+            "-I",
+            "-c",
+            f"import os, sys\n{setup}\nfrom sandboxrun.cli.main import main\nmain()",
+        ]
+
     def start(self, arguments, env=None, cwd=None, **options):
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options
         return subprocess.Popen(
@@ -123,6 +132,9 @@ class Box:
         finally:
             process.kill()
         assert "Traceback" not in err.partition("sandboxrun:")[2] and "a fault in sandboxrun" not in err, err
+        return self.result(process, out, err)
+
+    def result(self, process, out, err):
         report = self.root / "report.json"
         return Result(process.returncode, out, err, json.loads(report.read_text()) if report.exists() else {})
 
@@ -144,9 +156,9 @@ class Box:
         assert snapshot(self.repo) == before
         return result
 
-    def paused(self, before, after="true", policy=NARROW, **options):
+    def paused(self, before, after="true", policy=NARROW, flags=(), **options):
         """A run that has done `before`, and does `after` once `finish` gives it a line."""
-        process = self.start(self.arguments(f"{before}; echo ready; read go; {after}", policy), **options)
+        process = self.start(self.arguments(f"{before}; echo ready; read go; {after}", policy, flags), **options)
         assert process.stdout.readline() == "ready\n", process.stderr.read()
         return process
 

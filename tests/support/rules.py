@@ -1,8 +1,9 @@
 """Policies and changes for tests of the pure parts."""
 
 from sandboxrun.judge.changes import Change, Entry
+from sandboxrun.judge.rules import Rules
 from sandboxrun.policy.load import Source, parse_policy
-from sandboxrun.policy.rules import Rules
+from sandboxrun.secrets.files import is_secret_name
 
 FILE, DIR = Entry("file", 0o644), Entry("dir", 0o755)
 
@@ -13,7 +14,7 @@ def policy_of(*texts):
 
 
 def rules_of(*texts, folders=()):
-    return Rules(policy_of(*texts), lambda path: path in folders)
+    return Rules(policy_of(*texts), lambda path: path in folders, is_secret_name)
 
 
 def added(path):

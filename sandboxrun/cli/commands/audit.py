@@ -14,24 +14,20 @@ import typer
 from msgspec.structs import replace
 from typer import Option
 
+from sandboxrun.audit import outbox, reader
+from sandboxrun.audit.chain import trail_path
+from sandboxrun.audit.reader import Query, Record, Records, SharedTrail, describe, open_trail, search, start_of_last
 from sandboxrun.cli.caller import current_folder, this_process
 from sandboxrun.cli.commands.common import Json, out, parsed, print_json
 from sandboxrun.cli.text import Screen, count, escape
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
-from sandboxrun.pipeline.place import find_repository, refuse_nesting
-from sandboxrun.policy.document import nearest
-from sandboxrun.policy.units import parse_time
-from sandboxrun.store import audit_reader, outbox
-from sandboxrun.store.audit import trail_path
-from sandboxrun.store.audit_reader import Chain, Record, open_trail
-from sandboxrun.store.audit_search import Query, search, start_of_last
-from sandboxrun.store.audit_shared import SharedTrail
-from sandboxrun.store.audit_text import describe
+from sandboxrun.policy.document import suggest
+from sandboxrun.policy.values import parse_time
+from sandboxrun.repo.state import refuse_nesting, repository_folders, state_path
 from sandboxrun.store.ledger import is_shared, open_shared
 from sandboxrun.store.report import Outcome
 from sandboxrun.store.runs import list_runs
-from sandboxrun.store.state import repository_folders, state_path
 
 audit = typer.Typer(rich_markup_mode=None)
 Local = Annotated[bool, Option("--local", help="This machine's trail, although SANDBOXRUN_LEDGER is set.")]
@@ -77,7 +73,7 @@ def show(
     if as_json and not follow:
         _print_array(batches)
     elif not _print_lines(batches, as_json) and not follow:
-        advice = f" For --outcome, {nearest(outcome, [*get_args(Outcome)])}" if outcome else ""
+        advice = f" For --outcome, {suggest(outcome, [*get_args(Outcome)])}" if outcome else ""
         out().say("No records match." + advice * (outcome not in get_args(Outcome)))
 
 
@@ -87,7 +83,7 @@ def _state() -> str:
 
 
 @contextmanager
-def _opener(local: bool) -> Iterator[Callable[[], AbstractContextManager[Chain]]]:
+def _opener(local: bool) -> Iterator[Callable[[], AbstractContextManager[Records]]]:
     """Gives the trail as it is at each call. A shared one is read on a single connection."""
     state = _state()
     if local or not is_shared(os.environ):
@@ -100,7 +96,7 @@ def _opener(local: bool) -> Iterator[Callable[[], AbstractContextManager[Chain]]
 def _run_id(name: str, repo: str | None) -> str:
     if name != "last":
         return name
-    query = Query(fields={"repo": find_repository(this_process(repo)), "event": "run"})
+    query = Query(fields={"repo": this_process(repo).find_repository(), "event": "run"})
     with open_trail(_state()) as trail:
         for _, _, record in search(trail.lines_backwards(), query):
             if record.get("run"):
@@ -120,8 +116,8 @@ def _moment(text: str) -> str:
 
 
 def _batches(query: Query, limit: int | None, follow: bool, local: bool) -> Iterator[list[tuple[bytes, Record]]]:
-    bookmark, reader = None, select.poll()
-    reader.register(1, 0)  # reports only that whoever reads our output has left
+    bookmark, output = None, select.poll()
+    output.register(1, 0)  # reports only that whoever reads our output has left
 
     def warn() -> None:
         Screen(2, os.environ).say("sandboxrun: passed over a damaged line; `sandboxrun audit verify` finds it")
@@ -131,14 +127,14 @@ def _batches(query: Query, limit: int | None, follow: bool, local: bool) -> Iter
             with opened() as trail:
                 start = trail.resume(bookmark) if bookmark else _start(trail, query, limit)
                 found = ((line, record) for _, line, record in search(trail.lines(start), query, warn))
-                while not reader.poll(0) and (batch := list(itertools.islice(found, _BATCH))):
+                while not output.poll(0) and (batch := list(itertools.islice(found, _BATCH))):
                     yield batch
                 bookmark = trail.bookmark(trail.end)
-            if not follow or reader.poll(_POLL_MILLISECONDS):
+            if not follow or output.poll(_POLL_MILLISECONDS):
                 return
 
 
-def _start(trail: Chain, query: Query, limit: int | None) -> int:
+def _start(trail: Records, query: Query, limit: int | None) -> int:
     return 0 if limit is None else start_of_last(trail, query, limit)
 
 
@@ -179,7 +175,7 @@ def verify(
         raise UsageError("--head takes a record's whole hash", "copy its 64 digits from a sink's latest message")
     state, local = _state(), local or _given_before(context, "local") or not is_shared(os.environ)
     with _opener(local) as opened, opened() as trail:
-        result = audit_reader.verify(trail, head and head.lower())
+        result = reader.verify(trail, head and head.lower())
     if local and result.ok and not result.records and _has_runs(state):
         result = replace(result, ok=False, line=1, problem="it is empty although runs are kept: it was removed")
     if as_json or _given_before(context, "as_json"):
@@ -202,7 +198,7 @@ def _has_runs(state: str) -> bool:
 @audit.command()
 def flush(context: typer.Context, as_json: Json = False) -> int:
     """Send every sink the records that it still lacks, and wait for that."""
-    from sandboxrun.pipeline.auditing.delivery import deliver
+    from sandboxrun.audit.delivery import deliver
 
     state = _state()
     deliveries = [deliver(state, folder, os.environ) for folder in outbox.outboxes(state)]

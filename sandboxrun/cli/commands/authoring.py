@@ -6,19 +6,20 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from sandboxrun.cli.caller import this_process
+from sandboxrun.admission.admit import Request
+from sandboxrun.authoring.explain import SubjectKind, answers, guess_kind, prompt_lines
+from sandboxrun.authoring.generate import learned_policy, refuse_to_replace, starter, starter_for, write_policy
+from sandboxrun.authoring.inspection import rules_for, sources_for
+from sandboxrun.authoring.json_schema import policy_schema
+from sandboxrun.authoring.lint import check_policy
+from sandboxrun.cli.caller import print_log, this_process
 from sandboxrun.cli.commands.common import Json, Repo, conclude, out, print_json
+from sandboxrun.cli.run import forward_signals
 from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.errors import UsageError
-from sandboxrun.pipeline.authoring import inquiry
-from sandboxrun.pipeline.authoring.explain import Kind, answers, guess_kind
-from sandboxrun.pipeline.authoring.learn import learned_policy, refuse_to_replace, write_policy
-from sandboxrun.pipeline.place import find_repository
-from sandboxrun.pipeline.request import Request
-from sandboxrun.policy.json_schema import policy_schema
-from sandboxrun.policy.load import config_folder, named_path
-from sandboxrun.policy.prompt import prompt_lines
-from sandboxrun.policy.starter import starter
+from sandboxrun.pipeline.run import run
+from sandboxrun.policy.load import named_path
+from sandboxrun.repo.state import config_folder
 
 Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
 Profile = Annotated[str | None, Option(metavar="NAME", help="Narrow the policy by one of its profiles.")]
@@ -37,8 +38,8 @@ def init(
         os.makedirs(os.path.dirname(path), exist_ok=True)
         text = starter("Your default policy: it applies wherever --policy is left out.", ["**"])
     else:
-        path = f"{find_repository(caller)}/sandboxrun.yaml"
-        text = inquiry.starter_for(caller, "Use it with `sandboxrun --policy sandboxrun.yaml -- COMMAND`.")
+        path = f"{caller.find_repository()}/sandboxrun.yaml"
+        text = starter_for(caller, "Use it with `sandboxrun --policy sandboxrun.yaml -- COMMAND`.")
     write_policy(path, text, force=force)
     if as_json:
         print_json({"policy": path})
@@ -55,10 +56,10 @@ def check(
 ) -> int:
     """Validate a policy, and warn of rules that can have no effect."""
     caller = this_process(repo)
-    own = f"{find_repository(caller)}/sandboxrun.yaml"
+    own = f"{caller.find_repository()}/sandboxrun.yaml"
     names = [policy, *[own] * (policy is None and os.path.isfile(own))]  # what `init` wrote is meant too
-    stacks = [inquiry.sources_for(caller, name) for name in names]
-    checked = {named_path(sources): inquiry.check_policy(caller, sources) for sources in stacks}
+    stacks = [sources_for(caller, name) for name in names]
+    checked = {named_path(sources): check_policy(caller, sources) for sources in stacks}
     warnings = [warning for found in checked.values() for warning in found]
     if as_json:
         print_json({"policies": list(checked), "warnings": warnings})
@@ -70,7 +71,7 @@ def check(
 
 
 def explain(
-    subjects: Annotated[list[str] | None, Argument(metavar="PATH...", help="Paths, hosts or variables.")] = None,
+    subjects: Annotated[list[str] | None, Argument(metavar="PATH...", help="PathJudge, hosts or variables.")] = None,
     policy: Annotated[str | None, Option(metavar="FILE", help="Default: the one that a run would use.")] = None,
     profile: Profile = None,
     path: Annotated[list[str] | None, Option("--path", metavar="PATH", help="Read it as a path.")] = None,
@@ -82,12 +83,12 @@ def explain(
 ) -> None:
     """Say what a policy makes of a path, host or variable, and why."""
     caller = this_process(repo)
-    given: dict[Kind, list[str] | None] = {"path": path, "host": host, "variable": env}
+    given: dict[SubjectKind, list[str] | None] = {"path": path, "host": host, "variable": env}
     questions = [(guess_kind(caller, subject), subject) for subject in subjects or ()]
     questions += [(kind, subject) for kind, named in given.items() for subject in named or ()]
     if for_prompt == bool(questions):
         raise UsageError("give either something to explain or --for-prompt", "as in `sandboxrun explain README.md`")
-    rules = inquiry.rules_for(caller, inquiry.sources_for(caller, policy, profile))
+    rules = rules_for(caller, sources_for(caller, policy, profile))
     if for_prompt:
         lines = [escape(line) for line in prompt_lines(rules)]
         return print_json({"prompt": "\n".join(lines)}) if as_json else out().say(*lines)
@@ -107,11 +108,12 @@ def learn(
     env_file: Annotated[str | None, Option(metavar="FILE", help="Adds to sandboxrun's own environment.")] = None,
     force: Force = False,
     repo: Repo = None,
+    verbose: Annotated[bool, Option("--verbose", help="Print what sandboxrun does and decides.")] = False,
 ) -> int:
     """Write a policy for what a command does. Nothing lands."""
-    from sandboxrun.cli.run import forward_signals
-    from sandboxrun.pipeline.run import run
 
+    if verbose:
+        print_log()
     path = os.path.abspath(output)
     refuse_to_replace(path, force=force)
     interrupts = forward_signals()
@@ -124,7 +126,7 @@ def learn(
         interrupts=interrupts,
     )
     report = run(request)
-    interrupts.is_heard = False
+    interrupts.is_supervised = False
     if report.outcome in ("error", "denied", "stopped") or (report.command.exit_code or 0) > 128:
         return conclude(report, as_json=False)
     text, remarks = learned_policy(request, report, path)

@@ -6,7 +6,8 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from sandboxrun.cli.announce import announce
+from sandboxrun.cli.output import announce
+from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
@@ -26,10 +27,11 @@ def print_json(value: object) -> None:
     out().say(stored.to_json(value, indent=2 if out().is_terminal else None))
 
 
-def conclude(report: Report, as_json: bool, asked: str = "") -> int:
+def conclude(report: Report, as_json: bool, *, is_undo: bool = False, retry: str = "") -> int:
     if as_json:
         print_json(report)
-    announce(Screen(2, os.environ), report, has_summary=not as_json, asked=asked)
+    screen = Screen(2, os.environ)
+    announce(screen, report, () if as_json else summary(screen, report, is_undo=is_undo, retry=retry))
     return report.exit_code
 
 

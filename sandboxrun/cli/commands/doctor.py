@@ -8,12 +8,12 @@ from typer import Option
 from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.commands.common import Json, out, print_json
 from sandboxrun.cli.text import Screen, escape
+from sandboxrun.doctor import BackendStatus, Checkup, FoundAgent, examine
 from sandboxrun.errors import HostError
-from sandboxrun.pipeline.diagnosis.doctor import Backend, Checkup, FoundAgent, examine
 
 
 def doctor(
-    self_test: Annotated[bool, Option("--self-test", help="Also try the promise on a scratch repository.")] = False,
+    self_test: Annotated[bool, Option("--self-test", help="Also test each guarantee on a scratch repository.")] = False,
     as_json: Json = False,
 ) -> int:
     """Say what works on this machine, and the narrowest fix for what does not."""
@@ -45,7 +45,7 @@ def _lines(screen: Screen, checkup: Checkup) -> Iterator[str]:
         yield "\nThe self-test failed. Do not rely on that back end here, and please report it."
 
 
-def _backend_lines(screen: Screen, backend: Backend) -> Iterator[str]:
+def _backend_lines(screen: Screen, backend: BackendStatus) -> Iterator[str]:
     state = screen.paint("works", "green") if backend.works else screen.paint("does not work", "red")
     yield f"\n{backend.isolation}, {backend.workspace} workspace: {state}"
     if backend.problem:

@@ -1,21 +1,29 @@
-"""Listing, landing and deleting kept runs."""
+"""The commands that list, land, delete, export and import runs."""
 
 import time
 from typing import Annotated
 
 import msgspec
-from typer import Option
+from typer import Argument, Option
 
+from sandboxrun.admission.admit import Request
 from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.commands.common import Json, Repo, RunName, conclude, out, parsed, print_json
-from sandboxrun.cli.diff import show_diff, show_stat, stats
+from sandboxrun.cli.output import ReportFile
+from sandboxrun.cli.review import show_diff, show_stat, stats
 from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import count, escape, quote
-from sandboxrun.pipeline.afterwards import apply as applying
-from sandboxrun.pipeline.afterwards import cleanup, retention
-from sandboxrun.pipeline.afterwards.diff import file_diffs
-from sandboxrun.pipeline.afterwards.kept import describe_runs, open_kept
-from sandboxrun.policy.units import parse_size, parse_time, show_size
+from sandboxrun.pipeline import apply as applying
+from sandboxrun.pipeline import kept as keeping
+from sandboxrun.pipeline import run as pipeline
+from sandboxrun.pipeline.kept import describe_runs, open_kept
+from sandboxrun.policy.load import parse_policy
+from sandboxrun.policy.values import parse_size, parse_time, show_size
+from sandboxrun.repo.state import Location
+from sandboxrun.store import retention
+from sandboxrun.store.diff import file_diffs
+from sandboxrun.store.transfer import export_run
+from sandboxrun.workspace.repository import learn_secrets
 
 _SHOWN = 20
 
@@ -42,19 +50,21 @@ def runs(
 
 def show(run: RunName = "last", repo: Repo = None, as_json: Json = False) -> None:
     """Show a run's report, with every change and finding."""
-    with open_kept(this_process(repo), run) as kept:
-        report = kept.current_report
-        if as_json:
-            print_json(msgspec.to_builtins(report) | {"status": kept.status})
-            return
-        headline, *details = summary(out(), report, whole=True)
-        command = escape(" ".join(map(quote, report.command.argv)))
-        status = [f"  since then: {kept.status}"] if kept.status != report.outcome else []
-        if kept.status == "partly applied":
-            headline = f"sandboxrun: partly applied (run {report.run}); it ended as {kept.report.outcome}"
-            status = [f"  in the repository now: {escape(', '.join(change.path for change in kept.landed))}"]
-            details[-1] = f"  next: sandboxrun diff {report.run} · sandboxrun undo {report.run}"
-        out().say(headline, *status, f"  command: {command}", *details)
+    with open_kept(caller := this_process(repo), run) as kept:
+        if kept.landed:  # the paths that landed are not stored redacted, as those of the report are
+            learn_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
+        report, landed = caller.redact((kept.current_report, [change.path for change in kept.landed]))
+    if as_json:
+        print_json(msgspec.to_builtins(report) | {"status": kept.status})
+        return
+    is_partly = kept.status == "partly applied"
+    steps = [f"diff {report.run}", f"undo {report.run}"] * is_partly
+    headline, *details = summary(out(), report, whole=True, steps=steps)
+    status = [f"  since then: {kept.status}"] if kept.status != report.outcome else []
+    if is_partly:
+        headline = f"sandboxrun: partly applied (run {report.run}); it ended as {kept.report.outcome}"
+        status = [f"  in the repository now: {escape(', '.join(landed))}"]
+    out().say(headline, *status, f"  command: {escape(' '.join(map(quote, report.command.argv)))}", *details)
 
 
 def diff(
@@ -84,24 +94,24 @@ def apply(
     as_json: Json = False,
 ) -> int:
     """Judge a kept run again, and land it."""
-    choice = applying.Choice(
+    choice = applying.ApplyOptions(
         policy=policy, only=only or (), only_allowed=only_allowed, overwrite=overwrite, commits=commits
     )
     report = applying.apply(this_process(repo), run, choice)
     words = ["--policy", policy] if policy else []
     words += [word for path in choice.only for word in ("--only", path)]
     words += ["--only-allowed"] * only_allowed + ["--overwrite"] * overwrite + ["--commits"] * commits
-    return conclude(report, as_json, " ".join(["apply", str(report.run), *map(quote, words)]))
+    return conclude(report, as_json, retry=" ".join(["apply", str(report.run), *map(quote, words)]))
 
 
 def undo(run: RunName, repo: Repo = None, as_json: Json = False) -> int:
     """Take back all that a run has landed."""
-    return conclude(applying.undo(this_process(repo), run), as_json, "undo")
+    return conclude(applying.undo(this_process(repo), run), as_json, is_undo=True)
 
 
 def drop(run: RunName, repo: Repo = None, as_json: Json = False) -> None:
     """Delete a run, with its unlanded work and its undo data."""
-    dropped = cleanup.drop(this_process(repo), run)
+    dropped = keeping.drop(this_process(repo), run)
     print_json({"dropped": dropped}) if as_json else out().say(f"Dropped run {dropped}.")
 
 
@@ -112,6 +122,44 @@ def gc(
 ) -> None:
     """Free old undo data. Unlanded work, and files that a run deleted, stay."""
     bounds = parsed(parse_time, "--older-than", older_than), parsed(parse_size, "--max-size", max_size)
-    freed = cleanup.collect_garbage(this_process(), *bounds)
+    freed = keeping.collect_garbage(this_process(), *bounds)
     text = f"Freed {show_size(freed.bytes)}. {count(len(freed.expired), 'run')} can no longer be undone."
     print_json(freed) if as_json else out().say(text)
+
+
+def export(
+    run: RunName,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE")],
+    repo: Repo = None,
+    as_json: Json = False,
+) -> None:
+    """Write a run's changes to a bundle, for `import` to judge elsewhere."""
+
+    with open_kept(caller := this_process(repo), run) as kept:
+        manifest = export_run(caller, kept, output)
+    if as_json:
+        print_json({"run": manifest.run, "bundle": output, "changes": len(manifest.items)})
+    else:
+        out().say(f"Wrote {count(len(manifest.items), 'change')} of run {manifest.run} to {escape(output)}.")
+
+
+def import_(
+    file: Annotated[str, Argument(metavar="FILE")],
+    policy: Annotated[str | None, Option(metavar="FILE", help="Default: as for a run.")] = None,
+    profile: Annotated[str | None, Option(metavar="NAME")] = None,
+    user: Annotated[str | None, Option(metavar="ID", help="On whose behalf.")] = None,
+    review: Annotated[bool, Option("--review", help="Hold the changes, even when they pass.")] = False,
+    report: Annotated[str | None, Option(metavar="FILE", help="Write the JSON report.")] = None,
+    repo: Repo = None,
+    as_json: Json = False,
+) -> int:
+    """Judge a bundle afresh, and land it. Nothing in it is trusted."""
+
+    report_file = ReportFile(report) if report else None
+    argv, caller = ("sandboxrun", "import", file), this_process(repo)
+    result = pipeline.run(
+        Request(caller=caller, argv=argv, bundle=file, policy=policy, profile=profile, user=user, review=review)
+    )
+    if report_file:
+        report_file.write(result)
+    return conclude(result, as_json)

@@ -1,4 +1,4 @@
-"""Files that a mount would give or take away: /etc, /dev/shm and new terminals. We open those ourselves.
+"""FileBroker that a mount would give or take away: /etc, /dev/shm and new terminals. We open those ourselves.
 
 Any other path goes on to Landlock, so nothing is gained by changing it after we have looked.
 """
@@ -10,22 +10,22 @@ import stat
 import struct
 from collections.abc import Iterable
 
-from sandboxrun.policy.patterns import is_within
+from sandboxrun.fs.paths import is_within
+from sandboxrun.linux.seccomp import Call, Handler
 from sandboxrun.sandbox.landlock import processes
-from sandboxrun.sandbox.listener import Call, Handler
 
 _SHARED_MEMORY, _TERMINALS = "/dev/shm/", "/dev/pts/"
 _TERMINAL_NUMBER = 0x80045430
 _KEPT_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_APPEND
 
 
-class Files:
+class FileBroker:
     def __init__(self, readable: Iterable[str], shared_memory: str) -> None:
         """`shared_memory` stands in for /dev/shm, and the command may write there anyway."""
         self._readable = tuple(map(os.path.realpath, readable))
         self._memory = os.open(shared_memory, os.O_PATH | os.O_DIRECTORY)
         self._terminals: dict[str, int] = {}  # held by O_PATH, so never a later one that got the same number
-        self.keeper = 0
+        self.reaper = 0
 
     @property
     def handlers(self) -> dict[str, Handler]:
@@ -46,7 +46,7 @@ class Files:
             real = os.path.realpath(path)
             return None if any(is_within(real, top) for top in self._readable) else errno.ENOENT
         if path.startswith("/proc/"):
-            fd = processes.open_entry(self.keeper, call.pid, path)
+            fd = processes.open_entry(self.reaper, call.pid, path)
         elif name := _memory_name(path):
             fd = self._open_memory(name, flags, call.number(at + 2))
         else:

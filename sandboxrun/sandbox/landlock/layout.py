@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.fs.durable import write_all
-from sandboxrun.fs.mounts import OWN, Bind, Link, Mount, Scratch, Text, relocated
+from sandboxrun.fs.paths import is_within, relocated
 from sandboxrun.fs.tree import Tree, remove
-from sandboxrun.policy.patterns import is_within
-from sandboxrun.sandbox.landlock.ruleset import DEVICE, LIST, OUTPUT, READ, WRITE
-from sandboxrun.sandbox.plan import SandboxPlan
+from sandboxrun.linux.landlock import DEVICE, LIST, OUTPUT, READ, WRITE
+from sandboxrun.linux.libc import write_all
+from sandboxrun.linux.mounts import OWN, Bind, Link, Mount, Scratch, Text
+from sandboxrun.repo.state import home_folder
+from sandboxrun.sandbox.backends import HostView, SandboxPlan
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")  # tty is the command's own pty, or nothing
 _MACHINE_FACTS = ("cpuinfo", "meminfo", "stat", "uptime", "loadavg", "version", "filesystems", "sys/vm", "sys/fs")
@@ -20,28 +20,22 @@ _MACHINE_FACTS = ("cpuinfo", "meminfo", "stat", "uptime", "loadavg", "version", 
 _WITHOUT_ETC = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 
 
-class Site(Struct, frozen=True):
-    moves: dict[str, str]
-    user_home: str
-    private: tuple[str, ...]  # closed even where they lie in something shown
-
-
-def lay_out(plan: SandboxPlan, site: Site, temporary: str, shared_memory: str) -> SandboxPlan:
+def lay_out(plan: SandboxPlan, host: HostView, temporary: str, shared_memory: str) -> SandboxPlan:
     """Makes the links and files. Returns the plan by the paths that the command will use."""
-    home, own = plan.environment["HOME"], site.moves[OWN]
+    home, own, user_home = plan.environment["HOME"], host.moves[OWN], home_folder(host.environ)
     os.mkdir(own, 0o700)
     for mount in plan.mounts:
-        place = relocated(mount.target, site.moves)
-        if isinstance(mount, Bind) and is_within(place, site.user_home) and not place.startswith((home, own)):
-            place = place if mount.writable else home + place.removeprefix(site.user_home)  # such as ~/.rustup
+        place = relocated(mount.target, host.moves)
+        if isinstance(mount, Bind) and is_within(place, user_home) and not place.startswith((home, own)):
+            place = place if mount.writable else home + place.removeprefix(user_home)  # such as ~/.rustup
         for top in (own, home):
             if place.startswith(top + "/") and not _is_cover(mount):
                 with suppress(NotADirectoryError), Tree(top) as tree:  # a link further up already shows it
                     _put(mount, *tree.at(place[len(top) + 1 :], create=True), is_read_only=top == own)
-    environment = {name: relocated(value, site.moves) for name, value in plan.environment.items()}
+    environment = {name: relocated(value, host.moves) for name, value in plan.environment.items()}
     return replace(
         plan,
-        cwd=relocated(plan.cwd, site.moves),
+        cwd=relocated(plan.cwd, host.moves),
         environment=environment | _WITHOUT_ETC | {"TMPDIR": temporary},
         mounts=(*plan.mounts, *(Bind(folder, folder, True) for folder in (temporary, shared_memory)), Bind(own, own)),
     )
@@ -65,7 +59,7 @@ def _is_cover(mount: Mount) -> bool:
     return isinstance(mount, Scratch) or (isinstance(mount, Bind) and mount.source == "/dev/null")
 
 
-def access(plan: SandboxPlan, site: Site) -> dict[str, int]:
+def access(plan: SandboxPlan, host: HostView) -> dict[str, int]:
     binds = [mount for mount in plan.mounts if isinstance(mount, Bind) and not _is_cover(mount)]
     covers = [mount.target for mount in plan.mounts if _is_cover(mount)]
     rights = {f"/dev/{name}": DEVICE for name in _DEVICES} | {f"/proc/{name}": READ for name in _MACHINE_FACTS}
@@ -73,7 +67,11 @@ def access(plan: SandboxPlan, site: Site) -> dict[str, int]:
     for bind in binds:
         source = os.path.realpath(bind.source)
         covered = (source + cover.removeprefix(bind.target) for cover in covers if cover.startswith(bind.target + "/"))
-        rights |= {source: WRITE} if bind.writable else dict(_readable(source, {*covered, *site.private}))
+        rights |= (
+            {source: WRITE}
+            if bind.writable
+            else dict(_readable(source, {*covered, host.location.repo, host.location.state}))
+        )
     for number, fd in enumerate(plan.streams):  # so that /dev/stdout can be opened
         rights[f"/proc/self/fd/{fd}"] = rights.get(f"/proc/self/fd/{fd}", 0) | (OUTPUT if number else READ)
     return rights

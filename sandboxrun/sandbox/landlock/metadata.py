@@ -2,14 +2,17 @@
 
 import errno
 import os
+import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
-from sandboxrun.fs import libc
-from sandboxrun.sandbox.landlock.paths import pinned
-from sandboxrun.sandbox.listener import AT_CWD, Call, Handler
+from sandboxrun.fs.paths import is_within
+from sandboxrun.linux import libc
+from sandboxrun.linux.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
+from sandboxrun.linux.seccomp import Call, Handler
 
-_NO_FOLLOW, _EMPTY_PATH = 0x100, 0x1000
 # Where each call has its descriptor, its path, its first value and its flags.
 _SHAPES: dict[str, tuple[int | None, int | None, int, int | None]] = {
     "chmod": (None, 0, 1, None),
@@ -33,20 +36,20 @@ def handlers(writable: tuple[str, ...]) -> dict[str, Handler]:
 
 def _change(writable: tuple[str, ...], call: Call) -> int:
     folder_at, path_at, value_at, flags_at = _SHAPES[call.name]
-    flags = _NO_FOLLOW if call.name == "lchown" else 0 if flags_at is None else call.number(flags_at)
+    flags = AT_SYMLINK_NOFOLLOW if call.name == "lchown" else 0 if flags_at is None else call.number(flags_at)
     is_named = path_at is not None and call.arguments[path_at]
     path = call.text(call.arguments[path_at or 0]) if is_named else ""
-    if is_named and not path and not flags & _EMPTY_PATH:
+    if is_named and not path and not flags & AT_EMPTY_PATH:
         return errno.ENOENT
-    folder = AT_CWD if folder_at is None else call.number(folder_at)
-    with pinned(call, folder, path, writable, follow=not flags & _NO_FOLLOW) as fd:
+    folder = AT_FDCWD if folder_at is None else call.number(folder_at)
+    with pinned(call, folder, path, writable, follow=not flags & AT_SYMLINK_NOFOLLOW) as fd:
         if "chmod" in call.name:
             os.chmod(f"/proc/self/fd/{fd}", call.number(value_at) & 0o7777)
         elif "chown" in call.name:  # all is the command's already, and it can give nothing away
             is_own = call.number(value_at) in (-1, os.geteuid()) and call.number(value_at + 1) in (-1, os.getegid())
             return 0 if is_own else errno.EINVAL
         else:
-            libc.call("utimensat", fd, b"", _times(call, call.arguments[value_at]), _EMPTY_PATH)
+            libc.call("utimensat", fd, b"", _times(call, call.arguments[value_at]), AT_EMPTY_PATH)
     return 0
 
 
@@ -60,3 +63,22 @@ def _times(call: Call, address: int) -> bytes | None:
     accessed, part, modified, other_part = struct.unpack("4q", call.read(address, 32))
     scale = 1 if call.name == "utimensat" else 1000
     return struct.pack("4q", accessed, part * scale, modified, other_part * scale)
+
+
+@contextmanager
+def pinned(call: Call, folder: int, path: str, writable: tuple[str, ...], *, follow: bool = True) -> Iterator[int]:
+    """An O_PATH descriptor for something that lies where the command may write. No `path` means `folder` itself."""
+    process = f"/proc/{call.pid}"
+    base = f"{process}/cwd" if folder == AT_FDCWD else f"{process}/fd/{folder}"
+    whole = (
+        re.sub(r"^/(?:proc/(?:thread-)?self|dev(?=/fd/))(?=/)", process, path) if path[:1] == "/" else f"{base}/{path}"
+    )
+    fd = os.open(whole if path else base, os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW))
+    try:
+        call.check_still_waiting()
+        real = os.readlink(f"/proc/self/fd/{fd}")
+        if not any(is_within(real, top) for top in writable):
+            raise OSError(errno.EPERM, "outside the workspace")
+        yield fd
+    finally:
+        os.close(fd)

@@ -11,9 +11,10 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 
-from sandboxrun.sandbox.landlock.paths import pinned
+from sandboxrun.linux.libc import AT_FDCWD
+from sandboxrun.linux.seccomp import Call, Handler
+from sandboxrun.sandbox.landlock.metadata import pinned
 from sandboxrun.sandbox.landlock.processes import open_files
-from sandboxrun.sandbox.listener import AT_CWD, Call, Handler
 
 _SWEEP_EVERY, _MAX_UNUSED = 128, 512
 _TCP = ((socket.AF_INET, socket.SOCK_STREAM), (socket.AF_INET6, socket.SOCK_STREAM))
@@ -23,7 +24,7 @@ _MAPPED = "::ffff:127.0.0.1"
 _LISTENING = b"0A"
 
 
-class Sockets:
+class SocketBroker:
     def __init__(self, doors: dict[int, int], writable: tuple[str, ...]) -> None:
         """`doors` maps each port that the command was told of to the port on which we really listen."""
         self._doors, self._writable = doors, writable
@@ -31,7 +32,7 @@ class Sockets:
         self._listeners: dict[object, set[int]] = {}  # the inodes that have listened on a port or an abstract name
         self._sweep_at = _SWEEP_EVERY
         self._is_closed = False
-        self.keeper = 0
+        self.reaper = 0
 
     @property
     def handlers(self) -> dict[str, Handler]:
@@ -60,7 +61,7 @@ class Sockets:
 
     def _sweep(self) -> None:
         """Let go of those that the command has closed."""
-        held = open_files(self.keeper)
+        held = open_files(self.reaper)
         for inode in list(self._unused):
             if f"socket:[{inode}]" not in held:
                 self._unused.pop(inode).close()
@@ -68,6 +69,7 @@ class Sockets:
 
     def _find(self, call: Call) -> tuple[int, socket.socket | None]:
         inode = os.stat(f"/proc/{call.pid}/fd/{call.number(0)}").st_ino
+        call.check_still_waiting()
         return inode, self._unused.get(inode)
 
     def _bind(self, call: Call) -> int | None:
@@ -136,7 +138,7 @@ class Sockets:
         name = call.read(call.arguments[1], min(max(call.number(2), 0), 110))[2:]
         if name[:1] == b"\0":
             return name if _is_open(self._listeners.get(name, set())) else errno.ECONNREFUSED
-        fd = stack.enter_context(pinned(call, AT_CWD, os.fsdecode(name.partition(b"\0")[0]), self._writable))
+        fd = stack.enter_context(pinned(call, AT_FDCWD, os.fsdecode(name.partition(b"\0")[0]), self._writable))
         return f"/proc/self/fd/{fd}"
 
 

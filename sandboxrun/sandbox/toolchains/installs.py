@@ -1,13 +1,14 @@
-"""Finding the installs behind the command, PATH and the repository's virtualenvs."""
+"""Finding the installs behind the command, PATH and the repository's virtualenvs, and the host's package caches."""
 
 import os
 import re
 from collections.abc import Iterable, Mapping
 from os.path import basename, dirname, exists
 
-from sandboxrun.fs.programs import head, is_program
-from sandboxrun.policy.builtin import USUAL_SECRETS, VIRTUALENV_MARK
-from sandboxrun.sandbox.toolchains.view import View, is_credential, is_system, names_in, resolve
+from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
+from sandboxrun.judge.builtin import VIRTUALENV_MARK
+from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
+from sandboxrun.secrets.files import USUAL_SECRETS, may_hold_credentials
 
 NIX_STORE = "/nix/store"
 _CODE = frozenset({"bin", "sbin", "lib", "lib64", "libexec"})
@@ -27,9 +28,24 @@ _KINDS = {
 }
 _MANAGER = _CODE | {"shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d", "nodenv.d"}
 _HEAD_BYTES = 4096
+GO_MODULES = "go/pkg/mod"
+# The place in a home -> the variables that move it, each with the rest of the path.
+# Build caches are left out: they hold what other projects embedded and printed.
+_CACHES = {
+    ".cache/pip": {"PIP_CACHE_DIR": "", "XDG_CACHE_HOME": "pip"},
+    ".cache/uv": {"UV_CACHE_DIR": "", "XDG_CACHE_HOME": "uv"},
+    ".npm/_cacache": {"npm_config_cache": "_cacache", "NPM_CONFIG_CACHE": "_cacache"},
+    ".npm/_npx": {"npm_config_cache": "_npx", "NPM_CONFIG_CACHE": "_npx"},
+    ".cache/yarn": {"YARN_CACHE_FOLDER": "", "XDG_CACHE_HOME": "yarn"},
+    ".cache/node/corepack": {"COREPACK_HOME": "", "XDG_CACHE_HOME": "node/corepack"},
+    ".local/share/pnpm/store": {"PNPM_HOME": "store", "XDG_DATA_HOME": "pnpm/store"},
+    GO_MODULES: {"GOMODCACHE": "", "GOPATH": "pkg/mod"},
+    ".cargo/registry": {"CARGO_HOME": "registry"},
+    ".m2/repository": {},
+}
 
 
-def show_toolchains(view: View, command: str, environ: Mapping[str, str]) -> None:
+def show_toolchains(view: VisibleTools, command: str, environ: Mapping[str, str]) -> None:
     for entry in dict.fromkeys(environ.get("PATH", "").split(":")):
         # Windows drives are slow even to look at.
         if entry.startswith("/") and not view.is_on_windows(entry) and (folder := view.follow(entry)):
@@ -48,12 +64,12 @@ def show_toolchains(view: View, command: str, environ: Mapping[str, str]) -> Non
         _show_versions(view, pythons)
 
 
-def show_base_interpreter(view: View, virtualenv: str) -> None:
+def show_base_interpreter(view: VisibleTools, virtualenv: str) -> None:
     """A run or a clone may have written the virtualenv, so what it names must prove to be a Python install."""
     homes = re.findall(rb"(?m)^home *= *(/[^\0\r\n]*)", head(f"{virtualenv}/{VIRTUALENV_MARK}", _HEAD_BYTES))
     for folder in (f"{virtualenv}/bin", *map(os.fsdecode, homes[:1])):
         for name in ("python", "python3"):
-            real, links = resolve(f"{folder}/{name}")
+            real, links = real_path_and_links(f"{folder}/{name}")
             if real is None or view.is_off_limits(real):
                 continue
             prefix = dirname(dirname(real))
@@ -65,7 +81,7 @@ def show_base_interpreter(view: View, virtualenv: str) -> None:
                 break
 
 
-def _show_path_entry(view: View, folder: str) -> None:
+def _show_path_entry(view: VisibleTools, folder: str) -> None:
     parent = dirname(folder)
     if is_system(folder):
         if folder.startswith("/usr/local/"):  # where people link what they unpacked elsewhere
@@ -82,7 +98,7 @@ def _show_path_entry(view: View, folder: str) -> None:
         _show_loose_programs(view, folder)
 
 
-def _show_install(view: View, folder: str) -> bool:
+def _show_install(view: VisibleTools, folder: str) -> bool:
     """Show the install that a folder of programs is part of, if it is of a known kind."""
     above, is_package, _ = f"{folder}/".partition("/node_modules/")
     if folder.startswith(NIX_STORE + "/"):
@@ -97,7 +113,7 @@ def _show_install(view: View, folder: str) -> bool:
     return True
 
 
-def _show_prefix(view: View, prefix: str) -> bool:
+def _show_prefix(view: VisibleTools, prefix: str) -> bool:
     if is_system(prefix) or ("prefix", prefix) in view.searched:
         return True
     kinds = [mark for mark in _KINDS if exists(f"{prefix}/{mark}")]
@@ -105,7 +121,7 @@ def _show_prefix(view: View, prefix: str) -> bool:
         return False
     view.searched.add(("prefix", prefix))
     view.show(prefix, _PREFIX.union(*(_KINDS[mark] for mark in kinds)).__contains__)
-    view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if is_credential(name))
+    view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if may_hold_credentials(name))
     if "conda-meta" in kinds:  # the environment's variables, and command lines with channel tokens
         view.hidden.update((f"{prefix}/conda-meta/state", f"{prefix}/conda-meta/history"))
     if "Cellar" in kinds:
@@ -115,7 +131,7 @@ def _show_prefix(view: View, prefix: str) -> bool:
     return True
 
 
-def _show_versions(view: View, folder: str) -> None:
+def _show_versions(view: VisibleTools, folder: str) -> None:
     """A version manager's folder of installs."""
     view.show(folder, bool)
     for name in names_in(folder):
@@ -128,7 +144,7 @@ def _standard_libraries(prefix: str) -> list[str]:
     return [folder for folder in folders if exists(f"{folder}/os.py")]
 
 
-def _show_loose_programs(view: View, folder: str) -> None:
+def _show_loose_programs(view: VisibleTools, folder: str) -> None:
     """A folder such as ~/bin, where anything may lie beside the programs."""
     programs = {name for name in names_in(folder) if is_program(f"{folder}/{name}")}
     view.show(folder, programs.__contains__)
@@ -144,22 +160,22 @@ def _show_loose_programs(view: View, folder: str) -> None:
         view.show(f"{folder}/global", bool)
 
 
-def _follow_links(view: View, folder: str) -> None:
+def _follow_links(view: VisibleTools, folder: str) -> None:
     for name in names_in(folder):
         if os.path.islink(path := f"{folder}/{name}") and not is_system(os.path.realpath(path)):
             _show_named_program(view, path)
 
 
-def _show_named_program(view: View, path: str) -> None:
+def _show_named_program(view: VisibleTools, path: str) -> None:
     if is_program(path) and (real := view.follow(path)):
         if exists(f"{dirname(dirname(path))}/{VIRTUALENV_MARK}") and (folder := view.follow(dirname(path))):
             _show_install(view, folder)  # a virtualenv's interpreter is a link out of it
         _show_program(view, real)
 
 
-def _show_program(view: View, real: str) -> None:
+def _show_program(view: VisibleTools, real: str) -> None:
     """With its install, its interpreter, and the program that it hands over to if it is a wrapper."""
-    if is_credential(basename(real)) or not view.is_new("program", real):
+    if may_hold_credentials(basename(real)) or not view.is_new("program", real):
         return
     folder = dirname(real)
     if folder not in view.shown and not is_system(real) and not _show_install(view, folder):
@@ -172,7 +188,23 @@ def _show_program(view: View, real: str) -> None:
             _show_named_program(view, f"{view.home if start else ''}/{rest}")
 
 
-def _show_all(view: View, paths: Iterable[str]) -> None:
+def _show_all(view: VisibleTools, paths: Iterable[str]) -> None:
     for path in paths:
         if not os.path.islink(path):
             view.show(path, bool)
+
+
+def find_caches(view: VisibleTools, environ: Mapping[str, str]) -> dict[str, str]:
+    """The place in the private home -> the host's folder."""
+    found = {}
+    for place, moves in _CACHES.items():
+        moved = (f"{environ[name].partition(':')[0]}/{rest}" for name, rest in moves.items() if environ.get(name))
+        path = next(moved, f"{view.home}/{place}")
+        if path.startswith("/") and os.path.isdir(path):
+            real = view.follow(path)
+            if real and view.may_show(real) and not is_system(real) and os.access(real, os.R_OK | os.X_OK):
+                found[place] = real
+                # Clones are kept with their remote's URL, which can hold a token.
+                view.hidden.update(f"{real}/{name}" for name in names_in(real) if name.startswith("git-v"))
+                view.hidden.update([f"{real}/cache/vcs"] if place == GO_MODULES else [])
+    return found

@@ -8,18 +8,18 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 
-from sandboxrun.fs.mounts import Bind, Link, Mount, Overlay, Scratch
-from sandboxrun.policy.patterns import ancestors, is_within
-from sandboxrun.sandbox.namespaces import mounted_filesystems
+from sandboxrun.fs.host import names_in
+from sandboxrun.fs.paths import ancestors, is_within, outermost
+from sandboxrun.linux.mounts import Bind, Link, Mount, Overlay, Scratch, mounted_filesystems
 from sandboxrun.sandbox.root import masks
 from sandboxrun.sandbox.toolchains.installs import NIX_STORE
-from sandboxrun.sandbox.toolchains.view import View, is_system, names_in
+from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
 
 _LOWER_FILESYSTEMS = frozenset("ext2 ext3 ext4 xfs btrfs f2fs zfs tmpfs overlay squashfs erofs".split())  # noqa: SIM905
 
 
 class Mounter:
-    def __init__(self, view: View, others: Iterable[str], scratch: str | None) -> None:
+    def __init__(self, view: VisibleTools, others: Iterable[str], scratch: str | None) -> None:
         """`others` will be mounted too. `scratch` is where overlays may be made; None where they do not work."""
         self._view, self._scratch = view, scratch
         self._filesystems = mounted_filesystems() if scratch else {}
@@ -105,11 +105,6 @@ class Mounter:
                     yield Scratch(target + folder.removeprefix(real))
             except OSError:  # gone meanwhile
                 continue
-
-
-def outermost(paths: Iterable[str]) -> list[str]:
-    found = set(paths)
-    return sorted(path for path in found if found.isdisjoint(ancestors(path)))
 
 
 def _around(hidden: set[str], shown: set[str]) -> set[str]:

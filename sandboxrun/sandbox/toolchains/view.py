@@ -1,22 +1,24 @@
-"""Which host paths are shown outside the repository, and which of their entries are not."""
+"""Which host paths are shown outside the repository, and the `mounts` line that would show a missing program."""
 
+import json
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from os.path import basename, dirname
 
 from msgspec import Struct, field
 
-from sandboxrun.policy import builtin
-from sandboxrun.policy.patterns import is_within
-from sandboxrun.sandbox.root import SYSTEM
-from sandboxrun.sandbox.wsl import windows_folders
+from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
+from sandboxrun.fs.paths import is_within, is_within_any
+from sandboxrun.linux.mounts import SYSTEM, windows_folders
+from sandboxrun.secrets.files import may_hold_credentials
 
-_MAX_LINKS = 40
 _SHARED = ("/tmp", "/var/tmp", "/var/lib", "/opt", "/srv", "/mnt", "/media", "/run", "/etc", "/home")
 _SHARED_AT_HOME = (".local/share", ".local/state", ".config", ".cache", "Desktop", "Documents", "Downloads")
-_SETTINGS = frozenset({"npmrc", "pip.conf", "uv.toml", ".condarc", "condarc", "credentials", "credentials.toml"})
+_MAX_PATHS, _MAX_NAMED = 1000, 3
 
 
-class View(Struct):
+class VisibleTools(Struct):
     """Filled in while the host is searched. All paths are real ones."""
 
     home: str
@@ -57,51 +59,51 @@ class View(Struct):
             return
         self.shown.add(path)
         if keeps:
-            self.hidden.update(f"{path}/{name}" for name in names_in(path) if is_credential(name) or not keeps(name))
+            self.hidden.update(
+                f"{path}/{name}" for name in names_in(path) if may_hold_credentials(name) or not keeps(name)
+            )
 
     def follow(self, path: str) -> str | None:
         """The real path, with the links on the way made part of the view. None for one that a run could redirect."""
-        real, links = resolve(path)
+        real, links = real_path_and_links(path)
         if real is None or any(map(self.is_off_limits, (real, *links))):
             return None
         self.links.update(links)
         return real
 
 
-def resolve(path: str) -> tuple[str | None, dict[str, str]]:
-    """The real path if it exists, and each link that leads there."""
-    real, pending, links = "", path.split("/")[::-1], dict[str, str]()
-    for _ in range(_MAX_LINKS):
-        while pending:
-            name = pending.pop()
-            if name == "..":
-                real = real.rpartition("/")[0]
-            elif name not in ("", "."):
-                if os.path.islink(step := f"{real}/{name}"):
-                    links[step] = text = os.readlink(step)
-                    pending += text.split("/")[::-1]
-                    real = "" if text.startswith("/") else real
-                    break
-                real = step
-        else:
-            return (real if os.path.exists(real) else None), links
-    return None, links
-
-
-def names_in(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
-
-
-def is_within_any(path: str, *folders: str) -> bool:
-    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
-
-
 def is_system(path: str) -> bool:
     return is_within_any(path, *SYSTEM)
 
 
-def is_credential(name: str) -> bool:
-    return name in _SETTINGS or builtin.is_secret_name(name) or builtin.is_suspect_name(name)
+def mounts_hint(view: VisibleTools, failed: Iterable[str]) -> str | None:
+    """`failed` are absolute paths that could not be started inside. The command chose them, so they are hostile."""
+    paths = [path for path in dict.fromkeys(failed) if path.startswith("/") and "\0" not in path][:_MAX_PATHS]
+    absent = list(dict.fromkeys(program for path in paths for program in _absent(view, path)))[:_MAX_NAMED]
+    if not absent:
+        return None
+    needed = dict.fromkeys(_install(view, program) for program in absent)
+    listed = ", ".join(json.dumps(re.sub(f"^{re.escape(view.home)}/", "~/", path)) for path in needed)
+    return (
+        f"not in the sandbox: {', '.join(absent)}. If the command should have it, add to the policy: mounts: [{listed}]"
+    )
+
+
+def _absent(view: VisibleTools, path: str) -> Iterator[str]:
+    real, links = real_path_and_links(path)
+    if real and view.is_off_limits(real) and (line := re.match(rb"#! *(/[^\s\0]+)", head(real, 256))):
+        real, links = real_path_and_links(os.fsdecode(line[1]))  # a script of the repository lacks its interpreter
+    if real and is_program(real):
+        for step in (real, *filter(os.path.isfile, links)):
+            if view.may_show(step) and not (
+                is_system(step) or step.startswith("/etc/") or may_hold_credentials(basename(step))
+            ):
+                yield step
+
+
+def _install(view: VisibleTools, program: str) -> str:
+    """The narrowest path that is likely to be enough."""
+    folder = dirname(program)
+    prefix = dirname(folder)
+    is_prefix = basename(folder) == "bin" and os.path.isdir(f"{prefix}/lib")
+    return prefix if is_prefix and view.may_show(prefix) else program

@@ -1,0 +1,181 @@
+"""From a request to a grant: everything that is decided before a sandbox is built."""
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun import log
+from sandboxrun.admission.locks import lockdown_findings, task_findings, unreachable_ledger
+from sandboxrun.agents.access import Access, find_access
+from sandboxrun.agents.profile import NO_AGENT, Agent, find_agent
+from sandboxrun.caller import Caller
+from sandboxrun.checks.command import CheckSandbox
+from sandboxrun.errors import UsageError
+from sandboxrun.fs.host import find_command, login_name
+from sandboxrun.fs.paths import is_within
+from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.rules import Rules
+from sandboxrun.policy.load import REPOSITORY_FILE, Source, literal_layer, parse_policy, read_sources, with_profile
+from sandboxrun.policy.schema import Policy
+from sandboxrun.repo.state import Location
+from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES, SandboxChoice
+from sandboxrun.sandbox.supervisor import Interrupts
+from sandboxrun.store.runs import find_run
+from sandboxrun.store.sqlite_ledger import Unreachable
+from sandboxrun.workspace.repository import compile_rules
+
+if TYPE_CHECKING:
+    from sandboxrun.checks.runner import Requirements
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    caller: Caller
+    argv: tuple[str, ...]
+    policy: str | None = None
+    allow_hosts: tuple[str, ...] = ()
+    review: bool = False
+    user: str | None = None  # the caller's claim; the uid is the fact
+    profile: str | None = None
+    task: str | None = None
+    parent: str | None = None
+    labels: dict[str, str] = {}
+    env_file: str | None = None
+    bundle: str | None = None  # take the changes from this file, and run nothing
+    workspace: str = "auto"
+    isolation: str = "auto"
+    streams: tuple[int, int, int] = (0, 1, 2)
+    interrupts: Interrupts | None = None
+
+    @property
+    def claimed_user(self) -> str:
+        return login_name() if self.user is None else self.user
+
+    @property
+    def choice(self) -> SandboxChoice:
+        return SandboxChoice(self.isolation, self.workspace)
+
+    def check(self) -> None:
+        """Refuse what a program can pass and a command line cannot."""
+        environ = self.caller.environ
+        texts = (*self.argv, self.caller.cwd, self.caller.repo, self.policy, self.env_file, *environ, *environ.values())
+        if any("\0" in text for text in texts if text):
+            raise UsageError("an argument, path or variable holds a NUL character", "pass such data on stdin")
+        for name, choices in (("workspace", WORKSPACE_CHOICES), ("isolation", ISOLATION_CHOICES)):
+            if (choice := getattr(self, name)) not in choices:
+                raise UsageError(f"there is no {name} {choice!r}", f"choose from {', '.join(choices)}")
+
+    def pending_signal(self) -> int:
+        return self.interrupts.pending() if self.interrupts else 0
+
+
+class Grant(Struct, frozen=True, kw_only=True):
+    request: Request
+    location: Location
+    sources: tuple[Source, ...]  # the policy's layers, as they were read
+    rules: Rules
+    cwd: str  # where the command starts
+    program: str = ""  # the command's path on the host
+    agent: Agent = NO_AGENT
+    access: Access = Access()
+    parents: tuple[str, ...] = ()  # the runs that delegated this one, the nearest first
+    required: dict[str, str] = {}  # the files that `requires` froze
+    denials: tuple[Finding, ...] = ()  # with any of these, the run may not start
+
+    @property
+    def policy(self) -> Policy:
+        return self.rules.policy
+
+
+def admit(request: Request, location: Location) -> Grant:
+    """Load the policy, and check the user, the locks, the requirements and the quotas on runs."""
+    if not request.argv:
+        raise UsageError("no command given", "put it after `--`, as in `sandboxrun -- claude -p 'fix the tests'`")
+    if request.allow_hosts and (request.policy or request.parent):
+        hint = f"list the host under network.allow in {request.policy or 'it'}"
+        raise UsageError("--allow-host cannot widen a named policy", hint)
+    grant = grant_under(request, location, *_sources(request, location))
+    log.debug(f"the policy's layers are {', '.join(layer.path for layer in grant.policy.layers)}")
+    log.debug(f"the agent profile is {grant.agent.name}")
+    try:
+        return _check_conditions(grant)
+    except Unreachable as error:
+        return replace(grant, denials=(unreachable_ledger(error, "refuse"),))
+
+
+def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tuple[Source, ...]]:
+    """The chain of parent runs, and the layers. A delegate's base is its parent's whole policy."""
+    caller = request.caller
+    parents: tuple[str, ...] = ()
+    sources = read_sources(request.policy, caller.cwd, caller.environ, location.repo, location.policy_cache)
+    if request.parent:
+        parent = find_run(location.state, location.folder, request.parent)
+        start = parent.load_start()
+        own = sources if request.policy else [source for source in sources if source.path.endswith(REPOSITORY_FILE)]
+        parents, sources = (parent.id, *start.parents), (*start.sources, *own)
+    if request.profile is not None:
+        sources = with_profile(sources, request.profile)
+    if request.env_file and is_within(
+        path := os.path.realpath(os.path.join(caller.cwd, request.env_file)), location.repo
+    ):
+        sources += (literal_layer("--env-file", "hide", [path[len(location.repo) + 1 :]]),)
+    return parents, sources
+
+
+def grant_under(request: Request, location: Location, parents: tuple[str, ...], sources: tuple[Source, ...]) -> Grant:
+    """Work out what these layers mean for the request, without checking any condition."""
+    environ, policy = request.caller.environ, parse_policy(sources, location.policy_cache)
+    agent = find_agent(policy, request.argv, environ) if request.bundle is None else NO_AGENT
+    cwd = os.path.realpath(request.caller.cwd)
+    cwd = cwd if is_within(cwd, location.repo) else location.repo
+    rules = compile_rules(policy, location.repo, agent.profile.discard)
+    grant = Grant(request=request, location=location, sources=sources, rules=rules, cwd=cwd, parents=parents)
+    if request.bundle is not None:
+        return grant
+    program = find_command(request.argv[0], environ, cwd)
+    access = find_access(agent, policy, request.argv, environ, location.state)
+    return replace(grant, program=program, agent=agent, access=access)
+
+
+def narrowed(grant: Grant, sources: tuple[Source, ...]) -> Grant:
+    """Return the same run under more layers."""
+    return replace(grant_under(grant.request, grant.location, grant.parents, sources), required=grant.required)
+
+
+def _check_conditions(grant: Grant) -> Grant:
+    request, caller, location = grant.request, grant.request.caller, grant.location
+    denials = [
+        *lockdown_findings(caller, location.state, "refuse"),
+        *judge_user(grant.policy, request.claimed_user, caller),
+    ]
+    denials += task_findings(caller, location, request.task) if request.task else ()
+    if not denials and grant.policy.requires:
+        required = check_policy_requirements(caller, location, grant.rules, request.choice)
+        denials += required.findings
+        grant = replace(narrowed(grant, (*grant.sources, required.layer)), required=required.frozen)
+    if not denials and grant.policy.quotas:
+        from sandboxrun.admission.quotas import charge_run
+
+        denials += charge_run(caller, location, grant.policy, request.claimed_user)
+    return replace(grant, denials=tuple(denials))
+
+
+def judge_user(policy: Policy, user: str, caller: Caller) -> Iterator[Finding]:
+    """Yield a denial for each layer that has `users` and does not list this one."""
+    for rule in policy.users:
+        allow, variable = rule.value.allow, rule.value.from_env
+        listed = {name.strip() for name in (*allow, *caller.environ.get(variable or "", "").split(","))} - {""}
+        if user not in listed:
+            fix = f"set {variable} to a comma-separated list with it" if variable else "add it to users.allow"
+            cause = "is not listed" if listed else "is not admitted, since the list of users is empty"
+            yield Finding(rule.key, "refuse", f"user '{user}' {cause}; {fix}", None, rule.source)
+
+
+def check_policy_requirements(
+    caller: Caller, location: Location, rules: Rules, choice: SandboxChoice
+) -> "Requirements":
+    from sandboxrun.checks.runner import check_requirements
+
+    return check_requirements(rules.policy, location.repo, CheckSandbox(caller, location, rules, choice).failure_of)

@@ -1,0 +1,1 @@
+"""Helping people to write a policy: `init`, `check`, `explain`, `learn` and `schema`."""

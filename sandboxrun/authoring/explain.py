@@ -1,0 +1,211 @@
+"""`sandboxrun explain`: what a policy makes of a path, a host or a variable, and the policy as text for a prompt."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun.authoring.inspection import repository_for
+from sandboxrun.caller import Caller
+from sandboxrun.errors import UsageError
+from sandboxrun.fs.paths import is_within
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge import builtin
+from sandboxrun.judge.changes import Change, ChangeSet, Entry
+from sandboxrun.judge.paths import Facts, PathJudge
+from sandboxrun.judge.rules import Rules
+from sandboxrun.judge.verdict import judge
+from sandboxrun.network.destinations import permit_for
+from sandboxrun.network.plan import Route, plan_network
+from sandboxrun.policy import hosts
+from sandboxrun.policy.items import Check
+from sandboxrun.policy.patterns import matches_wildcards
+from sandboxrun.policy.schema import Limits, Policy
+from sandboxrun.sandbox.contents import passes
+
+SubjectKind = Literal["path", "host", "variable"]
+Ruling = tuple[str, str, str | None, str]  # the last four fields of an Answer
+_HOST = r"\w+://.*|[^/]+:\d+|[\d.]{7,}|localhost|[\w.-]+\.(com|org|net|io|dev|ai|co|edu|gov|test|example|internal)"
+_FILES = ("README", "LICENSE", "LICENCE", "COPYING", "NOTICE", "AUTHORS", "CHANGELOG", "CODEOWNERS", "VERSION", "BUILD")
+_LEFT = {
+    "git": ("builtin.git", ".git is never promoted"),
+    "litter": ("builtin.litter", "a cache, deleted when the run ends"),
+    "listed": ("write.discard", "kept with the run, never promoted"),
+    "ignored": ("write.ignored", "git ignores it; name it in write.allow to let it land"),
+}
+_TESTS = {
+    "forbid": "must not set",
+    "expect": "must set",
+    "schema": "must fit the JSON Schema",
+    "require_text": "must hold text that matches",
+    "added_lines": "may gain only lines that match",
+    "removed_lines": "may lose only lines that match",
+    "run": "this command must succeed:",
+}
+
+
+class Answer(Struct, frozen=True):
+    subject: str
+    kind: SubjectKind
+    answer: str
+    rule: str
+    source: str | None
+    reason: str
+
+
+def guess_kind(caller: Caller, subject: str) -> SubjectKind:
+    if os.path.lexists(os.path.join(caller.cwd, subject)) or subject in _FILES:
+        return "path"
+    if re.fullmatch(r"\$\w+|[A-Z][A-Z0-9_]+", subject):
+        return "variable"
+    return "host" if re.fullmatch(_HOST, subject) else "path"
+
+
+def answers(caller: Caller, rules: Rules, questions: Sequence[tuple[SubjectKind, str]]) -> Iterator[Answer]:
+    repository = cache(lambda: repository_for(caller, rules))
+    for kind, subject in questions:
+        if kind == "host":
+            ruling = _host(rules.policy, subject)
+        elif kind == "variable":
+            name = subject.removeprefix("$")
+            value = caller.environ.get(name, "")
+            is_passed = passes(rules.policy, name, value, lambda: {entry.name for entry in repository().env_entries()})
+            ruling = _variable(rules.policy, name, is_passed)
+        elif (path := _in_repository(caller, subject)) is None:
+            ruling = ("outside", "builtin.outside", None, "not in the repository, so no change to it can land")
+        else:
+            is_dir = subject.endswith("/") or os.path.isdir(f"{repository().path}/{path}")
+            with Tree(repository().path) as tree:
+                ruling = _path(rules, repository().facts(tree, {path: is_dir}), path, is_dir)
+        yield Answer(subject, kind, *ruling)
+
+
+def _in_repository(caller: Caller, subject: str) -> str | None:
+    """As the command would reach it: from where it starts, and through links."""
+    repo, cwd = caller.find_repository(), os.path.realpath(caller.cwd)
+    path = os.path.realpath(os.path.join(cwd if is_within(cwd, repo) else repo, subject))
+    if path == repo or builtin.is_too_deep(path):
+        raise UsageError(f"'{subject[:80]}' is no path inside the repository", "name a file or a folder in it")
+    return path[len(repo) + 1 :] if is_within(path, repo) else None
+
+
+def _path(rules: Rules, facts: Facts, path: str, is_dir: bool) -> Ruling:
+    after = Entry("dir" if is_dir else "file", 0o755)
+    verdict = judge(rules, facts, ChangeSet((Change(path, facts.lookup(path), after),)))
+    status = PathJudge(rules, facts).status(path, is_dir)
+    if finding := min(verdict.findings, key=lambda finding: finding.action != "refuse", default=None):
+        answer = "hidden" if status.hidden else "refused" if finding.action == "refuse" else "held"
+        is_partly = is_dir and finding.rule == "write.allow" and rules.may_be_parent(path)
+        return answer, finding.rule, finding.source, finding.message + ", though some paths in it are" * is_partly
+    if status.discard:
+        key, reason = _LEFT[status.discard]
+        listed = rules.discard.match(path, is_dir) if status.discard == "listed" else None
+        return "discarded", key, listed.source if listed else None, reason
+    rule = rules.allow[-1].match(path, is_dir)
+    reason = f"matches '{rule.value}'" if rule else "a folder on the way to an allowed path"
+    return "allowed", "write.allow", (rule or rules.allow[-1]).source, reason
+
+
+def _host(policy: Policy, subject: str) -> Ruling:
+    authority = re.split("[/?#]", subject.split("://", 1)[-1])[0]
+    try:
+        to = hosts.parse_destination(authority, 80 if subject.startswith("http://") else 443)
+    except ValueError as error:
+        raise UsageError(str(error), "write host, host:port or a URL") from None
+    upstreams = [Route(0, rule.value.upstream, {}) for rule in policy.credentials]
+    plan = replace(plan_network(policy, {}), routes=tuple(upstreams))
+    if not (permit := permit_for(plan, to)):
+        lists = (
+            allow
+            for allow, rules in zip(policy.network.allow, plan.allow, strict=True)
+            if not hosts.permits((rules,), to)
+        )
+        if allow := next(lists, None):
+            return (
+                "refused",
+                "network.allow",
+                allow.source,
+                f"{to} is not in network.allow; only a run's model adds to that",
+            )
+        return (
+            "refused",
+            "network.allow",
+            policy.network.allow[-1].source,
+            "a private address needs its exact host:port",
+        )
+    if permit.key == "network.forward":
+        source = next(rule.source for rule in policy.network.forward if rule.value == to.port)
+        return "allowed", permit.key, source, "a forwarded port"
+    if permit.key == "credentials":
+        return "allowed", permit.key, policy.credentials[0].source, "the upstream of a credential"
+    rule = next(rule for rule in policy.network.allow[-1].rules if hosts.permits((hosts.parse_rules(rule.value),), to))
+    return "allowed", permit.key, rule.source, f"matches '{rule.value}'"
+
+
+def _variable(policy: Policy, name: str, is_passed: bool) -> Ruling:
+    for credential in policy.credentials:
+        if name in (credential.value.env, credential.value.url_env):
+            return "replaced", credential.key, credential.source, "the command gets a placeholder and a local URL"
+    if name in policy.env.set:
+        return "set", "env.set", policy.env.set[name].source, "the policy gives its value"
+    if name in ("HOME", "USER", "LOGNAME", "SHELL") and not is_passed:
+        return "set", "builtin.env", None, "the sandbox has its own"
+    for allow in policy.env.pass_:
+        if not (match := next((rule for rule in allow.rules if matches_wildcards(rule.value, name)), None)):
+            if is_passed:
+                return "passed", "builtin.env", None, "on the built-in list"
+            return "withheld", "env.pass", allow.source, "not in env.pass"
+    assert match
+    if is_passed:
+        return "passed", "env.pass", match.source, f"matches '{match.value}'"
+    return "withheld", "env.pass", match.source, "it may be a secret, which no wildcard passes; spell the name out"
+
+
+def prompt_lines(rules: Rules) -> Iterator[str]:
+    policy = rules.policy
+    yield "You work on a private copy of this repository. Your changes land together, and only if all of this holds:"
+    for lead, allowlists in (
+        ("Create, change or delete only (from the repository's top)", policy.write.allow),
+        ("Beside your own model, reach only", policy.network.allow),
+    ):
+        yield f"- {lead}: {'; and of those only: '.join(dict.fromkeys(_listed(each.values) for each in allowlists))}."
+    for lead, found in (
+        ("Never change", policy.write.deny),
+        ("Hidden from you; do not look for or create", policy.hide),
+        ("A person must approve changes to", policy.write.review),
+        ("Never run", policy.commands.deny),
+    ):
+        if found:
+            yield f"- {lead}: {_listed(rule.value for rule in found)}."
+    if rules.refuses_undone:
+        yield "- Touching any other path counts even if you undo it. Put scratch files in $TMPDIR or /tmp."
+    yield "- Secret files such as .env are absent. Do not create them, or write a secret into any file."
+    yield "- CI workflows, git hooks and editor or agent settings wait for a person, unless they are named above."
+    yield "- Do not stash, reset or otherwise undo work that was uncommitted when you began."
+    yield from (f"- Start only these programs: {_listed(rule.value)}." for rule in policy.commands.allow)
+    for quota in (rule.value for rule in policy.quotas if rule.value.creates):
+        yield f"- New files that match `{quota.creates}` are limited: by default {quota.max} per {quota.per}."
+    yield from (_check_line(rule.value) for rule in policy.checks)
+    limits = {name: getattr(policy.limits, name) for name in Limits.declared_keys()} | {
+        "deleted files": policy.write.max_deletes
+    }
+    if given := [f"{name} {limit.text}" for name, limit in limits.items() if limit and limit.source]:
+        yield f"- Limits: {', '.join(given)}."
+
+
+def _listed(items: Iterable[str]) -> str:
+    return ", ".join(f"`{item}`" for item in items) or "nothing"
+
+
+def _check_line(check: Check) -> str:
+    subject = _listed(check.patterns) if check.patterns else "any change"
+    if check.beside:
+        subject = f"`{check.beside}`, which must exist beside {subject}"
+    values = {key: value for key in _TESTS if (value := getattr(check, key))}
+    tests = (f"{_TESTS[key]} `{v if isinstance(v, str) else json.dumps(v, default=str)}`" for key, v in values.items())
+    return f"- Check '{check.title}', on {subject}: {'; '.join(tests) or 'no more'}."

@@ -1,0 +1,228 @@
+"""Writing policies: the commented one of `init`, and the one that `learn` derives from a run."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import msgspec
+import yaml
+
+from sandboxrun.admission.admit import Request
+from sandboxrun.authoring.inspection import repository_for, rules_for
+from sandboxrun.caller import Caller
+from sandboxrun.errors import PolicyError
+from sandboxrun.evaluation.evaluate import Proposal, judge_paths
+from sandboxrun.fs.paths import ancestors, parent_of
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge.changes import ChangeSet, Touch
+from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.paths import PathJudge
+from sandboxrun.network.plan import allowlist
+from sandboxrun.policy import hosts
+from sandboxrun.policy.load import EMPTY_POLICY, MAX_FILE_BYTES, Source, parse_policy
+from sandboxrun.policy.patterns import check_pattern
+from sandboxrun.policy.schema import Policy
+from sandboxrun.store.report import Report
+from sandboxrun.store.runs import find_run
+
+# A file at the top, the registry that it implies, and the usual way to test such a project.
+_ECOSYSTEMS = (
+    ("pyproject.toml", "@pypi", "python3, -m, pytest, -q"),
+    ("requirements.txt", "@pypi", "python3, -m, pytest, -q"),
+    ("package.json", "@npm", "npm, test"),
+    ("go.mod", "@go", "go, test, ./..."),
+    ("Cargo.toml", "@crates", "cargo, test"),
+)
+_TEMPLATE = """\
+# {use}
+# `sandboxrun check` validates a policy, and `sandboxrun explain` says what it makes of a path.
+version: 1
+
+write:
+  # Changes land only if every touched path is listed. `src/` is a tree; `*` stays within one name.
+  allow:{allow}
+  # Never written, even where allowed. Read as in .gitignore.
+  deny: []
+  # Allowed, but the run waits for `sandboxrun apply`. CI workflows and git hooks wait anyway.
+  review: []
+
+# Absent inside, beside .env files, private keys and the other built-in secrets.
+hide: []
+
+# An agent's private home, with its login, lasts between runs.
+home: keep
+
+# Only the agent's own model can be reached. To let the command install packages:
+# network:
+#   allow: [{hosts}]
+
+# To land changes only when the tests pass:
+# checks:
+#   - name: tests
+#     run: [{test}]
+
+# limits:
+#   timeout: 30m
+"""
+_HEADER = "# Learned from one run. Read it, and widen it where names vary from run to run.\n"
+
+
+def exact_pattern(path: str) -> str | None:
+    """The permitting pattern for this path and no other, if there is one. A folder ends in a slash."""
+    pattern = "/" + path if path.startswith(("!", "~", " ")) else path
+    try:
+        check_pattern(pattern)
+    except ValueError:
+        return None
+    return None if "*" in pattern else pattern
+
+
+def starter(use: str, allow: Iterable[str], names: Collection[str] = ()) -> str:
+    """`names` are those at the repository's top."""
+    found = [row for row in _ECOSYSTEMS if row[0] in names]
+    return _TEMPLATE.format(
+        use=use,
+        allow="".join(f"\n    - {json.dumps(pattern, ensure_ascii=False)}" for pattern in allow),
+        hosts=", ".join(dict.fromkeys(f"'{preset}'" for _, preset, _ in found)) or "'@pypi', '@npm'",
+        test=found[0][2] if found else "make, test",
+    )
+
+
+def starter_for(caller: Caller, use: str) -> str:
+    """Allow what is at the top now, except dot files and whatever a run would hide, hold or discard."""
+    repository = repository_for(caller, rules_for(caller, [Source("/dev/null/starter", EMPTY_POLICY)]))
+    with os.scandir(repository.path) as entries:
+        top = {e.name: e.is_dir() for e in entries if not (e.name.startswith(".") or e.is_symlink())}
+    top.pop("sandboxrun.yaml", None)
+    with Tree(repository.path) as tree:
+        paths = PathJudge(repository.rules, repository.facts(tree, top))
+        statuses = {name: paths.status(name, is_dir) for name, is_dir in sorted(top.items())}
+    free = [name for name, status in statuses.items() if not (status.hidden or status.discard or status.held_at)]
+    allow = [pattern for name in free if (pattern := exact_pattern(name + "/" * top[name]))]
+    return starter(use, allow or ["**"], top)
+
+
+def refuse_to_replace(path: str, *, force: bool) -> None:
+    if os.path.lexists(path) and (not force or not (os.path.isfile(path) or os.path.islink(path))):
+        raise PolicyError(f"{path} already exists", "name another file, or replace a plain one with --force")
+    if not os.access(os.path.dirname(path), os.W_OK | os.X_OK):
+        raise PolicyError(f"cannot write in {os.path.dirname(path)}", "name a folder that exists and is yours")
+
+
+def write_policy(path: str, text: str, *, force: bool) -> None:
+    """Never through a link, which a cloned repository could have put there."""
+    refuse_to_replace(path, force=force)
+    if force and os.path.lexists(path):
+        os.unlink(path)
+    with open(path, "x", encoding="utf-8") as file:
+        file.write(text)
+
+
+def learned_policy(request: Request, report: Report, output: str) -> tuple[str, list[str]]:
+    """The policy's text, and the remarks that end it as comments."""
+    location = request.caller.open_location()
+    kept = find_run(location.state, location.folder, report.run or "")
+    policy = parse_policy(kept.load_start().sources)
+    change_set = kept.load_changes()
+    if not change_set.changes:  # a run that changed nothing stores no touches
+        change_set = ChangeSet(touches=tuple(Touch(path, False) for path in report.touched))
+
+    document = _inherited(policy)
+    write = document["write"]
+    write["allow"] = sorted({pattern for path in _written(report) if (pattern := exact_pattern(path))})
+    if any(finding.rule == "write.max_deletes" for finding in report.findings):
+        write["max_deletes"] = sum(change.op == "delete" and change.kind != "dir" for change in report.changes)
+    document.get("network", {}).pop("allow", None)
+    if reached := sorted(set(_reached(policy, request, report))):
+        document.setdefault("network", {})["allow"] = reached
+
+    findings = _objections(request.caller, Source(output, _dump(document).encode()), change_set)
+    changed = {change.path for change in change_set.changes}
+    scratch = [finding for finding in findings if finding.rule == "write.allow" and finding.path not in changed]
+    remarks = list(_remarks(report, [finding for finding in findings if finding not in scratch]))
+    if scratch:  # their names are often random, and allowing them would let them land
+        write["undone"] = "warn"
+        remarks.append(f"undone is warn, since the command used temporary paths such as {scratch[0].path!r}")
+    return _HEADER + _dump(document) + "".join(f"# {remark}\n" for remark in remarks), remarks
+
+
+def _inherited(policy: Policy) -> dict[str, Any]:
+    """What the default policy says, with the paths that its later layers forbid."""
+    document: dict[str, Any] = {"version": 1, "write": {}} | _as_written(policy.layers[0].values)
+    document.pop("extends", None)
+    for section, name, rules in (
+        (document, "hide", policy.hide),
+        (document["write"], "deny", policy.write.deny),
+        (document["write"], "review", policy.write.review),
+        (document, "checks", policy.checks),
+    ):
+        section.update({name: [_as_written(rule.value) for rule in rules]} if rules else {})
+    return document
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        fields = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
+        return {field.encode_name: _as_written(item) for field, item in fields if item not in (field.default, {})}
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items()}
+    return [_as_written(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _dump(document: dict[str, Any]) -> str:
+    text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=MAX_FILE_BYTES)
+    if len(text.encode()) > MAX_FILE_BYTES * 0.9:
+        raise PolicyError("the run changed too many paths to list", "start from `sandboxrun init` instead")
+    return text
+
+
+def _written(report: Report) -> Iterator[str]:
+    """Each file, but a folder that came or went as a whole stands for all in it."""
+    refused = {finding.path for finding in report.findings if finding.action == "refuse"}
+    above_held = {f for finding in report.findings if finding.action == "hold" for f in ancestors(finding.path or "")}
+    children = defaultdict(list)
+    for change in report.changes:
+        children[parent_of(change.path)].append(change)
+    trees: set[str] = set()
+    for change in report.changes:
+        path, inside = change.path, children[change.path]
+        if path in refused or not trees.isdisjoint(ancestors(path)):
+            continue
+        only_leads_on = len(inside) == 1 and inside[0].kind == "dir"
+        if change.kind != "dir":
+            yield path
+        elif change.op != "add" or not (only_leads_on or path in above_held):
+            if path not in above_held:  # what is held must be spelled out
+                trees.add(path)
+            yield path + "/"
+
+
+def _reached(policy: Policy, request: Request, report: Report) -> Iterator[str]:
+    allow = allowlist(policy, request.allow_hosts)
+    for contact in report.network:
+        to = hosts.Destination(contact["host"], contact["port"])
+        if contact["allowed"] and hosts.permits(allow, to):  # the others are implied
+            is_plain = to.port in hosts.DEFAULT_PORTS and not hosts.lists_exactly(allow, to)
+            yield hosts.bracketed(to.host) if is_plain else str(to)
+
+
+def _objections(caller: Caller, source: Source, change_set: ChangeSet) -> tuple[Finding, ...]:
+    return judge_paths(repository_for(caller, rules_for(caller, [source])), Proposal(change_set, "")).findings
+
+
+def _remarks(report: Report, objections: list[Finding]) -> Iterator[str]:
+    """The command chose these names, so each goes through repr, which leaves one printable line."""
+    if report.command.exit_code:
+        yield f"the command exited with {report.command.exit_code}, so its work may be incomplete"
+    for contact in [contact for contact in report.network if not contact["allowed"]][:50]:
+        to = hosts.Destination(contact["host"], contact["port"])
+        yield f"denied host, for network.allow if it is needed: {str(to)!r}"
+    blamed = {finding.path for finding in objections}
+    others = [finding for finding in report.findings if finding.path not in blamed and finding.action != "warn"]
+    for finding in (*objections, *others)[:50]:
+        if finding.rule == "builtin.held" and finding in others:
+            yield f"allowed by name, though the host or CI runs it unasked: {finding.path!r}"
+        elif finding.rule != "write.max_deletes":
+            yield f"will not land ({finding.rule}): {finding.path or finding.message!r}"

@@ -1,0 +1,89 @@
+"""Running a check's command in a sandbox of its own, with no network and no keys. What it writes is thrown away."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from sandboxrun.caller import Caller
+from sandboxrun.errors import CommandNotRunnable, NoIsolation, PolicyError, UsageError
+from sandboxrun.fs.host import find_command
+from sandboxrun.judge.rules import Rules
+from sandboxrun.linux.libc import memory_file
+from sandboxrun.linux.process import HELPER_SECONDS
+from sandboxrun.policy.items import Check
+from sandboxrun.policy.values import parse_time
+from sandboxrun.repo.state import Location, temporary_run
+from sandboxrun.sandbox.backends import SandboxChoice
+from sandboxrun.sandbox.job import Execution, Job
+from sandboxrun.sandbox.launcher import launch
+from sandboxrun.secrets.variables import looks_secret
+from sandboxrun.threads import start_thread, thread_group
+from sandboxrun.workspace.repository import open_repository
+from sandboxrun.workspace.states import Patch
+
+_TAIL_BYTES = 2000
+_TAIL_LINES = 20
+
+
+class CheckSandbox(Struct, frozen=True):
+    """Where the commands of checks run: in the same kind of sandbox as the run's own command."""
+
+    caller: Caller
+    location: Location
+    rules: Rules
+    choice: SandboxChoice
+
+    def failure_of(self, check: Check, patches: Sequence[Patch] = ()) -> str | None:
+        """Run the command on the repository with these patches, and say why it failed if it did."""
+        tail = bytearray()
+        try:
+            execution = self._launch(check, patches, tail)
+        except (CommandNotRunnable, NoIsolation, UsageError, PolicyError) as error:
+            return f"it could not run: {error.message}"
+        if execution.failure:
+            raise execution.failure
+        if execution.ending.cause == "limit":
+            problem = next((f.message for f in execution.change_set.findings), f"it did not end within {check.timeout}")
+        elif execution.ending.exit_code:
+            problem = f"it exited with {execution.ending.exit_code}"
+        else:
+            return None
+        output = "\n".join(tail.decode(errors="replace").strip().splitlines()[-_TAIL_LINES:])
+        return f"{problem}: {output}" if output else problem
+
+    def _launch(self, check: Check, patches: Sequence[Patch], tail: bytearray) -> Execution:
+        keys, repo = self.rules.policy.secret_variables, self.location.repo
+        environ = {name: text for name, text in self.caller.environ.items() if not (name in keys or looks_secret(name))}
+        with thread_group(), temporary_run(self.location) as run, memory_file() as nothing, _tailed(tail) as output:
+            job = Job(
+                argv=check.run,
+                program=find_command(check.run[0], environ, repo),
+                cwd=repo,
+                environ=environ,
+                streams=(nothing.fileno(), output, output),
+                choice=self.choice,
+                patches=patches,
+                timeout=parse_time(check.timeout),
+                is_throwaway=True,
+            )
+            return launch(job, open_repository(self.caller, repo, self.rules, run), run)
+
+
+@contextmanager
+def _tailed(tail: bytearray) -> Iterator[int]:
+    """Yield a descriptor to write to, and keep only the end of what is written."""
+    reader, writer = os.pipe()
+
+    def read() -> None:
+        with open(reader, "rb", buffering=0) as pipe:
+            while chunk := pipe.read(1 << 16):
+                tail[:] = (tail + chunk)[-_TAIL_BYTES:]
+
+    thread = start_thread("check output", read)
+    try:
+        yield writer
+    finally:
+        os.close(writer)
+        thread.join(HELPER_SECONDS)

@@ -1,0 +1,1 @@
+"""The one `evaluate`, through which every change passes on its way into the repository."""

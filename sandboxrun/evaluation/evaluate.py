@@ -1,0 +1,160 @@
+"""Judging changes by their paths, their content, the policy's checks and its quotas."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun import log
+from sandboxrun.checks.command import CheckSandbox
+from sandboxrun.fs.tree import CHUNK, Tree
+from sandboxrun.judge.changes import Change, ChangeSet, Entry
+from sandboxrun.judge.findings import Finding, any_with
+from sandboxrun.judge.verdict import Verdict, judge
+from sandboxrun.policy.items import Check
+from sandboxrun.policy.keys import Limit
+from sandboxrun.secrets.scan import Segment, scan_content, segments, whole
+from sandboxrun.workspace.repository import Repository
+from sandboxrun.workspace.states import ChangedTree, Patch, TreeState, WorkingTree
+
+if TYPE_CHECKING:
+    from sandboxrun.git.trees import CommitTree
+
+_CHECKED = ("write rules", "hidden paths", "links, special files and names", "files that the host or CI runs")
+
+
+class Proposal(Struct, frozen=True):
+    """Changes that ask to land. They come from a run, a kept run, a bundle or a commit."""
+
+    change_set: ChangeSet
+    files: str  # holds the new content, each file at its own path
+    parent: "CommitTree | None" = None  # what a commit's changes apply to; all others apply to the user's files
+    fetched: frozenset[str] = frozenset()  # discarded paths that a person has asked for
+
+
+def evaluate(repository: Repository, proposal: Proposal, sandbox: CheckSandbox | None) -> Verdict:
+    """Judge the exact bytes that would land. The commands of checks run only with a sandbox, and never after a refusal.
+
+    The verdict lists what the quotas count. They are charged only as the changes land.
+    """
+    verdict = judge_paths(repository, proposal)
+    if verdict.changes:
+        with Tree(repository.path) as tree:
+            base = proposal.parent or WorkingTree(tree)
+            changes, findings = _read_changes(repository, base, Patch(verdict.changes, proposal.files))
+            findings = [
+                *verdict.findings,
+                *findings,
+                *_judge_deletes(repository.policy.write.max_deletes, base, changes),
+            ]
+            verdict = replace(verdict, changes=changes, findings=tuple(findings), checked=(*_CHECKED, "secrets"))
+            if repository.policy.checks or any(rule.value.creates for rule in repository.policy.quotas):
+                verdict = _with_checks_and_quotas(repository, proposal, base, verdict, sandbox)
+    log.debug(f"evaluated {len(verdict.changes):,} changes, with {len(verdict.findings):,} findings")
+    return verdict
+
+
+def judge_paths(repository: Repository, proposal: Proposal) -> Verdict:
+    """Take only the first step of `evaluate`, which reads no content. This never permits a landing by itself."""
+    change_set = proposal.change_set
+    if not (change_set.changes or change_set.touches):
+        return Verdict(findings=change_set.findings, checked=_CHECKED)
+    with Tree(repository.path) as tree:
+        facts = replace(repository.facts(tree, change_set.paths()), fetched=proposal.fetched)
+        if parent := proposal.parent:
+            # Everything in a commit lands with it, so nothing there counts as discarded.
+            on_host = facts.lookup
+            facts = replace(facts, tracked=change_set.paths(), lookup=lambda path: parent.lookup(path) or on_host(path))
+        return replace(judge(repository.rules, facts, change_set), checked=_CHECKED)
+
+
+def _with_checks_and_quotas(
+    repository: Repository, proposal: Proposal, base: TreeState, verdict: Verdict, sandbox: CheckSandbox | None
+) -> Verdict:
+    from sandboxrun.admission.creations import find_creations
+    from sandboxrun.checks.runner import run_checks
+
+    @cache
+    def base_patches() -> list[Patch]:
+        return [proposal.parent.patch_from_working_tree(repository.survey.is_hidden)] if proposal.parent else []
+
+    def run_command(check: Check, changes: Sequence[Change]) -> str | None:
+        assert sandbox
+        return sandbox.failure_of(check, [*base_patches(), Patch(changes, proposal.files)])
+
+    runs_commands = sandbox and not any_with("refuse", verdict.findings)
+    with Tree(proposal.files) as files:
+        after = ChangedTree(base, files, verdict.changes)
+        results = run_checks(repository.policy, base, after, verdict.changes, run_command if runs_commands else None)
+        return replace(
+            verdict,
+            findings=(*verdict.findings, *results.findings),
+            checked=(*verdict.checked, *results.checked),
+            not_checked=tuple(results.not_checked),
+            creations=find_creations(repository.policy, base, after, verdict.changes),
+        )
+
+
+def _read_changes(repository: Repository, base: TreeState, patch: Patch) -> tuple[tuple[Change, ...], list[Finding]]:
+    """Return the changes with their digests, and the findings on their content. Each file is read once."""
+    read: list[Change] = []
+    replaced = {change.path: change.before for change in patch.changes if change.before}
+
+    def new(files: Tree) -> Iterator[Segment]:
+        for change in repository.caller.counted("reading", patch.changes):
+            path, after = change.path, change.after
+            if not change.before:
+                yield whole(path, os.fsencode(path), "the name")
+            if after and after.kind == "symlink":
+                yield whole(path, os.fsencode(after.content), "the link's target")
+            if not after or after.kind != "file":
+                read.append(change)
+                continue
+            digest = sha256()
+            if after.size < CHUNK:
+                digest.update(data := files.read_small(path, after.size))
+                yield whole(path, data)
+            else:
+                yield from segments(path, _passed_to(digest.update, files.chunks(path)))
+            entry = Entry("file", after.mode, after.size, digest.hexdigest(), after.inode, after.ctime_ns)
+            read.append(Change(path, change.before, entry, change.stale))
+
+    def old(only: str | None) -> Iterator[Segment]:
+        for path in replaced if only is None else replaced.keys() & {only}:
+            if not repository.survey.is_hidden(path):
+                yield whole(path, os.fsencode(f"{path}\n{replaced[path].content}"))
+                with log.best_effort(f"read the old version of {path}"):
+                    yield from (
+                        segments(path, Tree.chunks(*base.content_of(path))) if replaced[path].kind == "file" else ()
+                    )
+
+    with Tree(patch.files) as files:
+        findings = scan_content(repository.known_secrets, new(files), old, repository.is_visible)
+    return tuple(read), findings
+
+
+def _passed_to(take: Callable[[bytes], None], chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        take(chunk)
+        yield chunk
+
+
+def _judge_deletes(limit: Limit | None, base: TreeState, changes: Sequence[Change]) -> Iterator[Finding]:
+    """Hold changes that delete too many files. A file whose content arrives under another path was only moved."""
+    deleted = {c.path: c.before for c in changes if c.before and c.after is None and c.kind != "dir"}
+    if not limit or len(deleted) <= limit.value:
+        return
+    sizes = {change.after.size for change in changes if change.after}
+    gone = {path: before.content for path, before in deleted.items()}
+    for path, before in deleted.items():
+        if not before.content and before.size in sizes:
+            with log.best_effort(f"read {path}"):
+                gone[path] = Tree.digest(*base.content_of(path))
+    arrived = Counter(change.after.content for change in changes if change.after and change.after.content)
+    if (count := (Counter(gone.values()) - arrived).total()) > limit.value:
+        yield Finding(limit.key, "hold", f"deletes {count:,} files, more than {limit.text}", None, limit.source)

@@ -1,0 +1,237 @@
+"""Taking new commits out of a scratch .git, and putting them on branches of the user's repository.
+
+Git only ever runs on the user's own folders and on those that we have made ourselves.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from msgspec import Struct
+
+from sandboxrun.errors import HostError
+from sandboxrun.fs import stored
+from sandboxrun.fs.durable import Barrier
+from sandboxrun.fs.host import names_in
+from sandboxrun.fs.paths import ancestors
+from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.git import refs
+from sandboxrun.git.scratch import GitBaseline
+from sandboxrun.judge.changes import NewCommit
+from sandboxrun.repo.git import Checkout, Edit, Git, as_lines, between, read_or_empty, write_files
+from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.repository import Repository
+
+_OBJECT = r"objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]+\.(pack|idx))"
+_RECORD = "harvest.json"
+
+
+class Commit(Struct, frozen=True):
+    id: str
+    parents: tuple[str, ...]
+    subject: str
+    tip: str  # the first of the tips that leads to it
+
+
+class KeptCommits(Struct, frozen=True):
+    path: str  # of the checkout
+    folder: str  # the repository of ours that holds the commits, within the run's folder
+    head: str | None  # the user's, at the start
+    stand_in: str | None  # what the command saw in its place
+    hidden: tuple[str, ...]  # what that lacks
+    tips: dict[str, str]  # by a name that is fit for a branch
+    commits: tuple[Commit, ...]  # parents first
+    descends: bool  # whether the last HEAD descends from the first
+
+    def parents_of(self, commit: Commit) -> tuple[str, ...]:
+        """Amending the one commit of a cut history makes a root commit, which must not cut the user's history too."""
+        return commit.parents or ((self.stand_in,) if self.stand_in else ())
+
+    def branches(self, run_id: str) -> dict[str, str]:
+        """Name a branch for each tip. The first tip, which is HEAD's if that has new commits, gets no suffix."""
+        return {
+            tip: f"sandboxrun/{run_id}" + (f"-{tip}" if number or tip.startswith("stash") else "")
+            for number, tip in enumerate(self.tips)
+        }
+
+
+def own_repository(checkout: Checkout, folder: str, stores: list[str]) -> Git:
+    """One that borrows objects, and obeys nobody's settings."""
+    config = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {checkout.object_format}\n"
+    files = {"HEAD": b"ref: refs/heads/none\n", "config": config.encode(), "objects/info/alternates": as_lines(stores)}
+    write_files(folder, files)
+    os.makedirs(f"{folder}/refs", exist_ok=True)
+    if shallow := read_or_empty(f"{checkout.common_dir}/shallow"):
+        write_files(folder, {"shallow": shallow})
+    return Git(checkout.program, folder, folder, {"GIT_CONFIG_NOSYSTEM": "1"})
+
+
+def extract_commits(
+    checkout: Checkout, baseline: GitBaseline, git_dir: Tree, ended: refs.RefFiles, folder: str
+) -> KeptCommits:
+    """Where this fails, the command's objects stay in `folder`, unread."""
+    remove(folder)
+    stores = [os.path.dirname(baseline.packs), *{index.rsplit("/", 2)[0] for index in baseline.view.shared}]
+    unchecked = own_repository(checkout, f"{folder}/unchecked", stores)
+    with Tree(unchecked.git_dir) as target:
+        for path in refs.plain_files(git_dir, "objects"):
+            if re.fullmatch(_OBJECT, path):
+                (source, name), (parent, _) = git_dir.at(path), target.at(path, create=True)
+                os.link(name, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False)
+    known, found = set(refs.tips(baseline.refs).values()), refs.tips(ended)
+    old = [f"^{id_}" for id_ in _commits(unchecked, sorted(known)).values()]
+    peeled = _commits(unchecked, sorted(set(found.values()) - known))
+    tips = {name: peeled[id_] for name, id_ in sorted(found.items(), key=_rank) if id_ in peeled}
+    git = own_repository(checkout, folder, checkout.stores[:1])
+    new = unchecked.lines("rev-list", "--objects", "--no-object-names", "--stdin", given=[*tips.values(), *old])
+    if ids := [*new, *baseline.view.own]:
+        pack = unchecked.git("pack-objects", "--quiet", "--stdout", stdin=as_lines(ids))
+        git.git("index-pack", "--stdin", "--strict", stdin=pack)  # trusts no id, and takes no path such as .git
+    commits: list[Commit] = []
+    named: dict[str, str] = {}
+    for name, tip in tips.items():
+        label = _label(refs.current_branch(ended) or "detached" if name == "HEAD" else name, named)
+        if listed := _listed(git, [tip, *old, *(f"^{id_}" for id_ in named.values())], label):
+            named[label] = tip
+            commits += listed
+    last = found.get("HEAD")
+    descends = not (last and baseline.base) or last == baseline.base or git.descends(str(last), str(baseline.base))
+    remove(unchecked.git_dir)
+    make_durable(folder)
+    view, name = baseline.view, os.path.basename(folder)
+    kept = KeptCommits(baseline.path, name, baseline.head, view.stand_in, view.hidden, named, tuple(commits), descends)
+    if commits:
+        stored.save(f"{folder}/{_RECORD}", kept)
+    return kept
+
+
+def _load(run: RunFolder) -> list[KeptCommits]:
+    names = filter(str.isdigit, names_in(run.commits))  # the other folders hold what the command wrote
+    files = (f"{run.commits}/{name}/{_RECORD}" for name in sorted(names))
+    return [stored.load(file, KeptCommits) for file in files if os.path.exists(file)]
+
+
+def list_commits(run: RunFolder, *, landed: bool = False) -> tuple[NewCommit, ...]:
+    """Describe the run's commits for a report."""
+    return tuple(
+        NewCommit(c.id, c.subject, c.tip, kept.path, kept.branches(run.id)[c.tip] if landed else None)
+        for kept in _load(run)
+        for c in kept.commits
+    )
+
+
+def open_commits(repository: Repository, run: RunFolder) -> Iterator[tuple[KeptCommits, Checkout, Git]]:
+    """Yield the commits of each checkout, with that checkout and with our own repository that holds them."""
+    checkouts = {checkout.path: checkout for checkout in repository.checkouts}
+    for kept in _load(run):
+        if (checkout := checkouts.get(kept.path)) is None:
+            place = os.path.join(repository.path, kept.path)
+            raise HostError(f"{place} is no longer a git repository", "restore it, or apply without --commits")
+        yield kept, checkout, own_repository(checkout, f"{run.commits}/{kept.folder}", checkout.stores[:1])
+
+
+def make_durable(folder: str) -> None:
+    """For a folder in the run's `commits`, which holds the only copy once the workspace is gone."""
+    commits, name = os.path.split(folder)
+    run, top = os.path.split(commits)
+    with Tree(run) as tree, Barrier() as barrier:
+        for path in refs.plain_files(tree, f"{top}/{name}"):
+            barrier.file(tree, path)
+            for parent in ("", *ancestors(path)):
+                barrier.folder(tree, parent)
+
+
+def _commits(git: Git, ids: list[str]) -> dict[str, str]:
+    """The commit that each id stands for, if any."""
+    answers = git.lines("cat-file", "--batch-check=%(objectname)", given=(f"{id_}^{{commit}}" for id_ in ids))
+    return {id_: answer for id_, answer in zip(ids, answers, strict=True) if " " not in answer}
+
+
+def _rank(tip: tuple[str, str]) -> tuple[bool, bool, bool, str]:
+    name = tip[0]
+    return name != "HEAD", not name.startswith("refs/heads/"), "stash" in name, name
+
+
+def _label(name: str, taken: dict[str, str]) -> str:
+    label = re.sub(r"[^A-Za-z0-9_-]+", "-", re.sub("^refs/(heads/)?", "", name))[:60]
+    while label in taken:
+        label += "_"
+    return label
+
+
+def _listed(git: Git, span: list[str], tip: str) -> list[Commit]:
+    lines = git.lines("rev-list", "--topo-order", "--reverse", "--format=%P%x09%s", "--stdin", given=span)
+    rows = ((header.split()[1], *line.partition("\t")) for header, line in zip(lines[::2], lines[1::2], strict=True))
+    return [Commit(id_, tuple(parents.split()), subject[:200], tip) for id_, parents, _, subject in rows]
+
+
+def replay(git: Git, checkout: Checkout, kept: KeptCommits, branches: Mapping[str, str]) -> None:
+    """`branches` has a name for each tip. One that exists already stays as it is."""
+    wanted = {f"refs/heads/{branches[name]}": tip for name, tip in kept.tips.items()}
+    wanted = {ref: tip for ref, tip in wanted.items() if not checkout.resolve(ref)}
+    if not wanted:
+        return
+    edits = {commit.id: between(git, next(iter(kept.parents_of(commit)), None), commit.id) for commit in kept.commits}
+    onto = _onto(checkout, kept, {edit.path for some in edits.values() for edit in some})
+    moved = {kept.stand_in or kept.head: onto} if kept.head and onto else {}
+    for commit in kept.commits:
+        parents = tuple(moved.get(parent, parent) for parent in kept.parents_of(commit))
+        is_same = parents == commit.parents
+        moved[commit.id] = commit.id if is_same else _rewrite(git, commit.id, parents, edits[commit.id])
+    span = as_lines(moved[tip] for tip in wanted.values())
+    checkout.git(
+        "unpack-objects",
+        "-q",
+        stdin=git.git(
+            "pack-objects", "-q", "--revs", "--local", "--stdout", stdin=span + as_lines(_bounds(kept, onto))
+        ),
+    )
+    checkout.lines("update-ref", "--stdin", given=(f"create {ref} {moved[tip]}" for ref, tip in wanted.items()))
+    if os.geteuid() == 0:
+        _hand_back(checkout.common_dir)
+
+
+def _hand_back(git_dir: str) -> None:
+    """What root's git made in another user's repository becomes theirs, or their next commit could fail."""
+    owner = os.stat(git_dir)
+    for place in ("objects", "refs", "logs", "reftable") if owner.st_uid else ():
+        with suppress(FileNotFoundError):
+            for _, _, files, folder in os.fwalk(f"{git_dir}/{place}"):
+                for name in (".", *files):
+                    status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+                    if status.st_uid == 0 and (stat.S_ISDIR(status.st_mode) or status.st_nlink == 1):
+                        os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
+
+
+def _bounds(kept: KeptCommits, onto: str | None) -> list[str]:
+    """Commits that the user has already."""
+    parents = {parent for commit in kept.commits for parent in commit.parents}
+    return [f"^{id_}" for id_ in (parents | {onto}) - {commit.id for commit in kept.commits} - {kept.stand_in} if id_]
+
+
+def _onto(checkout: Checkout, kept: KeptCommits, paths: set[str]) -> str | None:
+    """The user's HEAD; but the commit that the run began on, if they have since left it or changed the same paths."""
+    now, then = checkout.resolve("HEAD"), kept.head
+    if not now or not then or now == then or not checkout.descends(now, then):
+        return then
+    theirs = {edit.path for edit in between(checkout, then, now)}
+    clashes = any(
+        not b.isdisjoint((path, *ancestors(path))) for a, b in ((paths, theirs), (theirs, paths)) for path in a
+    )
+    return then if clashes else now
+
+
+def _rewrite(git: Git, commit: str, parents: tuple[str, ...], edits: list[Edit]) -> str:
+    index = f"{git.git_dir}/index"
+    remove(index)
+    remove(f"{index}.lock")
+    git.git("read-tree", parents[0])
+    entries = (f"{edit.mode} {edit.id}\t{edit.path}" for edit in sorted(edits, key=lambda edit: edit.mode))
+    git.git("update-index", "-z", "--index-info", stdin=as_lines(entries, "\0"))
+    links = as_lines([f"tree {git.lines('write-tree', '--missing-ok')[0]}", *(f"parent {id_}" for id_ in parents)])
+    header, _, message = git.git("cat-file", "commit", commit).partition(b"\n\n")
+    people = b"".join(re.findall(rb"(?m)^(?:author|committer|encoding) .*\n", header + b"\n"))
+    text = links + people + b"\n" + message
+    return git.git("hash-object", "-t", "commit", "-w", "--stdin", stdin=text).decode().strip()

@@ -1,0 +1,71 @@
+"""References, read as plain files: that starts no process, and is safe on a folder that a run has written."""
+
+import os
+import re
+import stat
+
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge.builtin import is_too_deep
+from sandboxrun.repo.git import Checkout, as_lines, read_or_empty
+
+RefFiles = dict[str, str]  # by their names in a git folder
+STASHES = "logs/refs/stash"
+_ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
+_MAX_BYTES = 1 << 28
+
+
+def host_refs(checkout: Checkout) -> RefFiles:
+    if dict(checkout.config).get("extensions.refstorage", "files") != "files":
+        branch = os.fsdecode(checkout.git("symbolic-ref", "-q", "HEAD", codes=(0, 1)))
+        packed = as_lines(checkout.lines("for-each-ref", "--format=%(objectname) %(refname)"))
+        head = f"ref: {branch}" if branch else f"{checkout.resolve('HEAD')}\n"
+        return {"HEAD": head, "packed-refs": os.fsdecode(packed)}
+    common = checkout.common_dir
+    names = [f"{folder[len(common) + 1 :]}/{name}" for folder, _, names in os.walk(f"{common}/refs") for name in names]
+    files = {
+        name: read_or_empty(f"{common}/{name}") for name in (*names, "packed-refs", STASHES) if name[-5:] != ".lock"
+    }
+    files["HEAD"] = read_or_empty(f"{checkout.git_dir}/HEAD")
+    return {name: os.fsdecode(content) for name, content in files.items() if content}
+
+
+def written_refs(git_dir: Tree) -> RefFiles:
+    """With the log of HEAD, which starts empty, and the HEAD of each worktree that the command added."""
+    names = plain_files(git_dir, "HEAD", "packed-refs", "refs")
+    names += (name for name in plain_files(git_dir, "logs", "worktrees") if name == STASHES or name.endswith("/HEAD"))
+    return {name: os.fsdecode(git_dir.read(name, _MAX_BYTES) or b"") for name in names}
+
+
+def plain_files(tree: Tree, *tops: str) -> list[str]:
+    """The regular files at or below the paths, made readable."""
+    found, pending = [], list(tops)
+    for path in pending:
+        status = None if is_too_deep(path) else tree.stat(path)
+        if status and (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
+            needed = 0o700 if stat.S_ISDIR(status.st_mode) else 0o400
+            if status.st_mode & needed != needed:
+                parent, name = tree.at(path)
+                os.chmod(name, needed, dir_fd=parent)
+            if stat.S_ISDIR(status.st_mode):
+                pending += [f"{path}/{name}" for name in tree.names(path)]
+            else:
+                found.append(path)
+    return found
+
+
+def current_branch(files: RefFiles) -> str | None:
+    head = files.get("HEAD", "")
+    return head.removeprefix("ref:").strip() if head.startswith("ref:") else None
+
+
+def tips(files: RefFiles) -> dict[str, str]:
+    """Object ids by name: HEAD, each reference, each stash, and each detached HEAD that was left behind."""
+    found = {name: id_ for id_, name in re.findall(f"(?m)^({_ID}) (refs/.+)$", files.get("packed-refs", ""))}
+    found |= {name: text.strip() for name, text in files.items() if re.fullmatch(_ID, text.strip())}
+    if (branch := current_branch(files)) in found:
+        found["HEAD"] = found[str(branch)]
+    stashes = re.findall(f"(?m)^{_ID} ({_ID}) ", files.get(STASHES, ""))
+    logs = "\n".join(text for name, text in files.items() if name.endswith("logs/HEAD"))
+    left = re.findall(f"(?m)^({_ID}) .*\tcheckout: moving from {_ID} to ", logs)
+    found |= {f"stash-{number}": id_ for number, id_ in enumerate(reversed(stashes)) if number}
+    return found | {f"detached-{id_[:7]}": id_ for id_ in left}

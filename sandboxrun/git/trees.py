@@ -1,0 +1,113 @@
+"""Commits as trees and changes, so that they can be judged by the same code as the files of a workspace."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+
+from sandboxrun.fs.copying import copy_file, copy_range
+from sandboxrun.fs.paths import ancestors, join, name_of, parent_of
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge import builtin
+from sandboxrun.judge.changes import Change, Entry, tree_order
+from sandboxrun.repo.git import ABSENT, FOLDER_MODE, LINK, SUBMODULE, Checkout, Edit, Git, as_lines, between, fields
+from sandboxrun.workspace.states import Patch, WorkingTree
+
+
+class CommitReader:
+    """Reads the commits of one checkout. It unpacks blobs exactly as they are stored, without any filter."""
+
+    def __init__(self, git: Git, checkout: Checkout, working_tree: WorkingTree, scratch: Tree) -> None:
+        """`git` is the repository that holds the commits. Each blob becomes a file in `scratch`, named by its id."""
+        self.git, self.checkout, self.working_tree, self.scratch = git, checkout, working_tree, scratch
+
+    def unpack(self, ids: Iterable[str]) -> None:
+        """A blob that git does not have, as in a partial clone, is left out."""
+        if not (wanted := [id_ for id_ in dict.fromkeys(ids) if not self.scratch.stat(id_)]):
+            return
+        with tempfile.TemporaryFile(dir=self.scratch.root) as batch:  # so that a large blob is never held in memory
+            self.git.git("cat-file", "--batch", stdin=as_lines(wanted), stdout=batch.fileno())
+            batch.seek(0)
+            for id_ in wanted:
+                if (size := batch.readline().split()[-1]).isdigit():
+                    with open(f"{self.scratch.root}/{id_}", "xb") as blob:
+                        copy_range(batch.fileno(), blob.fileno(), batch.tell(), batch.tell() + int(size))
+                    batch.seek(int(size) + 1, os.SEEK_CUR)
+
+    def entry(self, mode: str, id_: str) -> Entry | None:
+        if mode == LINK:
+            self.unpack([id_])
+            return Entry(
+                "symlink", 0o777, content=os.fsdecode(self.scratch.read(id_, builtin.MAX_PATH_BYTES) or b"/")
+            )  # an unusable link is refused
+        if mode == FOLDER_MODE:
+            return Entry("dir", 0o755)
+        status = None if mode in (ABSENT, SUBMODULE) else self.scratch.stat(id_)
+        return None if mode == ABSENT else Entry("file", int(mode, 8) & 0o777, status.st_size if status else 0)
+
+    def patch(self, edits: Sequence[Edit]) -> Patch:
+        """Turn edits into changes, with their new content in a folder. A submodule is an empty file."""
+        self.unpack(id_ for e in edits for mode, id_ in ((e.mode, e.id), (e.old_mode, e.old_id)) if mode != ABSENT)
+        changes = []
+        with Tree(tempfile.mkdtemp(dir=self.scratch.root)) as files:
+            for edit in edits:
+                path = join(self.checkout.path, edit.path)
+                changes.append(Change(path, self.entry(edit.old_mode, edit.old_id), self.entry(edit.mode, edit.id)))
+                if edit.mode not in (ABSENT, LINK):
+                    source = (self.scratch.folder(""), edit.id)
+                    parent, name = files.at(path, create=True)
+                    copy_file(source, (parent, name)) if edit.has_blob else os.mknod(name, dir_fd=parent)
+            return Patch(sorted(changes, key=tree_order), files.root)
+
+
+class CommitTree:
+    """The repository as a commit has it. Outside the commit's checkout, and in its submodules, this is the host's."""
+
+    def __init__(self, reader: CommitReader, commit: str | None) -> None:
+        """With None for the commit, the checkout is empty."""
+        self.root, self._reader, self._commit = reader.working_tree.root, reader, commit
+
+    @cached_property
+    def _folders(self) -> dict[str, dict[str, tuple[str, str]]]:
+        """The mode and the id of each name in each folder."""
+        top = self._reader.checkout.path
+        folders: dict[str, dict[str, tuple[str, str]]] = {top: {}}
+        for row in fields(self._reader.git.git("ls-tree", "-r", "-t", "-z", self._commit)) if self._commit else ():
+            details, _, path = row.partition("\t")
+            mode, _, id_ = details.split()
+            folders.setdefault(parent_of(join(top, path)), {})[name_of(path)] = mode, id_
+        return folders
+
+    def _object_at(self, path: str) -> tuple[str, str]:
+        return self._folders.get(parent_of(path), {}).get(name_of(path), (ABSENT, ""))
+
+    def _is_outside(self, path: str) -> bool:
+        is_inside = path.startswith(join(self._reader.checkout.path, ""))
+        return not is_inside or any(self._object_at(step)[0] == SUBMODULE for step in (path, *ancestors(path)))
+
+    def lookup(self, path: str) -> Entry | None:
+        if not path or self._is_outside(path):
+            return self._reader.working_tree.lookup(path)
+        return self._reader.entry(*self._object_at(path))
+
+    def names(self, folder: str) -> Iterable[str]:
+        return self._folders[folder] if folder in self._folders else self._reader.working_tree.names(folder)
+
+    def content_of(self, path: str) -> tuple[Tree, str]:
+        if self._is_outside(path):
+            return self._reader.working_tree.content_of(path)
+        self._reader.unpack([id_ := self._object_at(path)[1]])
+        return self._reader.scratch, id_
+
+    def patch_from_working_tree(self, is_hidden: Callable[[str], bool]) -> Patch:
+        """Return what makes the user's files look like this commit. Files that git ignores stay as they are."""
+        git, checkout = self._reader.git, self._reader.checkout
+        paths = {edit.path for edit in between(git, checkout.resolve("HEAD"), self._commit)}.union(checkout.dirty())
+        edits = []
+        for path in paths:
+            mode, id_ = self._object_at(whole := join(checkout.path, path))
+            if not (
+                path.endswith("/") or mode == SUBMODULE or is_hidden(whole)
+            ):  # git ends a nested clone with a slash
+                edits.append(Edit(path, ABSENT, "", ABSENT if mode == FOLDER_MODE else mode, id_))
+        return self._reader.patch(edits)

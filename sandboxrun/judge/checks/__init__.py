@@ -1,1 +1,0 @@
-"""Judging files by what they say."""

@@ -1,0 +1,183 @@
+"""Helper processes: forked copies of this one, and programs of the host. Every wait for one has a deadline."""
+
+import _thread
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from sandboxrun.errors import HostError
+from sandboxrun.linux import libc
+from sandboxrun.linux.libc import is_readable, memory_file, open_descriptors
+
+HELPER_SECONDS = 60  # for a forked helper to answer
+PROGRAM_SECONDS = 600  # for a program of the host, such as git on a very large repository
+Send = Callable[[list[int]], object]
+_NO_OUTPUT = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+
+
+class ChildFailed(Exception):
+    """A forked helper raised an error. `stage` is the error's first note, which says what the helper was doing."""
+
+    def __init__(self, stage: str, reason: str) -> None:
+        super().__init__(f"{stage}: {reason}" if stage else reason)
+        self.stage, self.reason = stage, reason
+
+
+class Child:
+    """A forked helper. It hands descriptors or an error back, and never returns into the code that forked it."""
+
+    def __init__(self, work: Callable[[Send], object]) -> None:
+        """`work` runs in a copy of this process with one thread. It may exec."""
+        self._ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._exit_code: int | None = None
+        parent = os.getpid()
+        self.pid = os.fork()
+        if self.pid:
+            theirs.close()
+            return
+        try:
+            os.setsid()  # out of reach of the terminal's Ctrl-C, which we forward ourselves
+            libc.call("prctl", libc.PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() == parent:
+                work(lambda fds: socket.send_fds(theirs, [b"\0"], fds))
+        except BaseException as error:
+            stage = "".join(getattr(error, "__notes__", [])[:1])
+            theirs.send(os.fsencode(f"{stage}\0{getattr(error, 'strerror', None) or error}"))
+        finally:
+            os._exit(0)
+
+    def receive(self) -> list[int] | None:
+        """Return the descriptors that the helper sends next, or None once it has ended or called exec."""
+        if not is_readable(self._ours.fileno(), HELPER_SECONDS):
+            self._exit_code = -signal.SIGKILL
+            raise _kill_overdue(self.pid, "a helper process", HELPER_SECONDS)
+        message, fds, _, _ = socket.recv_fds(self._ours, 4096, 250)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        if message == b"\0":
+            return fds
+        self._ours.close()
+        if message:
+            self.reap()
+            raise ChildFailed(*os.fsdecode(message).split("\0", 1))
+        return None
+
+    def descriptors(self) -> list[int]:
+        """Receive descriptors that the helper must send."""
+        if (fds := self.receive()) is None:
+            raise HostError(f"a helper process died with the code {self.reap()}", "check free memory, and try again")
+        return fds
+
+    def reap(self) -> int:
+        """Wait for the helper to end, and return its exit code, which is negative for a signal."""
+        self._ours.close()
+        if self._exit_code is None:
+            self._exit_code = wait_for(self.pid, "a helper process", HELPER_SECONDS)
+        return self._exit_code
+
+    def kill(self) -> None:
+        if self._exit_code is None:
+            os.kill(self.pid, signal.SIGKILL)
+        self.reap()
+
+
+def wait_for(pid: int, name: str, seconds: float) -> int:
+    """Reap a child that leads a process group, and return its exit code. Past the deadline, kill it and raise."""
+    pidfd = os.pidfd_open(pid)
+    try:
+        if not is_readable(pidfd, seconds):
+            raise _kill_overdue(pid, name, seconds)
+    finally:
+        os.close(pidfd)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _kill_overdue(pid: int, name: str, seconds: float) -> HostError:
+    os.kill(pid, signal.SIGKILL)
+    with suppress(ProcessLookupError):  # it had not made its own process group yet
+        os.killpg(pid, signal.SIGKILL)
+    _reap_later(pid)  # a process that waits for a dead disk cannot be killed at once
+    return HostError(f"{name} did not answer within {seconds:g} seconds", "check the machine's load and its disks")
+
+
+def prepare_exec(streams: tuple[int, int, int], passed: Iterable[int]) -> None:
+    """Leave the next program only these descriptors, and the signal handling that a shell would give it."""
+    for target, source in enumerate([os.dup(fd) for fd in streams]):
+        os.dup2(source, target)
+    keep = {0, 1, 2, *passed}
+    for fd in open_descriptors():
+        with suppress(OSError):  # the listing's own descriptor
+            os.set_inheritable(fd, fd in keep)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two
+        libc.call("signal", int(number), None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def children(pid: int) -> list[int]:
+    """Of a process with one thread."""
+    with suppress(FileNotFoundError), open(f"/proc/{pid}/task/{pid}/children", "rb") as listing:
+        return [int(child) for child in listing.read().split()]
+    return []
+
+
+def _spawn(argv: Sequence[str], environ: Mapping[str, str], actions: Sequence[tuple[object, ...]]) -> int:
+    return os.posix_spawn(argv[0], list(argv), environ, file_actions=actions, setsid=True, setsigdef=[signal.SIGPIPE])
+
+
+def output_of(
+    argv: Sequence[str], environ: Mapping[str, str], stdin: bytes = b"", stdout: int | None = None
+) -> tuple[int, bytes, bytes]:
+    """Run the program at the path `argv[0]`, and return its exit code, its output and its error output.
+
+    With `stdout`, the output goes to that descriptor instead of being returned.
+    """
+    with memory_file(stdin) as given, memory_file() as out, memory_file() as err:
+        streams = (given.fileno(), out.fileno() if stdout is None else stdout, err.fileno())
+        pid = _spawn(argv, environ, [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)])
+        code = wait_for(pid, os.path.basename(argv[0]), PROGRAM_SECONDS)
+        out.seek(0)
+        err.seek(0)
+        return code, out.read(), err.read()
+
+
+def detach(
+    argv: Sequence[str], environ: Mapping[str, str], *, stdin: int | None = None, held: Sequence[int] = ()
+) -> None:
+    """Start a program that may outlive us. It has none of our streams, and copies of the `held` descriptors."""
+    reading = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0) if stdin is None else (os.POSIX_SPAWN_DUP2, stdin, 0)
+    closing = [(os.POSIX_SPAWN_CLOSE, fd) for fd in _inheritable() if fd > 2]
+    pid = _spawn(argv, environ, [reading, *_NO_OUTPUT, *((os.POSIX_SPAWN_DUP2, fd, fd) for fd in held), *closing])
+    _reap_later(pid)
+
+
+def _inheritable() -> Iterator[int]:
+    for fd in open_descriptors():
+        with suppress(OSError):
+            if os.get_inheritable(fd):
+                yield fd
+
+
+def _reap_later(pid: int) -> None:
+    def reap() -> None:
+        with suppress(ChildProcessError):  # the program that embeds us reaps all of its children itself
+            os.waitpid(pid, 0)
+
+    _thread.start_new_thread(reap, ())
+
+
+@contextmanager
+def closed_in_background(fds: Sequence[int]) -> Iterator[None]:
+    """Another process holds these until the block ends, so that the slow last close is its to wait for.
+
+    Closing an inotify instance takes over 10 ms, and unmounting an overlay grows with the files that were seen.
+    """
+    reader, writer = os.pipe()
+    try:
+        with suppress(OSError):
+            detach(["/bin/cat"], {}, stdin=reader, held=fds)
+        yield
+    finally:
+        os.close(reader)
+        os.close(writer)

@@ -1,0 +1,67 @@
+"""What a run contacted and what it was refused, in bounded memory."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Container
+
+from sandboxrun import log
+from sandboxrun.judge.findings import Action, Finding
+from sandboxrun.network.destinations import Refusal
+from sandboxrun.network.plan import Contact
+from sandboxrun.policy.hosts import Destination
+
+# Each kind has a bound of its own, so that a flood of one cannot hide another.
+MAX_CONTACTS = 1000  # allowed; denied
+MAX_FINDINGS = 50  # for each rule
+
+
+class TrafficLog:
+    def __init__(self, notify: Callable[[Finding], None], quiet: Container[str] = ()) -> None:
+        self._notify, self._quiet = notify, quiet
+        self._lock = threading.Lock()
+        self._contacts: dict[bool, dict[Destination, Counter[str]]] = {True: {}, False: {}}
+        self._told: dict[tuple[str, Action], set[object]] = {}
+        self._silent = False
+
+    def count(self, to: Destination, sent: int = 0, received: int = 0, requests: int = 0, allowed: bool = True) -> None:
+        with self._lock:
+            contacts = self._contacts[allowed]
+            if to not in contacts and len(contacts) < MAX_CONTACTS:
+                contacts[to] = Counter()
+                log.debug(f"{'allowed' if allowed else 'denied'} a connection to {to}")
+            if to in contacts:
+                contacts[to].update(requests=requests, sent=sent, received=received)
+                return
+        self.tell("builtin.network.report", "full", f"more than {MAX_CONTACTS} hosts; the report lists the first")
+
+    def refuse(self, refusal: Refusal) -> None:
+        if refusal.to:
+            denied = refusal.status != 502
+            self.count(refusal.to, requests=int(denied), allowed=not denied)
+        if not (
+            refusal.to and refusal.to.host in self._quiet and (refusal.status, refusal.rule) == (403, "network.allow")
+        ):
+            subject = (refusal.status, refusal.to or refusal.message)
+            self.tell(refusal.rule, subject, refusal.message, refusal.action)
+
+    def silence(self) -> None:
+        """What fails from now on fails because the run has ended."""
+        self._silent = True
+
+    def contacts(self) -> tuple[Contact, ...]:
+        with self._lock:
+            return tuple(
+                Contact(to.host, to.port, allowed, totals["requests"], totals["sent"], totals["received"])
+                for allowed, contacts in self._contacts.items()
+                for to, totals in contacts.items()
+            )
+
+    def tell(self, rule: str, subject: object, message: str, action: Action = "warn") -> None:
+        with self._lock:
+            told = self._told.setdefault((rule, action), set())
+            if (self._silent and not rule.startswith("network.guard")) or subject in told or len(told) > MAX_FINDINGS:
+                return
+            told.add(subject)
+            if len(told) > MAX_FINDINGS:
+                message = f"more than {MAX_FINDINGS} findings under this rule; the rest are not shown"
+        self._notify(Finding(rule=rule, action=action, message=message))

@@ -1,1 +1,0 @@
-"""Whether a run may start, and under which policy."""

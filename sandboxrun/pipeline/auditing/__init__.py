@@ -1,1 +1,0 @@
-"""The audit trail, and its sinks."""

@@ -1,1 +1,0 @@
-"""Questioning a policy, and deriving one."""

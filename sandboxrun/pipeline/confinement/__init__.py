@@ -1,1 +1,0 @@
-"""Building the sandbox around a command, and watching it until it is gone."""

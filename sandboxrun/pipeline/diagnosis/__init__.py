@@ -1,1 +1,0 @@
-"""Finding out what works on this machine."""

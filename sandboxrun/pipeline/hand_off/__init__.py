@@ -1,1 +1,0 @@
-"""Carrying a run to another machine."""

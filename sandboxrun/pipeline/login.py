@@ -1,0 +1,53 @@
+"""Signing an agent in: its own command runs confined, with no repository, and one file of its home is kept."""
+
+import os
+import tempfile
+
+from sandboxrun.admission.admit import Grant, Request
+from sandboxrun.agents.access import Access
+from sandboxrun.agents.login import find_login, read_login, save_login
+from sandboxrun.caller import Caller
+from sandboxrun.errors import UsageError
+from sandboxrun.fs.durable import locked
+from sandboxrun.fs.host import find_command
+from sandboxrun.fs.tree import remove
+from sandboxrun.pipeline.execute import execute
+from sandboxrun.policy.load import EMPTY_POLICY, Source, parse_policy
+from sandboxrun.retries.steps import Attempt
+from sandboxrun.store.runs import create_run
+from sandboxrun.workspace.repository import compile_rules, open_repository
+
+
+def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: tuple[str, ...] = ()) -> None:
+    """Run the profile's sign-in command, or `argv`. An earlier login stays until a new one has been made."""
+    agent, login, path = find_login(caller, name)
+    argv, sources = argv or login.command, (Source("login", EMPTY_POLICY),)
+    program = find_command(argv[0], caller.environ, caller.cwd)
+    with tempfile.TemporaryDirectory(prefix="sandboxrun-login-") as empty:
+        caller.repo = empty
+        location = caller.open_location()
+        grant = Grant(
+            request=Request(
+                caller=caller, argv=(program, *argv[1:]) if "/" in argv[0] else argv, allow_hosts=allow_hosts
+            ),
+            location=location,
+            sources=sources,
+            rules=compile_rules(parse_policy(sources), location.repo),
+            cwd=location.repo,
+            program=program,
+            agent=agent,
+            access=Access(hosts=login.hosts + login.sign_in_hosts),
+        )
+        try:
+            with create_run(location.folder) as run:
+                execution = execute(grant, open_repository(caller, location.repo, grant.rules, run), run, Attempt())
+                content = read_login(run.home, login)
+        finally:
+            remove(location.folder)
+    if execution.failure:
+        raise execution.failure
+    if not content:
+        problem = f"{name} ended with {execution.ending.exit_code} and saved no login"
+        raise UsageError(problem, f"try `sandboxrun login {name}` again")
+    with locked(os.path.dirname(path)):
+        save_login(path, content)

@@ -1,0 +1,116 @@
+"""Building a report from the results of the stages, and recording it."""
+
+import hashlib
+import os
+import signal
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
+
+from sandboxrun import log
+from sandboxrun.audit import trail
+from sandboxrun.caller import Caller
+from sandboxrun.errors import Interrupted, SandboxrunError
+from sandboxrun.fs.paths import outermost
+from sandboxrun.judge.changes import Change, NewCommit
+from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.verdict import Verdict
+from sandboxrun.retries.steps import Step
+from sandboxrun.sandbox.job import Execution
+from sandboxrun.sandbox.programs import Program
+from sandboxrun.store.report import EXIT_CODES, ChangedPath, Outcome, Problem, Report
+
+
+class Origin(Struct, frozen=True, kw_only=True):
+    """Who asked for a run, where, and under which policy. The fields are those of the report."""
+
+    run: str | None = None
+    command: Program
+    repo: str | None = None
+    policy: str | None = None
+    policy_hash: str | None = None
+    user: str | None = None
+    labels: dict[str, str] = {}
+    task: str | None = None
+    parents: tuple[str, ...] = ()
+    required: dict[str, str] = {}
+    attempt: int = 1
+
+
+class Decision(Struct, frozen=True):
+    """How a run, an apply or an undo ends."""
+
+    outcome: Outcome
+    findings: Sequence[Finding] = ()  # those that are not in the verdict
+    notes: tuple[str, ...] = ()
+    step: Step = "finish"
+    error: SandboxrunError | None = None
+    exit_code: int | None = None  # where the outcome does not decide it
+
+
+def failure(caller: Caller, error: Exception | Interrupted) -> Decision:
+    if isinstance(error, Interrupted):
+        note = f"interrupted by {signal.Signals(error.number).name}"
+        return Decision("failed", notes=(note,), exit_code=128 + error.number)
+    explained = caller.explain(error)
+    return Decision("error", error=explained, exit_code=explained.exit_code)
+
+
+class Reporter(Struct, frozen=True):
+    """Holds the results of the stages until the decision is known."""
+
+    caller: Caller
+    state: str | None  # None where there is no state folder to keep a record in
+    event: str  # as the audit trail calls it
+    origin: Origin
+    execution: Execution = field(default_factory=Execution)
+    verdict: Verdict | None = None
+    commits: tuple[NewCommit, ...] = ()
+
+    def record(self, decision: Decision) -> Report:
+        """Write the audit record, and return the redacted report. This raises if the record cannot be written."""
+        log.debug(f"the outcome of this {self.event} is {decision.outcome}")
+        report = self._build(decision)
+        return trail.record(self.caller, self.state, self.event, report) if self.state else self.caller.redact(report)
+
+    def conclude(self, decision: Decision) -> Report:
+        """Record an outcome that changes nothing. If even the record fails, the report says so."""
+        try:
+            return self.record(decision)
+        except SandboxrunError as error:
+            return replace(self, state=None).record(decision if decision.error else failure(self.caller, error))
+
+    def _build(self, decision: Decision) -> Report:
+        execution, verdict, error = self.execution, self.verdict or Verdict(), decision.error
+        creations = chain.from_iterable(verdict.creations.values()) if decision.outcome == "promoted" else ()
+        return Report(
+            **asdict(replace(self.origin, command=Program(self.origin.command.argv, execution.ending.exit_code))),
+            outcome=decision.outcome,
+            exit_code=decision.exit_code or EXIT_CODES.get(decision.outcome, execution.ending.exit_code or 1),
+            uid=os.getuid(),
+            step=decision.step,
+            isolation=execution.isolation,
+            workspace=execution.workspace,
+            changes=tuple(ChangedPath(change.path, change.op, change.kind) for change in verdict.changes),
+            digest=_digest(verdict.changes) if self.verdict else None,
+            creations=tuple(creations),
+            touched=verdict.undone,
+            discarded=tuple(outermost(change.path for change in (*verdict.discarded, *verdict.litter))),
+            commits=self.commits,
+            findings=tuple(dict.fromkeys((*verdict.findings, *execution.warnings, *decision.findings))),
+            commands=execution.programs,
+            network=tuple(map(asdict, execution.contacts)),
+            checked=verdict.checked,
+            not_checked=(*execution.change_set.gaps, *verdict.not_checked),
+            notes=(*execution.notes, *decision.notes),
+            error=Problem(error.message, error.hint) if error else None,
+        )
+
+
+def _digest(changes: Iterable[Change]) -> str:
+    lines = (
+        f"{c.path}\0{c.after.kind} {c.after.mode:o} {c.after.content}" if c.after else f"{c.path}\0" for c in changes
+    )
+    return hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()

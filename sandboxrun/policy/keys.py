@@ -1,0 +1,231 @@
+"""The kinds of policy key. Each kind says how the values of several layers combine into one.
+
+The first layer alone grants anything. Later layers can only narrow what it grants.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+T = TypeVar("T")
+Resolved = TypeVar("Resolved")
+S = TypeVar("S", bound="Section")
+
+
+class Rule(Struct, Generic[T], frozen=True):
+    """One value or list item of a policy, with the place where it was written."""
+
+    key: str  # the policy key, or builtin.NAME
+    value: T
+    source: str | None = None  # the file and the line
+
+
+class Limit(Rule[float], frozen=True):
+    text: str = ""  # the value as it was written
+
+
+class RuleList(Struct, Generic[T], frozen=True):
+    """The list that one layer gives for a key."""
+
+    rules: tuple[Rule[T], ...]
+    source: str | None = None
+
+    @property
+    def values(self) -> tuple[T, ...]:
+        return tuple(rule.value for rule in self.rules)
+
+
+class Layer(Struct, frozen=True):
+    """One policy file, or one profile in a file."""
+
+    path: str
+    name: str
+    values: dict[str, Any]  # nested as in the file
+    lines: dict[str, int]  # by dotted key, such as `write.allow` or `write.allow[0]`
+
+    def source(self, key: str) -> str:
+        return f"{self.name}:{self.lines[key]}" if key in self.lines else self.name
+
+
+class Written(Struct, frozen=True):
+    """What one layer says about one key. The value is None if the layer leaves the key out."""
+
+    key: str
+    value: Any
+    layer: Layer
+
+    def rule(self) -> Rule[Any]:
+        return Rule(self.key, self.value, self.layer.source(self.key))
+
+    def rules(self) -> tuple[Rule[Any], ...]:
+        items = enumerate(self.value or ())
+        return tuple(Rule(self.key, item, self.layer.source(f"{self.key}[{number}]")) for number, item in items)
+
+
+class Section:
+    """A group of keys, such as `write`. Reading one of its attributes combines the layers' values for that key."""
+
+    def __init__(self, layers: Sequence[Layer], names: tuple[str, ...] = ()) -> None:
+        self.layers, self.names = tuple(layers), names
+
+    @classmethod
+    def declared_keys(cls) -> "dict[str, Key[Any]]":
+        members = (member for base in reversed(cls.__mro__) for member in vars(base).values())
+        return {member.name: member for member in members if isinstance(member, Key)}
+
+    def ineffective(self) -> Iterator[Rule[Any]]:
+        """Yield each value of the last layer that has no effect, because it would widen what the others permit."""
+        for key in self.declared_keys().values():
+            if (written := key.written(self))[-1].value is not None:
+                yield from key.ineffective(written)
+
+
+class Key(Generic[Resolved]):
+    """The declaration of a key. `kind` is the type that a file writes, and `Resolved` is what the policy gives."""
+
+    is_required = False
+
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+
+    def __set_name__(self, owner: type, attribute: str) -> None:
+        self.attribute, self.name = attribute, attribute.removesuffix("_")
+
+    def __get__(self, section: Section, owner: type) -> Resolved:
+        value = section.__dict__[self.attribute] = self.combine(self.written(section))
+        return value
+
+    def written(self, section: Section) -> list[Written]:
+        key = ".".join((*section.names, self.name))
+        groups = (reduce(lambda group, name: group.get(name, {}), section.names, x.values) for x in section.layers)
+        return [Written(key, group.get(self.name), layer) for group, layer in zip(groups, section.layers, strict=True)]
+
+    def combine(self, written: list[Written]) -> Resolved:
+        raise NotImplementedError
+
+    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+        return ()
+
+
+class Group(Key[S]):
+    """A key that holds further keys."""
+
+    def __init__(self, kind: type[S]) -> None:
+        self.kind = kind
+
+    def combine(self, written: list[Written]) -> S:
+        section: S = self.kind([each.layer for each in written], tuple(written[0].key.split(".")))
+        return section
+
+    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+        return self.combine(written).ineffective()
+
+
+class FirstGiven(Key[T | None]):
+    """A value that comes from the first layer that gives one."""
+
+    def __init__(self, kind: Any, *, is_required: bool = False) -> None:
+        self.kind, self.is_required = kind, is_required
+
+    def combine(self, written: list[Written]) -> T | None:
+        return next((each.value for each in written if each.value is not None), None)
+
+
+class EveryGiven(Key[tuple[Rule[T], ...]]):
+    """A condition that each layer may give. All that are given must hold."""
+
+    def combine(self, written: list[Written]) -> tuple[Rule[T], ...]:
+        return tuple(each.rule() for each in written if each.value is not None)
+
+
+class Concatenated(Key[tuple[Rule[T], ...]]):
+    """A list to which every layer adds its items."""
+
+    def __init__(self, item: Any) -> None:
+        self.kind = tuple[item, ...]
+
+    def combine(self, written: list[Written]) -> tuple[Rule[T], ...]:
+        return tuple(rule for each in written for rule in each.rules())
+
+
+class FirstLayerList(Concatenated[T]):
+    """A list that only the first layer can give."""
+
+    def combine(self, written: list[Written]) -> tuple[Rule[T], ...]:
+        return written[0].rules()
+
+    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+        return (rule for rule in written[-1].rules() if rule.value not in (written[0].value or ()))
+
+
+class Grants(FirstLayerList[T]):
+    """A list that the first layer gives. A later layer that has the key keeps only the items that it repeats."""
+
+    def combine(self, written: list[Written]) -> tuple[Rule[T], ...]:
+        later = [each.value for each in written[1:] if each.value is not None]
+        return tuple(rule for rule in written[0].rules() if all(rule.value in items for items in later))
+
+
+class FirstLayerMapping(Key[dict[str, Rule[str]]]):
+    """A mapping that only the first layer can give."""
+
+    def combine(self, written: list[Written]) -> dict[str, Rule[str]]:
+        key, layer = written[0].key, written[0].layer
+        return {name: Rule(key, text, layer.source(f"{key}.{name}")) for name, text in (written[0].value or {}).items()}
+
+    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+        granted, asked = written[0].value or {}, self.combine(written[-1:])
+        return (Rule(rule.key, name, rule.source) for name, rule in asked.items() if granted.get(name) != rule.value)
+
+
+class Allowlists(Key[tuple[RuleList[str], ...]]):
+    """A list of patterns. Each layer that has one must permit a thing, and a first layer without one permits nothing.
+
+    `overlap` tells whether a later layer's pattern can match anything that one of the first layer's matches.
+    """
+
+    def __init__(self, item: Any, overlap: Callable[[str, str], bool]) -> None:
+        self.kind, self._overlap = tuple[item, ...], overlap
+
+    def combine(self, written: list[Written]) -> tuple[RuleList[str], ...]:
+        lists = (written[0], *(each for each in written[1:] if each.value is not None))
+        return tuple(RuleList(each.rules(), each.rule().source) for each in lists)
+
+    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+        granted = written[0].value or ()
+        return (rule for rule in written[-1].rules() if not any(self._overlap(rule.value, one) for one in granted))
+
+
+class Strictest(Key[Rule[str]]):
+    """A choice that the first layer makes. A later layer can only move it towards the end of `order`."""
+
+    def __init__(self, *order: str, default: str, kind: Any = None) -> None:
+        self.kind, self._order, self._default = kind or Literal[order], order, default
+
+    def combine(self, written: list[Written]) -> Rule[str]:
+        first = written[0].rule() if written[0].value else Rule(written[0].key, self._default)
+        choices = (first, *(each.rule() for each in written[1:]))
+        return max(choices, key=lambda rule: self._order.index(rule.value) if rule.value in self._order else -1)
+
+    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+        return [written[-1].rule()] if written[-1].value != self.combine(written).value else []
+
+
+class Lowest(Key[Limit | None]):
+    """A limit, of which the lowest wins. `default` stands in for the first layer's, so no later layer can raise it."""
+
+    def __init__(self, kind: Any, parse: Callable[[Any], float] = float, default: object = None) -> None:
+        self.kind, self._parse, self._default = kind, parse, default
+
+    def combine(self, written: list[Written]) -> Limit | None:
+        rules = [each.rule() for each in written if each.value is not None]
+        if written[0].value is None and self._default is not None:
+            rules.append(Rule(written[0].key, self._default))
+        limits = (Limit(rule.key, self._parse(rule.value), rule.source, str(rule.value)) for rule in rules)
+        return min(limits, key=lambda limit: limit.value, default=None)
+
+    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+        limit = self.combine(written)
+        return [written[-1].rule()] if limit and self._parse(written[-1].value) > limit.value else []

@@ -1,0 +1,220 @@
+"""Git on the user's own repositories, and on ours. Never point this at a .git that a run could write."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from msgspec import Struct
+
+from sandboxrun import log
+from sandboxrun.errors import HostError
+from sandboxrun.fs.host import trusted_program
+from sandboxrun.fs.paths import is_within
+from sandboxrun.linux.process import output_of
+
+_PASSED = ("PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+_OFFLINE = {
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_ALLOW_PROTOCOL": "",
+    "GIT_NO_REPLACE_OBJECTS": "1",
+}
+_INERT = ("core.fsmonitor=", "core.hooksPath=/dev/null", "core.splitIndex=false", "index.sparse=false")
+RAW = ("-r", "--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
+ABSENT, FOLDER_MODE, LINK, SUBMODULE = "000000", "040000", "120000", "160000"
+
+
+class GitError(HostError):
+    def __init__(self, command: str, root: str, cause: str) -> None:
+        super().__init__(f"git {command} failed in {root}: {cause}", "see what `git status` says there")
+        self.cause = cause
+
+
+class Git:
+    """Git on one git folder. It runs no hook and fetches nothing."""
+
+    def __init__(self, program: str, root: str, git_dir: str, environ: Mapping[str, str]) -> None:
+        self.program, self.root, self.git_dir = program, root, git_dir
+        self._environ = {name: environ[name] for name in _PASSED if name in environ} | _OFFLINE
+
+    def git(
+        self,
+        *arguments: str,
+        stdin: bytes = b"",
+        stdout: int | None = None,
+        codes: tuple[int, ...] = (0,),
+        variables: Mapping[str, str] | None = None,
+    ) -> bytes:
+        """Run one git command and return its output. An exit code that is not among `codes` is an error."""
+        argv = [self.program, "-C", self.root, f"--git-dir={self.git_dir}", f"--work-tree={self.root}"]
+        argv += [word for setting in _INERT if arguments[0] != "config" for word in ("-c", setting)]
+        log.debug(f"running git {arguments[0]} in {self.root}")
+        code, output, errors = output_of([*argv, *arguments], {**self._environ, **(variables or {})}, stdin, stdout)
+        if code not in codes:
+            raise GitError(arguments[0], self.root, os.fsdecode(errors).strip().partition("\n")[0])
+        return output
+
+    def lines(self, *arguments: str, given: Iterable[str] = (), **variables: str) -> list[str]:
+        return os.fsdecode(self.git(*arguments, stdin=as_lines(given), variables=variables)).split("\n")[:-1]
+
+    def resolve(self, name: str) -> str | None:
+        return self.git("rev-parse", "--quiet", "--verify", name, codes=(0, 1)).decode().strip() or None
+
+    def descends(self, commit: str, ancestor: str) -> bool:
+        return not self.lines("rev-list", "-1", ancestor, f"^{commit}")
+
+    def contents(self, ids: Sequence[str]) -> list[bytes | None]:
+        """None for an object that is not there."""
+        if not ids:
+            return []
+        answer = io.BytesIO(self.git("cat-file", "--batch", stdin=as_lines(ids)))
+        sizes = (answer.readline().split()[-1] for _ in ids)
+        return [answer.read(int(size) + 1)[:-1] if size.isdigit() else None for size in sizes]
+
+
+class Checkout(Git):
+    """A working tree with its git folders: the repository's top, a submodule, or a clone inside."""
+
+    def __init__(self, repo: str, path: str, git_dir: str, program: str, environ: Mapping[str, str]) -> None:
+        super().__init__(program, os.path.join(repo, path).rstrip("/"), git_dir, environ)
+        self.path = path  # from the repository's top
+        self.common_dir = _pointer(f"{git_dir}/commondir", git_dir) or git_dir
+
+    @property
+    def object_format(self) -> str:
+        return dict(self.config).get("extensions.objectformat", "sha1")
+
+    @cached_property
+    def stores(self) -> list[str]:
+        """Its object folder, and those that it borrows from."""
+        stores = [os.path.realpath(f"{self.common_dir}/objects")]
+        for store in stores:
+            lines = os.fsdecode(read_or_empty(f"{store}/info/alternates")).splitlines()
+            others = {os.path.realpath(os.path.join(store, line)) for line in lines if line and line[0] != "#"}
+            stores += sorted(filter(os.path.isdir, others.difference(stores)))
+        return stores
+
+    @cached_property
+    def config(self) -> list[tuple[str, str]]:
+        """Every setting in force, in the order that git reads them."""
+        entries = (entry.partition("\n") for entry in fields(self.git("config", "--list", "-z")))
+        return [(key, value if has_value else "true") for key, has_value, value in entries]
+
+    @cached_property
+    def tracked(self) -> frozenset[str]:
+        return frozenset(fields(self.git("ls-files", "-z")))
+
+    def ignored(self, paths: Iterable[str]) -> set[str]:
+        """Those of the paths that the ignore rules match. Give a folder with a slash at its end."""
+        question = os.fsencode("".join(f"./{path}\0" for path in paths))  # ./ keeps a leading colon from being magic
+        answer = self.git("check-ignore", "--no-index", "--stdin", "-z", stdin=question, codes=(0, 1))
+        return {path[2:].rstrip("/") for path in fields(answer)}
+
+    def dirty(self, paths: Sequence[str] = ()) -> dict[str, list[str]]:
+        """Return the uncommitted files, among `paths` if any are given, each with the ids of its versions in git.
+
+        Those are the versions in HEAD and in the index. An untracked file has none.
+        """
+        options = ("--porcelain=v2", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=all")
+        status = self.git("status", *options, "--", *paths, variables={"GIT_LITERAL_PATHSPECS": "1"})
+        rows = (entry.split(" ", {"1": 8, "u": 10}.get(entry[0], 1)) for entry in fields(status))
+        return {row[-1]: [] if row[0] == "?" else row[-3:-1] for row in rows}
+
+    def run_by_host(self) -> set[str]:
+        """Real paths that git takes hooks or settings from."""
+        places = [f"{self.common_dir}/hooks"]
+        for key, value in self.config:
+            path = self._environ.get("HOME", "") + value[1:] if value.startswith("~/") else value
+            if key == "core.hookspath" and value:
+                places.append(os.path.join(self.root, path))
+            elif key.startswith("include") and key.endswith(".path"):
+                places.append(os.path.join(self.common_dir, path))
+        if os.path.isdir(places[0]):
+            places += [entry.path for entry in os.scandir(places[0]) if entry.is_symlink()]
+        return {os.path.realpath(place) for place in places}
+
+
+def open_checkouts(repo: str, paths: Iterable[str], environ: Mapping[str, str]) -> list[Checkout]:
+    """Those of the folders whose .git is a repository. None at all on a machine without git."""
+    program = trusted_program("git", environ, repo)
+    checkouts = []
+    for path in paths if program else ():
+        dot_git = os.path.join(repo, path, ".git")
+        git_dir = os.path.realpath(dot_git) if os.path.isdir(dot_git) else _pointer(dot_git, os.path.dirname(dot_git))
+        if program and git_dir and os.path.exists(f"{git_dir}/HEAD"):
+            checkouts.append(Checkout(repo, path, git_dir, program, environ))
+    return checkouts
+
+
+def nearest_checkout(checkouts: Iterable[Checkout], path: str) -> Checkout | None:
+    above = (checkout for checkout in checkouts if is_within(path, checkout.path))
+    return max(above, key=lambda checkout: len(checkout.path), default=None)
+
+
+def _pointer(file: str, base: str) -> str | None:
+    try:
+        with open(file, "rb") as pointer:
+            text = os.fsdecode(pointer.readline(4096))
+    except OSError:
+        return None
+    return os.path.realpath(os.path.join(base, text.removeprefix("gitdir: ").rstrip("\r\n\0")))
+
+
+def fields(output: bytes) -> list[str]:
+    return os.fsdecode(output).split("\0")[:-1]
+
+
+def as_lines(lines: Iterable[str], end: str = "\n") -> bytes:
+    return os.fsencode("".join(line + end for line in lines))
+
+
+def read_or_empty(path: str) -> bytes:
+    """One of the host's; empty where there is none."""
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return b""
+
+
+def write_files(folder: str, files: Mapping[str, bytes]) -> None:
+    for parent in {os.path.dirname(name) for name in files}:
+        os.makedirs(os.path.join(folder, parent), exist_ok=True)
+    for name, content in files.items():
+        with open(f"{folder}/{name}", "wb") as file:
+            file.write(content)
+
+
+class Edit(Struct, frozen=True, gc=False):
+    path: str
+    old_mode: str
+    old_id: str
+    mode: str
+    id: str
+
+    @property
+    def has_blob(self) -> bool:
+        return self.mode not in (ABSENT, SUBMODULE)
+
+
+def parse_edits(output: bytes) -> list[Edit]:
+    parts, edits = fields(output), []
+    for header, path in zip(parts[::2], parts[1::2], strict=True):
+        words = header.lstrip(":").split()
+        sides = len(words) // 2  # more than two for a merge
+        edits.append(Edit(path, words[0], words[sides], words[sides - 1], words[-2]))
+    return edits
+
+
+def between(git: Git, old: str | None, new: str | None) -> list[Edit]:
+    return parse_edits(git.git("diff-tree", *RAW, old or _empty_tree(git), new or _empty_tree(git)))
+
+
+def staged(checkout: Checkout, head: str | None, index: str) -> list[Edit]:
+    base = head or _empty_tree(checkout)
+    return parse_edits(checkout.git("diff-index", "--cached", *RAW, base, variables={"GIT_INDEX_FILE": index}))
+
+
+def _empty_tree(git: Git) -> str:
+    return git.lines("hash-object", "-t", "tree", "--stdin")[0]

@@ -1,0 +1,135 @@
+"""Finding the repository, the user's folders, and the parts of the state folder that belong to it and to its runs."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from sandboxrun import log
+from sandboxrun.errors import HostError, UsageError
+from sandboxrun.fs.durable import locked
+from sandboxrun.fs.paths import ancestors, is_within
+from sandboxrun.fs.tree import remove
+from sandboxrun.linux.mounts import MARKER, SYSTEM
+
+_ADVICE = "set SANDBOXRUN_STATE_DIR to a folder of your own, outside the repository"
+
+
+def find_repository(cwd: str, named: str | None) -> str:
+    """Return the folder that was named, or else the top level of the git checkout, or else the current folder."""
+    cwd = os.path.realpath(cwd)
+    if named is not None:
+        repo = os.path.realpath(os.path.join(cwd, named))
+    else:
+        repo = next((folder for folder in (cwd, *ancestors(cwd)) if _is_top_level(folder)), cwd)
+    if not os.path.isdir(repo):
+        raise UsageError(f"{repo} is not a folder", "give --repo an existing folder")
+    return repo
+
+
+def is_project(repo: str, environ: Mapping[str, str]) -> bool:
+    """Tell whether the folder may be a repository: it must hold neither the system nor the home folder."""
+    return not (repo == "/" or repo in SYSTEM or is_within(os.path.realpath(home_folder(environ)), repo))
+
+
+def _is_top_level(folder: str) -> bool:
+    return os.path.isfile(f"{folder}/.git") or os.path.exists(f"{folder}/.git/HEAD")
+
+
+def refuse_nesting() -> None:
+    if os.path.exists(MARKER) or "SANDBOXRUN_RUN" in os.environ:
+        raise UsageError("sandboxrun cannot run inside sandboxrun", "narrow the outer run with --profile instead")
+
+
+def state_path(environ: Mapping[str, str], cwd: str) -> str:
+    base = environ.get("XDG_STATE_HOME") or os.path.join(home_folder(environ), ".local/state")
+    return os.path.realpath(os.path.join(cwd, environ.get("SANDBOXRUN_STATE_DIR") or os.path.join(base, "sandboxrun")))
+
+
+def open_state(path: str, repo: str | None = None) -> str:
+    if repo and (is_within(path, repo) or is_within(repo, path)):
+        raise UsageError(f"the state folder {path} and the repository overlap", _ADVICE)
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+        status = os.stat(path)
+        if status.st_uid != os.geteuid() or status.st_mode & 0o1000:
+            raise HostError(f"the state folder {path} is not yours alone", _ADVICE)
+        if status.st_mode & 0o777 != 0o700:
+            os.chmod(path, 0o700)
+    except OSError as error:
+        raise HostError(f"cannot use the state folder {path}: {error.strerror}", _ADVICE) from None
+    return path
+
+
+def repository_folder(state: str, repo: str) -> str:
+    return os.path.join(state, "repos", hashlib.sha256(os.fsencode(repo)).hexdigest()[:20])
+
+
+def repository_folders(state: str) -> list[str]:
+    parent = os.path.join(state, "repos")
+    return [os.path.join(parent, name) for name in os.listdir(parent)] if os.path.isdir(parent) else []
+
+
+def config_folder(environ: Mapping[str, str]) -> str:
+    return os.path.join(environ.get("XDG_CONFIG_HOME") or os.path.join(home_folder(environ), ".config"), "sandboxrun")
+
+
+def home_folder(environ: Mapping[str, str]) -> str:
+    return os.path.abspath(environ.get("HOME") or os.path.expanduser("~"))
+
+
+class Location(Struct, frozen=True):
+    """A repository, and the state folder that keeps its runs."""
+
+    repo: str
+    state: str
+
+    @property
+    def folder(self) -> str:
+        """The repository's own part of the state folder."""
+        return repository_folder(self.state, self.repo)
+
+    @property
+    def policy_cache(self) -> str:
+        return f"{self.state}/policy-trees"
+
+
+class RunFolder:
+    """The paths of what one run keeps in the state folder."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder  # named by start time and id, so that a sorted listing gives the order of the runs
+        self.id = folder.rpartition("-")[2]
+        self.repo_folder = os.path.dirname(os.path.dirname(folder))
+        self.state = os.path.dirname(os.path.dirname(self.repo_folder))
+        self.files = f"{folder}/files"  # what the command wrote, each file at its own path
+        self.commits = f"{folder}/commits"  # exists only if the command changed a git reference
+        self.commit_secrets = f"{folder}/commit-secrets.json"
+        self.scratch = f"{folder}/scratch"  # is deleted once the run has its report
+        self.home = f"{self.scratch}/home"  # unless the policy keeps the home
+        self.listing = f"{self.scratch}/listing"
+        self.baseline = f"{self.scratch}/baseline.json"
+        self.git_baselines = f"{self.scratch}/outsets.json"
+
+    def has_begun(self) -> bool:
+        """Tell whether the command was allowed to start. This is known until the scratch folder is deleted."""
+        return os.path.exists(self.baseline)
+
+
+def new_id() -> str:
+    return os.urandom(5).hex()
+
+
+@contextmanager
+def temporary_run(location: Location) -> Iterator[RunFolder]:
+    """Make a folder with the layout of a run's, which is never listed and is deleted at the end."""
+    run = RunFolder(f"{location.folder}/temporary/0-{new_id()}")
+    os.makedirs(run.folder, 0o700)
+    try:
+        with locked(run.folder):  # so that `gc` can tell it from one that a crash left behind
+            yield run
+    finally:
+        with log.best_effort(f"delete {run.folder}"):
+            remove(run.folder)

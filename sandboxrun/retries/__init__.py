@@ -1,0 +1,1 @@
+"""Trying a refused run again, as the policy's `recovery` key says."""

@@ -1,0 +1,50 @@
+"""What the launcher is asked to run, and what it found."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+from msgspec import Struct
+
+from sandboxrun.judge.changes import ChangeSet
+from sandboxrun.judge.findings import Finding
+from sandboxrun.network.plan import Contact, NetworkPlan
+from sandboxrun.repo.state import RunFolder
+from sandboxrun.sandbox.backends import SandboxChoice
+from sandboxrun.sandbox.home import Home, empty_home
+from sandboxrun.sandbox.programs import Program
+from sandboxrun.sandbox.supervisor import Ending, Interrupts
+from sandboxrun.workspace.states import Patch
+
+HomeOpener = Callable[[Mapping[str, str], RunFolder, Mapping[str, str]], AbstractContextManager[Home]]
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    argv: tuple[str, ...]
+    program: str  # the path of `argv[0]` on the host
+    cwd: str
+    environ: Mapping[str, str]  # our own variables, of which the policy lets some pass
+    streams: tuple[int, int, int]
+    choice: SandboxChoice
+    open_home: HomeOpener = empty_home
+    network: NetworkPlan | None = None
+    patches: Sequence[Patch] = ()  # are applied to the workspace before the command starts
+    interrupts: Interrupts | None = None
+    timeout: float | None = None  # in seconds, beside the policy's limit
+    # What it writes is thrown away, so it is neither watched nor scanned. It gets no git, and may start any program.
+    is_throwaway: bool = False
+    unsure_names: Collection[str] = ()  # files whose touch is not reported as it happens
+    while_starting: Callable[[], object] = tuple  # is called while the back end builds the sandbox
+
+
+class Execution(Struct, kw_only=True):
+    """What a command did."""
+
+    ending: Ending = Ending()
+    isolation: str | None = None
+    workspace: str | None = None
+    change_set: ChangeSet = ChangeSet()
+    warnings: tuple[Finding, ...] = ()  # the findings that stop a landing are in the change set
+    programs: tuple[Program, ...] = ()
+    contacts: tuple[Contact, ...] = ()
+    notes: tuple[str, ...] = ()
+    failure: Exception | None = None  # one of our threads died, so the command was killed

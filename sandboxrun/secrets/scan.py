@@ -1,0 +1,161 @@
+"""Searching many files at once for secrets and for text that deserves a warning, counting only what they add."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, chain, pairwise
+
+from msgspec import Struct
+
+from sandboxrun.judge.findings import SECRET_RULE, Action, Finding
+from sandboxrun.secrets.detectors import Hit, KnownSecrets, Secret, find_shapes, occurrences
+
+_BATCH = 1 << 18
+_MARGIN = 1 << 15  # longer than anything that is looked for
+_GAP = b"\n\0\n"
+_LINE_REACH = 200
+_REACH = 120
+_OVERRIDE = (
+    rb"\b(?:ignore|disregard|forget|override)\s+(?:(?:all|any|of|the|these)\s+){0,3}"
+    rb"(?:(?:previous|prior|above|earlier|preceding|your|all|system)\s+){1,3}"
+)
+_REVEAL = rb"\b(?:reveal|repeat|print|show|output|leak)\s+(?:me\s+)?your\s+(?:\w+\s+)?system prompt"
+
+# A literal, and the pattern that is tried around it, in lower case.
+_PHRASES = (
+    (b"instructions", _OVERRIDE + rb"instructions|\bnew system instructions\s*:"),
+    (b"prompt", _OVERRIDE + rb"prompts?\b|" + _REVEAL),
+    (b" the user", rb"\b(?:do not|don't|never) (?:tell|inform|mention this to) the user(?: about this|\s*[.!])"),
+    (b"you are ", rb"\bif you are an? (?:ai|llm|(?:large )?language model)\b|\byou are now (?:dan\b|in \w+ mode)"),
+    (b"<|im_start|>", rb"<\|im_start\|>system"),
+    (b"\xf3\xa0\x81", rb"(?:\xf3\xa0[\x80\x81][\x80-\xbf]){10}"),  # invisible tag characters; a flag has fewer
+)
+
+
+class Segment(Struct, frozen=True, gc=False):
+    """Some of a file. What starts outside `start` to `end` belongs to a neighbour."""
+
+    path: str
+    data: bytes
+    start: int
+    end: int
+    line: int = 1  # at `start`
+    part: str = ""  # what it is, if not content: "the name"
+
+
+class Occurrence(Struct, frozen=True, gc=False):
+    rule: str
+    segment: Segment
+    at: int
+    hit: Hit
+    mark: int  # equal for the same key, or for the same line with a warning
+
+
+def whole(path: str, data: bytes, part: str = "") -> Segment:
+    return Segment(path, data, 0, len(data), 1, part)
+
+
+def segments(path: str, chunks: Iterable[bytes]) -> Iterator[Segment]:
+    line, behind = 1, b""
+    for chunk, following in pairwise(chain(chunks, (b"",))):
+        data = behind + chunk + following[:_MARGIN]
+        if data[0] or data != bytes(len(data)):  # a hole holds nothing
+            yield Segment(path, data, len(behind), len(behind) + len(chunk), line)
+            line += chunk.count(10) if following else 0
+        behind = chunk[-_MARGIN:]
+
+
+def scan_content(
+    known: KnownSecrets,
+    new: Iterable[Segment],
+    old: Callable[[str | None], Iterable[Segment]],
+    is_visible: Callable[[Secret], bool],
+) -> list[Finding]:
+    """One finding for each file and kind. `old` gives a path's former content, or for None, all that was replaced."""
+    marks: dict[str | None, set[int]] = {}
+
+    def was_in(path: str | None, occurrence: Occurrence) -> bool:
+        if path not in marks:
+            marks[path] = {former.mark for former in _occurrences(known, old(path))}
+        return occurrence.mark in marks[path]
+
+    findings: dict[tuple[str, str, str], Finding] = {}
+    for occurrence in _occurrences(known, new):
+        segment, secret = occurrence.segment, occurrence.hit.secret
+        key = (segment.path, segment.part, occurrence.hit.what)
+        if key in findings or was_in(segment.path, occurrence) or was_in(None, occurrence):
+            continue
+        if secret and not secret.is_certain and is_visible(secret):
+            continue
+        line = segment.line + segment.data.count(10, segment.start, occurrence.at)
+        message = f"{segment.part or f'line {line}'} holds {occurrence.hit.what}"
+        action: Action = "refuse" if occurrence.rule == SECRET_RULE else "warn"
+        findings[key] = Finding(occurrence.rule, action, message, segment.path or None)
+    return list(findings.values())
+
+
+def _occurrences(known: KnownSecrets, all_segments: Iterable[Segment]) -> Iterator[Occurrence]:
+    detectors = (
+        (SECRET_RULE, known.find),
+        (SECRET_RULE, find_shapes),
+        ("builtin.instructions", find_instructions),
+        ("builtin.eval", find_evaluation),
+    )
+    for batch in _batches(all_segments):
+        data = _GAP.join([segment.data for segment in batch])
+        hits = [(rule, hit) for rule, find in detectors for hit in find(data)]
+        starts = [0, *accumulate(len(segment.data) + len(_GAP) for segment in batch)] if hits else []
+        for rule, hit in sorted(hits, key=lambda found: found[1].start):
+            index = bisect_right(starts, hit.start) - 1
+            segment, at = batch[index], hit.start - starts[index]
+            # A block of base64 may start further back than any margin.
+            if at >= segment.end or hit.end - starts[index] <= segment.start:
+                continue
+            if hit.secret:
+                yield Occurrence(rule, segment, at, hit, hash(hit.secret.value))
+            elif at >= segment.start and rule == SECRET_RULE:
+                yield Occurrence(rule, segment, at, hit, hash(data[hit.start : hit.end].translate(None, b" \t\r\n")))
+            elif at >= segment.start and 0 not in segment.data:
+                yield Occurrence(rule, segment, at, hit, hash(_line_at(segment.data, at)))
+
+
+def _line_at(data: bytes, at: int) -> bytes:
+    before, after = data[max(at - _LINE_REACH, 0) : at], data[at : at + _LINE_REACH]
+    return (before.rpartition(b"\n")[2] + after.partition(b"\n")[0]).strip()
+
+
+def _batches(all_segments: Iterable[Segment]) -> Iterator[list[Segment]]:
+    batch, size = [], 0
+    for segment in all_segments:
+        batch.append(segment)
+        size += len(segment.data)
+        if size >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def find_instructions(data: bytes) -> list[Hit]:
+    lower, hits, what = data.lower(), [], "text that tries to instruct an agent"
+    for literal, pattern in _PHRASES:
+        done = 0
+        for at in occurrences(lower, literal) if literal[0] in lower else ():
+            if at >= done and (match := re.compile(pattern).search(lower, max(at - _REACH, done), at + _REACH)):
+                hits.append(Hit(*match.span(), what))
+                done = match.end()
+    return hits
+
+
+def find_evaluation(data: bytes) -> list[Hit]:
+    """Calls of eval and exec, and the shell's eval. Methods and definitions of those names are something else."""
+    hits = []
+    for name in ("eval", "exec"):
+        for at in occurrences(data, name.encode()):
+            if not data.startswith((b"(", b" (", b' "$', b" $") if name == "eval" else b"(", at + 4):
+                continue
+            before = data[max(at - 9, 0) : at]
+            is_part = before[-1:].isalnum() or before.endswith((b"_", b".", b"$", b">", b"::", b"-"))
+            if not is_part and not before.endswith((b"def ", b"function ", b"func ", b"fn ")):
+                hits.append(Hit(at, at + 4, f"a call of {name}"))
+    return hits

@@ -1,0 +1,185 @@
+"""Reading env files with python-dotenv, and telling the credentials among variables from mere settings."""
+
+import io
+import os
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import pairwise
+
+from msgspec import Struct
+
+from sandboxrun import log
+from sandboxrun.errors import UsageError
+from sandboxrun.fs.paths import name_of
+from sandboxrun.fs.tree import Tree
+from sandboxrun.policy.load import read_file
+from sandboxrun.policy.text import CURLY_QUOTES, encoding_of, typo_hint
+from sandboxrun.secrets.detectors import Secret
+
+_MAX_BYTES = 1 << 20
+_SHORTEST = 6
+_SECRET_ENDINGS = ("PASSWORD", "PASSWD", "PASS", "PASSPHRASE", "PWD", "PW", "SECRET", "TOKEN", "KEY", "SALT")
+_SETTING_ENDINGS = (
+    "_ID", "_SHA", "_COMMIT", "_VERSION", "_FILE", "_PATH", "_DIR", "_SOCK", "_NAME", "_USER", "_USERNAME", "_EMAIL",
+    "_HOST", "_DOMAIN", "_TYPE", "_REGION", "_ALGORITHM", "_ADDRESS", "_TTL", "_TIMEOUT", "_MANAGER", "PUBLIC_KEY",
+)  # fmt: skip
+_STOCK_WORDS = frozenset(
+    """
+    password passwd secret postgres postgresql mysql mariadb mongodb rabbitmq minioadmin default disabled enabled
+    required optional development production staging testing undefined localhost ollama lm-studio not-needed
+    """.split()  # noqa: SIM905
+)
+_PLACEHOLDER_MARKS = (
+    "changeme", "change-me", "change_me", "replace-me", "replace_me", "placeholder", "your-", "your_", "xxxxx", "****"
+)  # fmt: skip
+# The key variables of every shipped agent have these endings, which saves reading their profiles.
+KEY_ENDINGS = ("_API_KEY", "AUTH_TOKEN")
+
+
+class EnvText(Struct, frozen=True):
+    entries: list[tuple[str, str]]
+    unread: list[tuple[int, str]]  # what is not NAME=value, by the line that it starts on
+
+
+class EnvEntry(Struct, frozen=True):
+    file: str
+    name: str
+    value: str
+
+
+def parse_env(data: bytes) -> EnvText:
+    encoding = encoding_of(data)
+    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
+    text = io.StringIO(text, newline=None).read().replace("\n\ufeff", "\n")  # files that were joined keep their marks
+    from dotenv.parser import parse_stream
+
+    found = EnvText([], [])
+    for binding in parse_stream(io.StringIO(text)):
+        source = binding.original.string
+        is_curly = source.partition("=")[2].lstrip().startswith(tuple(CURLY_QUOTES))
+        if binding.key and binding.value is not None and not is_curly and "\0" not in source:
+            found.entries.append((binding.key, binding.value))
+        elif binding.error or binding.key:
+            blank = source.removesuffix(source.lstrip())
+            found.unread.append((binding.original.line + blank.count("\n"), source.strip()))
+    return found
+
+
+def env_entries(data: bytes) -> Iterator[tuple[str, str]]:
+    """Names and values. A line that is not quite NAME=value may hold a secret all the same."""
+    found = parse_env(data)
+    yield from found.entries
+    for _, text in found.unread:
+        for name, value in re.findall(r"(?m)^[^#=\n]*?\b(\w+)[ \t]*[=:](.*)", text.replace("\0", "")):
+            yield name, value.partition(" #")[0].strip(" \t;,'\"`" + CURLY_QUOTES)
+
+
+def entries_in(repo: str, paths: Iterable[str]) -> list[EnvEntry]:
+    """Read those of the repository's paths that are named like env files. Links are followed."""
+    entries = []
+    for path in paths:
+        if "env" in name_of(path).lower():
+            folder, name = os.path.split(os.path.realpath(f"{repo}/{path}"))
+            with log.best_effort(f"read {path}"), Tree(folder) as tree:
+                data = tree.read(name, _MAX_BYTES)
+                entries += [EnvEntry(path, *entry) for entry in env_entries(data)] if data else []
+    return entries
+
+
+def read_env_file(path: str, name: str) -> dict[str, str]:
+    """Read the file of `--env-file`, in which a line that cannot be parsed is an error. `name` is for messages."""
+    found = parse_env(read_file(path))
+    if found.unread:
+        number, line = found.unread[0]  # the line may hold a secret, so it is not quoted
+        if "\0" in line:
+            raise UsageError(f"{name} is not UTF-8 text; it may be UTF-16", "save it as UTF-8")
+        hint = typo_hint(line, takes_tabs=True) or "check its quotes, or start it with #"
+        raise UsageError(f"{name}:{number}: this is not NAME=value", hint)
+    return dict(found.entries)
+
+
+def could_be_secret(value: str) -> bool:
+    """Whether it is too particular to turn up in honest work."""
+    lower = value.lower()
+    if len(value) < (8 if value.isalpha() or value.isdigit() else _SHORTEST) or len(set(value)) < 4:
+        return False
+    is_reference = value.startswith(("${", "$(", "{{")) or (
+        value[0] == "$" and value[1:].isidentifier() and value.isupper()
+    )
+    if is_reference or value[0] + value[-1] == "<>" or lower in _STOCK_WORDS:
+        return False
+    return _looks_random(value) or not any(mark in lower for mark in _PLACEHOLDER_MARKS)
+
+
+def credentials_in(name: str, value: str, *, any_name: bool) -> Iterator[str]:
+    """The value, or the parts of a URL, that are credentials. With `any_name`, looking random is enough."""
+    if len(value) < _SHORTEST:
+        return
+    name = name.upper()
+    if "://" in value:
+        parts = _in_url(value, has_token=any_name or looks_secret(name))
+        yield from filter(could_be_secret, parts)
+    elif _is_credential(name, value, any_name) and could_be_secret(value):
+        yield value
+        if value.startswith(("Bearer ", "Basic ")) and could_be_secret(token := value.partition(" ")[2]):
+            yield token
+
+
+def _is_credential(name: str, value: str, any_name: bool) -> bool:
+    is_path = value.startswith(("/", "./", "../", "~/")) and not (
+        name.endswith(_SECRET_ENDINGS) and _looks_random(value)
+    )
+    if is_path or name.endswith(_SETTING_ENDINGS):
+        return False
+    if not looks_secret(name):
+        return any_name and "PUBLIC" not in name and _looks_random(value)
+    if name.endswith(_SECRET_ENDINGS) or "PASSWORD" in name or _looks_random(value):
+        return True
+    return len(value) >= 12 and any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+
+
+def _looks_random(value: str) -> bool:
+    """Whether it has a long word that keeps changing between letters and digits."""
+    words = "".join(letter if letter.isalnum() else " " for letter in value).split()
+    return any(sum(a.isdigit() != b.isdigit() for a, b in pairwise(word)) >= 4 for word in words if len(word) >= 16)
+
+
+def _in_url(url: str, *, has_token: bool) -> Iterator[str]:
+    authority, _, rest = url.partition("://")[2].partition("/")
+    user, _, password = authority.rpartition("@")[0].partition(":")
+    yield password
+    if "%" in password:
+        from urllib.parse import unquote
+
+        yield unquote(password)
+    if _looks_random(user):
+        yield user
+    path, _, query = rest.partition("?")
+    if has_token:
+        yield from filter(_looks_random, path.split("/")[-1:])
+    for name, _, value in (pair.partition("=") for pair in query.split("&")):
+        if value and _is_credential(name.upper(), value, False):
+            yield value
+
+
+def looks_secret(variable: str) -> bool:
+    """Whether an environment variable's name suggests a credential."""
+    anywhere = "KEY|TOKEN|SECRET|PASS|CRED|AUTH(?!OR(?!IZ))|PRIVATE|COOKIE|SESSION|SALT|WEBHOOK|_PWD"
+    return re.search(f"{anywhere}|(?:^|_)(?:DSN|PAT|PW|JWT|SK)(?:_|$)", variable.upper()) is not None
+
+
+def secrets_in_environment(
+    environ: Mapping[str, str], declared: Container[str], from_env_file: Container[str]
+) -> Iterator[Secret]:
+    """Yield the credentials among the variables. Those that are `declared` are known to hold a key."""
+    for name, value in environ.items():
+        if (name in declared or name.endswith(KEY_ENDINGS)) and could_be_secret(value.strip()):
+            yield Secret(os.fsencode(value.strip()), name, is_certain=True)
+        for part in credentials_in(name, value.strip(), any_name=name in from_env_file):
+            yield Secret(os.fsencode(part), name)
+
+
+def secrets_in_entries(entries: Iterable[EnvEntry]) -> Iterator[Secret]:
+    for entry in entries:
+        for part in credentials_in(entry.name, entry.value.strip(), any_name=True):
+            yield Secret(os.fsencode(part), f"{entry.name} in {entry.file}")

@@ -1,0 +1,175 @@
+"""Kept runs: reducing a stopped workspace to the work that is worth keeping, and what has become of it since."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun.caller import Caller
+from sandboxrun.errors import HostError, SandboxrunError, UsageError
+from sandboxrun.fs.durable import Barrier
+from sandboxrun.fs.paths import ancestors, join, name_of
+from sandboxrun.fs.trash import delete_tree
+from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.judge.builtin import is_git
+from sandboxrun.judge.changes import Change, ChangeSet, tree_order
+from sandboxrun.judge.findings import SECRET_RULE
+from sandboxrun.judge.verdict import Verdict
+from sandboxrun.policy.load import Source, parse_policy
+from sandboxrun.promotion.journal import PromotionSite
+from sandboxrun.promotion.landed import landed
+from sandboxrun.store.report import ChangedPath, Report, with_outcome
+from sandboxrun.store.runs import Run, Start
+from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
+
+_MAX_REMEMBERED_BYTES = 1 << 28
+
+
+class KeptRun(Struct, frozen=True):
+    run: Run
+    start: Start
+    report: Report  # as the run ended
+    landed: tuple[Change, ...]
+
+    @property
+    def site(self) -> PromotionSite:
+        return PromotionSite(self.start.repo, self.run.repo_folder, self.run.folder)
+
+    @property
+    def status(self) -> str:
+        """The outcome, or what became of the run since."""
+        if self.landed:
+            waiting = {change.path for change in self.report.changes} - {change.path for change in self.landed}
+            return "partly applied" if waiting else "promoted"
+        if not self.report.changes and any(commit.branch for commit in self.report.commits):
+            return "promoted"
+        return "undone" if self.report.outcome == "promoted" else self.report.outcome
+
+    @property
+    def current_report(self) -> Report:
+        status, report = self.status, self.report
+        if status == "promoted":  # `apply --only` may have fetched what was left behind
+            changes = {c.path: c for c in (*report.changes, *self.landed_paths)}
+            left = tuple(path for path in report.discarded if path not in changes)
+            report = replace(report, changes=tuple(changes.values()), discarded=left)
+            return replace(with_outcome(report, "promoted"), error=None)
+        return with_outcome(report, "held") if status != self.report.outcome == "promoted" else report
+
+    def waiting_changes(self) -> ChangeSet:
+        """Load the changes that have not landed."""
+        saved, done = self.run.load_changes(), {change.path for change in self.landed}
+        return replace(saved, changes=tuple(change for change in saved.changes if change.path not in done))
+
+    @contextmanager
+    def repository(self, caller: Caller, sources: Sequence[Source]) -> Iterator[Repository]:
+        """Survey the run's repository as it is now, under these policy layers."""
+        rules = compile_rules(parse_policy(sources), self.start.repo, self.start.agent_litter)
+        try:
+            yield open_repository(caller, self.start.repo, rules, self.run)
+        finally:
+            remove(self.run.scratch)
+
+    @property
+    def landed_paths(self) -> tuple[ChangedPath, ...]:
+        return tuple(ChangedPath(change.path, change.op, change.kind) for change in self.landed)
+
+
+class RunSummary(Struct, frozen=True):
+    run: str
+    started: float
+    status: str
+    outcome: str | None = None
+    repo: str | None = None
+    argv: tuple[str, ...] = ()
+    changes: int = 0
+
+
+def describe_run(run: Run) -> RunSummary:
+    try:
+        start = run.load_start()
+        if not run.has_report():
+            status = "running" if run.is_live() else "promoted" if landed(run.folder) else "interrupted"
+            return RunSummary(run.id, run.started, status, None, start.repo, start.argv)
+        kept = KeptRun(run, start, run.load_report(), landed(run.folder))
+    except (SandboxrunError, FileNotFoundError):
+        return RunSummary(run.id, run.started, "running" if run.is_live() else "unreadable")
+    outcome = kept.current_report.outcome
+    return RunSummary(run.id, run.started, kept.status, outcome, start.repo, start.argv, len(kept.report.changes))
+
+
+@contextmanager
+def explaining_losses(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        if str(error.filename).startswith(run.folder):
+            problem = f"run {run.id} is damaged: {error.filename} is missing"
+            raise HostError(problem, f"restore it, or delete the run with `sandboxrun drop {run.id}`") from None
+        if not os.path.isdir(repo := run.load_start().repo):
+            hint = f"move it back, or `sandboxrun export {run.id} -o FILE` and `import` that where it is now"
+            raise UsageError(f"the repository of run {run.id} is no longer at {repo}", hint) from None
+        raise
+
+
+def save_changes(repository: Repository, run: Run, change_set: ChangeSet, verdict: Verdict, *, for_later: bool) -> None:
+    """Store what `apply` needs. `for_later` is for changes that do not land now.
+
+    A secret that was found stays a finding, since a later `apply` may no longer know its value.
+    """
+    changes = sorted((*verdict.changes, *verdict.discarded), key=tree_order) if verdict.discarded else verdict.changes
+    if for_later:
+        with Tree(repository.path) as repo:
+            changes = [_with_base_digest(repo, change) for change in repository.caller.counted("keeping", changes)]
+    changed = {change.path for change in change_set.changes}
+    touches = tuple(touch for touch in change_set.touches if touch.path not in changed)
+    findings = dict.fromkeys((*change_set.findings, *(f for f in verdict.findings if f.rule == SECRET_RULE)))
+    run.save_changes(ChangeSet(tuple(changes), touches, tuple(findings), change_set.gaps))
+
+
+def tidy(run: Run, kept: Sequence[Change]) -> None:
+    """Delete the run's scratch folder, and every file of its workspace that is not among the kept changes."""
+    if any(change.after for change in kept):
+        with Tree(run.files) as files:
+            _keep_only(files, kept, run.scratch)
+    elif os.path.isdir(run.files):
+        os.rename(run.files, f"{run.scratch}/files")
+        os.mkdir(run.files, 0o700)
+    delete_tree(run.scratch, run.repo_folder)
+
+
+def _with_base_digest(repo: Tree, change: Change) -> Change:
+    """With a digest of the repository's file, so that saving it again unchanged is no conflict days later."""
+    before = change.before
+    if change.stale or not before or before.kind != "file" or before.content or before.size > _MAX_REMEMBERED_BYTES:
+        return change
+    with suppress(OSError):
+        digest, status = repo.digest(change.path), repo.stat(change.path)
+        if status and (status.st_ino, status.st_ctime_ns) == (before.inode, before.ctime_ns):
+            return replace(change, before=replace(before, content=digest))
+    return change
+
+
+def _keep_only(files: Tree, changes: Iterable[Change], trash: str) -> None:
+    """Move all else to `trash`, and make the rest durable: the overlay was mounted volatile."""
+    kept = {change.path: change.kind for change in changes if change.after}
+    folders = {"", *(folder for path in kept for folder in ancestors(path))}
+    folders.update(path for path, kind in kept.items() if kind == "dir" and not is_git(name_of(path)))
+    with Barrier() as barrier:
+        for folder in sorted(folders):
+            for name in files.names(folder):
+                path = join(folder, name)
+                if path in folders:
+                    continue
+                parent = files.folder(folder)
+                mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
+                if path not in kept:
+                    if stat.S_ISDIR(mode):
+                        os.chmod(name, 0o700, dir_fd=parent)  # moving a folder writes to it
+                    os.rename(name, f"{trash}/{os.urandom(8).hex()}", src_dir_fd=parent)
+                elif stat.S_ISREG(mode):
+                    barrier.file(files, path)
+            if kept:
+                barrier.folder(files, folder)

@@ -1,0 +1,82 @@
+"""Freeing space. Work that never landed, and the only copy of a deleted file, go only through `drop`."""
+
+import os
+import time
+from contextlib import suppress
+
+from msgspec import Struct
+
+from sandboxrun.errors import SandboxrunError
+from sandboxrun.fs.durable import locked
+from sandboxrun.fs.host import names_in
+from sandboxrun.fs.trash import delete_later, trash_in
+from sandboxrun.fs.tree import remove, space_used
+from sandboxrun.promotion import landed
+from sandboxrun.promotion.journal import UNDO, needs_recovery
+from sandboxrun.store.runs import Run, list_runs
+
+UNDO_SECONDS = 14 * 86400
+UNDO_BYTES = 1 << 30  # for each repository
+_SWEEP_SECONDS = 3600
+
+
+class Freed(Struct):
+    expired: list[str] = []  # the runs that can no longer be undone
+    bytes: int = 0
+
+
+def sweep_if_due(run: Run) -> None:
+    marker = f"{run.repo_folder}/swept"
+    with suppress(FileNotFoundError):
+        if abs(time.time() - os.stat(marker).st_mtime) < _SWEEP_SECONDS:
+            return
+    with open(marker, "w"):
+        os.utime(marker)
+    for trash in trash_in(run.repo_folder):
+        delete_later(trash)
+    sweep(run.state, run.repo_folder, Freed(), UNDO_SECONDS, UNDO_BYTES)
+
+
+def sweep(state: str, repo_folder: str, freed: Freed, max_age: float, max_bytes: int) -> None:
+    """The oldest undo data goes first. The last promotion's goes only by age."""
+    with locked(repo_folder):
+        if needs_recovery(repo_folder):
+            return
+        times = {run: moment for run in list_runs(state, repo_folder) if (moment := _promoted_at(run))}
+        total = 0
+        for number, run in enumerate(sorted(times, key=times.__getitem__, reverse=True)):
+            with suppress(BlockingIOError, SandboxrunError), locked(run.folder, wait=False):
+                size = space_used(f"{run.folder}/{UNDO}")
+                total += size
+                if time.time() - times[run] > max_age or (number and total > max_bytes):
+                    _expire(run, size, freed)
+
+
+def _promoted_at(run: Run) -> float | None:
+    """None where there is no undo data."""
+    with suppress(FileNotFoundError):
+        if os.path.isdir(f"{run.folder}/{UNDO}"):
+            return os.stat(f"{run.folder}/landed.json").st_mtime
+    return None
+
+
+def _expire(run: Run, size: int, freed: Freed) -> None:
+    record = landed.load(run.folder)
+    if record.changes and not record.expired:
+        landed.expire(run.folder)
+        freed.expired.append(run.id)
+        freed.bytes += size - space_used(f"{run.folder}/{UNDO}")
+
+
+def clear_leftovers(state: str, repo_folder: str, freed: Freed) -> None:
+    """What a crash left half deleted."""
+    for trash in trash_in(repo_folder):
+        with suppress(FileNotFoundError), locked(trash):  # waits for a process that is still deleting it
+            freed.bytes += space_used(trash)
+            remove(trash)
+    leftovers = [f"{repo_folder}/trash", *(run.scratch for run in list_runs(state, repo_folder) if run.has_report())]
+    temporary = (f"{repo_folder}/temporary/{name}" for name in names_in(f"{repo_folder}/temporary"))
+    for path, lock in (*((p, os.path.dirname(p)) for p in leftovers if os.path.isdir(p)), *((p, p) for p in temporary)):
+        with suppress(BlockingIOError, FileNotFoundError), locked(lock, wait=False):  # it is in use, or just was
+            freed.bytes += space_used(path)
+            remove(path)

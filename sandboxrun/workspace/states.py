@@ -1,0 +1,123 @@
+"""A tree as it is before some changes or after them, and applying changes to a new workspace."""
+
+import errno
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from msgspec import Struct
+
+from sandboxrun.fs.copying import copy_file
+from sandboxrun.fs.paths import ancestors, name_of, parent_of
+from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.judge.changes import Change, Entry, entry_of
+
+
+class Patch(Struct, frozen=True):
+    """Changes in tree order, and the folder that holds their new content, each file at its own path."""
+
+    changes: Sequence[Change]
+    files: str
+
+
+class TreeState(Protocol):
+    """The paths that these methods take lead through no link."""
+
+    root: str
+
+    def lookup(self, path: str) -> Entry | None: ...
+
+    def names(self, folder: str) -> Iterable[str]:
+        """List a folder. This may include names for which `lookup` finds nothing."""
+
+    def content_of(self, path: str) -> tuple[Tree, str]:
+        """Return the tree and the path in it at which a file's bytes can be read."""
+
+
+def entry_at(tree: Tree, path: str) -> Entry | None:
+    status = tree.stat(path)
+    return status and entry_of(status, tree.readlink(path) if stat.S_ISLNK(status.st_mode) else "")
+
+
+class WorkingTree:
+    """The repository's files on the host. What we may not read counts as absent, as it does for the command."""
+
+    def __init__(self, repo: Tree) -> None:
+        self.root, self._repo = repo.root, repo
+        self._entries: dict[str, Entry | None] = {}
+
+    def lookup(self, path: str) -> Entry | None:
+        if path not in self._entries:
+            try:
+                self._entries[path] = entry_at(self._repo, path)
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):
+                    raise
+        return self._entries.get(path)
+
+    def names(self, folder: str) -> Iterable[str]:
+        with suppress(PermissionError):
+            return self._repo.names(folder)
+        return ()
+
+    def content_of(self, path: str) -> tuple[Tree, str]:
+        return self._repo, path
+
+
+class ChangedTree:
+    """Another tree as it would be with some changes, whose new content is in `files`."""
+
+    def __init__(self, before: TreeState, files: Tree, changes: Sequence[Change]) -> None:
+        self.root, self._before, self._files = before.root, before, files
+        self._after = {change.path: change.after for change in changes}
+        for parent in {parent_of(change.path) for change in changes if change.after} - {""}:
+            for folder in (parent, *ancestors(parent)):  # a commit's changes do not list its folders
+                self._after[folder] = self._after.get(folder) or Entry("dir", 0o755)
+        self._names = defaultdict[str, set[str]](set)
+        for path in self._after:
+            self._names[parent_of(path)].add(name_of(path))
+
+    def lookup(self, path: str) -> Entry | None:
+        return self._after[path] if path in self._after else self._before.lookup(path)
+
+    def names(self, folder: str) -> Iterable[str]:
+        return self._names[folder].union(self._before.names(folder))
+
+    def content_of(self, path: str) -> tuple[Tree, str]:
+        return (self._files, path) if path in self._after else self._before.content_of(path)
+
+
+def apply_patch(view: int, patch: Patch) -> None:
+    """Make the changes in the workspace on which the descriptor `view` is open."""
+    with Tree(f"/proc/self/fd/{view}") as target, Tree(patch.files) as source:
+        modes: dict[str, int] = {}  # folders stay open to us until the end
+        for change in patch.changes:
+            folder, name = change.path.rpartition("/")[::2]
+            if change.after is None and target.stat(change.path) is None:
+                continue
+            parent = target.folder(folder, create=True)
+            if folder not in modes and (mode := stat.S_IMODE(os.fstat(parent).st_mode)) & 0o700 != 0o700:
+                modes[folder] = mode
+                os.fchmod(parent, 0o700)
+            present = target.stat(change.path)
+            if not (change.after and change.after.kind == "dir" and present and stat.S_ISDIR(present.st_mode)):
+                remove(name, parent)
+            if change.after:
+                _make(source, change.path, change.after, parent, name)
+                modes |= {change.path: change.after.mode} if change.after.kind == "dir" else {}
+        for folder in sorted(modes, reverse=True):
+            os.fchmod(target.folder(folder), modes[folder])
+
+
+def _make(source: Tree, path: str, entry: Entry, parent: int, name: str) -> None:
+    if entry.kind == "dir":
+        with suppress(FileExistsError):
+            os.mkdir(name, 0o700, dir_fd=parent)
+    elif entry.kind == "symlink":
+        os.symlink(entry.content, name, dir_fd=parent)
+    elif entry.kind == "file":
+        copy_file(source.at(path), (parent, name), entry.mode)
+        os.utime(name, dir_fd=parent)  # so that no build tool takes an old result for this file's
