@@ -23,7 +23,7 @@ from sandboxrun.pipeline.kept import drop, open_kept
 from sandboxrun.sandbox.supervisor import Interrupts
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import patch_lines
-from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Report
 
 Path = str | os.PathLike[str]
 Stream = int | IO[Any] | None

@@ -25,7 +25,7 @@ from sandboxrun.pipeline.run import run
 from sandboxrun.repo.state import is_project, open_state, refuse_nesting
 from sandboxrun.sandbox.backends import BACKENDS, Backend, SandboxChoice
 from sandboxrun.sandbox.bwrap_host import apparmor_profile
-from sandboxrun.store.report import Problem, Report
+from sandboxrun.store.runs import Problem, Report
 
 CANARY = "canary-5e0c7a19d3b84f62"
 _CONNECT = """

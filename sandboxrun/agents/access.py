@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from sandboxrun import log
-from sandboxrun.agents.profile import Agent, Endpoint, load_agent, login_path
+from sandboxrun.agents.profile import Agent, Endpoint, load_agent, login_path, needs_no_model
 from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.fs.host import names_in
 from sandboxrun.network.plan import Gateway, credential_gateways, placeholder_for
@@ -14,8 +14,6 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import config_folder
 from sandboxrun.secrets.detectors import Secret
 from sandboxrun.secrets.variables import looks_secret, secrets_in_environment
-
-_NEEDS_NO_MODEL = frozenset({"--version", "-v", "-V", "--help", "-h"})
 
 
 class Access(Struct, frozen=True):
@@ -45,10 +43,6 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
     if (agent.profile.endpoints or login) and not (own or granted or _passes_key(policy) or needs_no_model(argv)):
         raise _no_access(agent)
     return Access((*own, *granted))
-
-
-def needs_no_model(argv: Sequence[str]) -> bool:
-    return not _NEEDS_NO_MODEL.isdisjoint(argv[1:]) or list(argv[1:2]) == ["help"]
 
 
 def _gateway(endpoint: Endpoint, environ: Mapping[str, str], *, needs_key: bool) -> Gateway:

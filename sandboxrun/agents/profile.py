@@ -3,11 +3,16 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from sandboxrun.errors import PolicyError
+from sandboxrun.fs.paths import name_of
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge.changes import Change, ChangeSet
 from sandboxrun.policy.document import read_document, suggest
 from sandboxrun.policy.hosts import parse_rules
 from sandboxrun.policy.load import read_file
@@ -17,6 +22,8 @@ from sandboxrun.repo.state import config_folder
 
 _RUNNERS = ("npx", "bunx", "pnpx", "uvx", "npm exec", "pnpm dlx", "yarn dlx", "bun x", "pipx run", "uv tool run")
 _OPTIONS_WITH_VALUE = ("--python", "--with", "--index", "--index-url", "--registry", "--cache", "--prefix")
+_MAX_BYTES = 1 << 20
+_NEEDS_NO_MODEL = frozenset({"--version", "-v", "-V", "--help", "-h"})
 
 
 def _check_home_path(path: str) -> None:
@@ -142,3 +149,41 @@ def expand(value: Any, variables: Mapping[str, str]) -> Any:
 
 def login_path(state: str, agent: Agent) -> str:
     return f"{state}/logins/{agent.name}.json"
+
+
+def unchanged_notes(agent: Agent, argv: Sequence[str]) -> tuple[str, ...]:
+    """For a run that changed nothing: agents exit 0 even when they were not let write."""
+    if agent is NO_AGENT or needs_no_model(argv):
+        return ()
+    return (f"{agent.name} changed nothing: {agent.profile.unchanged_hint}",)
+
+
+def without_agent_inserts(agent: Agent, change_set: ChangeSet, repo: str, files: str) -> ChangeSet:
+    """Leave out each file whose whole change is text that the agent adds unasked. `files` holds what the run wrote."""
+    inserts = agent.profile.inserts
+    if not inserts:
+        return change_set
+    with Tree(repo) as before, Tree(files) as after:
+        dropped = {
+            change.path
+            for change in change_set.changes
+            if (text := inserts.get(name_of(change.path))) and _only_adds(change, text, before, after)
+        }
+    return replace(
+        change_set,
+        changes=tuple(change for change in change_set.changes if change.path not in dropped),
+        touches=tuple(touch for touch in change_set.touches if touch.path not in dropped),
+    )
+
+
+def _only_adds(change: Change, text: str, before: Tree, after: Tree) -> bool:
+    if change.before and change.after and change.before.mode == change.after.mode:
+        with suppress(OSError):
+            old, new = before.read(change.path, _MAX_BYTES), after.read(change.path, _MAX_BYTES)
+            if old is not None and new is not None and text.encode() in new:
+                return new.replace(text.encode(), b"", 1).lstrip() == old.lstrip()
+    return False
+
+
+def needs_no_model(argv: Sequence[str]) -> bool:
+    return not _NEEDS_NO_MODEL.isdisjoint(argv[1:]) or list(argv[1:2]) == ["help"]

@@ -11,7 +11,7 @@ from sandboxrun.caller import Caller
 from sandboxrun.judge.findings import Finding, rule_info
 from sandboxrun.policy.schema import Policy
 from sandboxrun.store.ledger import is_shared, open_shared
-from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Report
 from sandboxrun.store.sqlite_ledger import BadLedger, Unreachable
 
 _LEFT_OUT = ("schema", "notes")

@@ -24,8 +24,7 @@ from sandboxrun.policy import hosts
 from sandboxrun.policy.load import EMPTY_POLICY, MAX_FILE_BYTES, Source, parse_policy
 from sandboxrun.policy.patterns import check_pattern
 from sandboxrun.policy.schema import Policy
-from sandboxrun.store.report import Report
-from sandboxrun.store.runs import find_run
+from sandboxrun.store.runs import Report, find_run
 
 # A file at the top, the registry that it implies, and the usual way to test such a project.
 _ECOSYSTEMS = (

@@ -17,7 +17,7 @@ from sandboxrun.cli.summary import problem_lines
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Report
 
 _NO_SHELL = "no shell reads it; for a script, write sh -c '...'"
 

@@ -13,7 +13,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.reporting import Origin, Reporter, failure
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Report
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -11,7 +11,7 @@ from sandboxrun.cli.text import Screen, escape, inert
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
 from sandboxrun.linux.libc import write_all
-from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Report
 
 _LEVELS = {"refuse": "error", "hold": "warning", "warn": "notice"}
 _MAX_ANNOTATIONS = 50

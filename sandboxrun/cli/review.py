@@ -18,7 +18,7 @@ from sandboxrun.pipeline.apply import ApplyOptions, apply
 from sandboxrun.pipeline.kept import drop, open_kept
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import FileDiff, hunks, patch_lines
-from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Report
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan", " ": None}
 

@@ -10,7 +10,7 @@ from sandboxrun.cli.text import Screen, count, escape
 from sandboxrun.fs.paths import ancestors
 from sandboxrun.judge.changes import NewCommit, Op
 from sandboxrun.judge.findings import Finding, refused_paths
-from sandboxrun.store.report import ChangedPath, Report
+from sandboxrun.store.runs import ChangedPath, Report
 
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
 _COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held": "yellow"}

@@ -64,8 +64,8 @@ def tips(files: RefFiles) -> dict[str, str]:
     found |= {name: text.strip() for name, text in files.items() if re.fullmatch(_ID, text.strip())}
     if (branch := current_branch(files)) in found:
         found["HEAD"] = found[str(branch)]
-    stashes = re.findall(f"(?m)^{_ID} ({_ID}) ", files.get(STASHES, ""))
+    stashes = re.findall(f"(?m)^{_ID} ({_ID}) ", files[STASHES]) if STASHES in files else []
     logs = "\n".join(text for name, text in files.items() if name.endswith("logs/HEAD"))
-    left = re.findall(f"(?m)^({_ID}) .*\tcheckout: moving from {_ID} to ", logs)
+    left = re.findall(f"(?m)^({_ID}) .*\tcheckout: moving from {_ID} to ", logs) if logs else []
     found |= {f"stash-{number}": id_ for number, id_ in enumerate(reversed(stashes)) if number}
     return found | {f"detached-{id_[:7]}": id_ for id_ in left}

@@ -49,7 +49,7 @@ def make_scratch_gits(repository: Repository, run: RunFolder, moves: Mapping[str
     mounts: list[Bind] = []
     for checkout in repository.checkouts:
         if not _is_hidden(repository.survey, checkout):
-            packs = f"{run.scratch}/objects/{len(baselines)}/pack"
+            packs = f"{run.scratch}/objects-{len(baselines)}/pack"
             baselines.append(_make(repository, run, checkout, packs, mounts, moves))
     with Tree(run.files) as tree:
         parents = {folder for baseline in baselines for folder in ancestors(join(baseline.path, ".git"))}

@@ -8,10 +8,12 @@ from contextlib import suppress
 from sandboxrun.repo.git import Checkout, read_or_empty
 
 _PLAIN = (
-    r"(user|author|committer)\.(name|email)|extensions\.objectformat|init\.defaultbranch|pull\.(rebase|ff)"
-    r"|core\.(repositoryformatversion|filemode|symlinks|ignorecase|autocrlf|eol|sparsecheckout|sparsecheckoutcone)"
-    r"|branch\..*\.merge|remote\.[^:]*\.fetch|submodule\.([^:]*\.)?(active|ignore)|status\.showuntrackedfiles"
-)
+    "user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email", "init.defaultbranch",
+    "extensions.objectformat", "pull.rebase", "pull.ff", "core.repositoryformatversion", "core.filemode", "core.eol",
+    "core.symlinks", "core.ignorecase", "core.autocrlf", "core.sparsecheckout", "core.sparsecheckoutcone",
+    "submodule.active", "submodule.ignore", "status.showuntrackedfiles",
+)  # fmt: skip
+_PLAIN_IN_SUBSECTION = r"branch\..*\.merge|remote\.[^:]*\.fetch|submodule\.[^:]*\.(active|ignore)"
 _ADDRESSES = r"(remote|submodule)\.[^:]*\.url|branch\..*\.remote"
 # The workspace's files have other inodes and ctimes than the index knows, and nothing is worth packing.
 _FIXED = [("core.checkstat", "minimal"), ("core.trustctime", "false"), ("gc.auto", "0"), ("maintenance.auto", "false")]
@@ -32,7 +34,7 @@ def _settings(checkout: Checkout, environ: Mapping[str, str]) -> Iterator[tuple[
         if value := environ.get(f"GIT_AUTHOR_{part.upper()}") or (part == "email" and environ.get("EMAIL")):
             yield f"user.{part}", value
     for key, value in checkout.config:
-        if re.fullmatch(_PLAIN, key):
+        if key in _PLAIN or re.fullmatch(_PLAIN_IN_SUBSECTION, key):
             yield key, value
         elif re.fullmatch(_ADDRESSES, key) and (address := without_credentials(value)):
             yield key, address

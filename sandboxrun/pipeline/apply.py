@@ -29,7 +29,7 @@ from sandboxrun.repo.state import Location
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.supervisor import Ending
 from sandboxrun.store.kept import KeptRun
-from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Report
 from sandboxrun.workspace.repository import Repository, compile_rules, learn_secrets
 
 

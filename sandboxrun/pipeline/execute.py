@@ -1,14 +1,13 @@
 """Getting the changes of a granted run: from its command, or from a bundle."""
 
 from contextlib import closing
-from functools import partial
 
 from msgspec.structs import replace
 
 from sandboxrun.admission.admit import Grant
 from sandboxrun.admission.locks import LockdownWatch
 from sandboxrun.agents.home import AgentHome
-from sandboxrun.agents.results import without_agent_inserts
+from sandboxrun.agents.profile import without_agent_inserts
 from sandboxrun.evaluation.evaluate import Proposal, judge_paths
 from sandboxrun.git.results import collect_git_results
 from sandboxrun.judge.changes import ChangeSet, changes_without
@@ -76,5 +75,4 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         patches=[attempt.carried] if attempt.carried else (),
         interrupts=request.interrupts,
         unsure_names=profile.inserts,
-        while_starting=partial(__import__, "sandboxrun.promotion.transaction"),
     )

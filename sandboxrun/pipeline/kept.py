@@ -24,12 +24,11 @@ from sandboxrun.repo.state import Location, refuse_nesting, repository_folders
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.store.kept import KeptRun, RunSummary, describe_run, explaining_losses, save_changes, tidy
-from sandboxrun.store.report import Report
 from sandboxrun.store.retention import Freed, clear_leftovers, sweep
-from sandboxrun.store.runs import Run, Start, find_run, list_runs
+from sandboxrun.store.runs import Report, Run, Start, find_run, list_runs
+from sandboxrun.workspace.overlay import load_baseline
 from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
 from sandboxrun.workspace.scan import scan
-from sandboxrun.workspace.workspace import load_baseline
 
 
 def _own_location(caller: Caller) -> Location:

@@ -1,4 +1,4 @@
-"""Landing what has passed: under the repository's lock, within the quotas, and with an audit record."""
+"""Landing what has passed, under the repository's lock and with an audit record, and recovering after a crash."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,9 +15,10 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.reporting import Decision, Reporter, failure
 from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.journal import PromotionSite, needs_recovery
+from sandboxrun.promotion.recover import recover
+from sandboxrun.promotion.transaction import promote
 from sandboxrun.repo.state import Location
-from sandboxrun.store.report import Report
-from sandboxrun.store.runs import Run
+from sandboxrun.store.runs import Report, Run
 from sandboxrun.workspace.repository import Repository
 
 
@@ -25,8 +26,6 @@ def land(
     reporter: Reporter, repository: Repository, run: Run, decision: Decision, *, overwrite: bool = False
 ) -> Report:
     """Land the verdict's files, if it has any, and charge the quotas for them and for the commits that will follow."""
-    from sandboxrun.promotion.transaction import promote
-
     caller, location = reporter.caller, Location(repository.path, run.state)
     changes, reports = reporter.verdict.changes if reporter.verdict else (), list[Report]()
     try:
@@ -105,8 +104,6 @@ def recover_if_needed(caller: Caller, location: Location) -> None:
 
 def recover_first(caller: Caller, location: Location) -> None:
     """Finish or roll back a promotion that was cut short. The caller holds the repository's lock."""
-    from sandboxrun.promotion.recover import recover
-
     if not (recovery := recover(location.repo, location.folder)):
         return
     run = Run(recovery.run)

@@ -1,23 +1,59 @@
-"""From a verdict to a decision."""
+"""What follows the command: evaluating its changes, deciding the outcome, and landing or keeping the work."""
 
 import os
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from sandboxrun import log
 from sandboxrun.admission.admit import Grant
 from sandboxrun.admission.locks import lock_task
-from sandboxrun.agents.results import unchanged_notes
+from sandboxrun.agents.profile import unchanged_notes
 from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import Interrupted
+from sandboxrun.evaluation.evaluate import Proposal, evaluate
+from sandboxrun.fs import durable
 from sandboxrun.judge.findings import any_with
 from sandboxrun.judge.verdict import Verdict, merged
+from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.reporting import Decision, Reporter, failure
 from sandboxrun.retries.steps import Attempt, next_step
 from sandboxrun.sandbox.job import Execution
-from sandboxrun.store.report import Outcome
-from sandboxrun.store.runs import Run
+from sandboxrun.store.kept import save_changes, tidy
+from sandboxrun.store.retention import sweep_if_due
+from sandboxrun.store.runs import Outcome, Report, Run
 from sandboxrun.workspace.repository import Repository
+
+
+def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter) -> Report:
+    execution, change_set = reporter.execution, reporter.execution.change_set
+    if len(change_set.changes) > durable.FEW:
+        durable.sync_in_background(run.files)
+    has_succeeded = execution.ending.exit_code == 0 and not execution.failure
+    sandbox = (
+        CheckSandbox(reporter.caller, grant.location, grant.rules, grant.request.choice) if has_succeeded else None
+    )
+    files = evaluate(repository, Proposal(change_set, run.files), sandbox)
+    with_commits = grant.policy.git.value == "commits"
+    reporter = with_verdict(reporter, repository, run, files, sandbox, with_commits=with_commits, remember_secrets=True)
+    with_commits = with_commits and bool(reporter.commits)
+    decision = _decide(grant, run, attempt, reporter, with_commits=with_commits)
+    if files.changes or files.discarded or change_set.findings or reporter.commits:
+        save_changes(repository, run, change_set, files, for_later=decision.outcome != "promoted")
+    if decision.outcome == "promoted" or (with_commits and decision.outcome == "unchanged"):
+        report = land(reporter, repository, run, decision)
+    else:
+        report = reporter.conclude(decision)
+    has_landed = report.outcome == "promoted"
+    if decision.outcome == "promoted" and not has_landed:
+        save_changes(repository, run, change_set, files, for_later=True)
+    with log.best_effort("tidy the run's folder"):
+        tidy(run, files.discarded + (() if has_landed else files.changes))
+        if has_landed:
+            sweep_if_due(run)
+    if with_commits and report.outcome in ("promoted", "unchanged"):
+        return land_commits(reporter, repository, run)
+    return report
 
 
 def with_verdict(
@@ -52,7 +88,7 @@ def with_verdict(
     return replace(reporter, verdict=verdict, commits=commits)
 
 
-def decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, *, with_commits: bool) -> Decision:
+def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, *, with_commits: bool) -> Decision:
     """Decide how an attempt ends, and what follows it. A security finding also locks the run's task."""
     request, execution, verdict = grant.request, reporter.execution, reporter.verdict or Verdict()
     outcome, number = _outcome(execution, verdict, request.review, with_commits), request.pending_signal()

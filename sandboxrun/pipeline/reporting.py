@@ -20,7 +20,7 @@ from sandboxrun.judge.verdict import Verdict
 from sandboxrun.retries.steps import Step
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.store.report import EXIT_CODES, ChangedPath, Outcome, Problem, Report
+from sandboxrun.store.runs import EXIT_CODES, ChangedPath, Outcome, Problem, Report
 
 
 class Origin(Struct, frozen=True, kw_only=True):

@@ -8,24 +8,19 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.admission.admit import Grant, Request, admit
 from sandboxrun.audit.trail import deliver_to_sinks
-from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import CommandNotRunnable, Interrupted, PolicyError
-from sandboxrun.evaluation.evaluate import Proposal, evaluate
-from sandboxrun.fs import durable
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.execute import execute
-from sandboxrun.pipeline.landing import land, land_commits, recover_if_needed
-from sandboxrun.pipeline.outcome import decide, with_verdict
+from sandboxrun.pipeline.landing import recover_if_needed
+from sandboxrun.pipeline.outcome import evaluate_and_land
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter, failure
 from sandboxrun.policy.load import EMPTY_POLICY, Source, fingerprint, named_path, parse_policy, read_sources
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location
 from sandboxrun.retries.steps import Attempt, planned_steps
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.store.kept import save_changes, tidy
-from sandboxrun.store.report import Report
-from sandboxrun.store.runs import Run, Start, create_run
-from sandboxrun.workspace.repository import Repository, learn_secrets, open_repository
+from sandboxrun.store.runs import Report, Start, create_run
+from sandboxrun.workspace.repository import learn_secrets, open_repository
 
 
 def run(request: Request) -> Report:
@@ -99,7 +94,7 @@ def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
                 raise Interrupted(number)
             execution = execute(grant, repository, run, attempt)
             reporter = replace(reporter, execution=execution)
-            report = _evaluate_and_land(grant, repository, run, attempt, reporter)
+            report = evaluate_and_land(grant, repository, run, attempt, reporter)
         except BaseException as error:
             if not execution and (not run.has_begun() or isinstance(error, CommandNotRunnable)):
                 remove(run.folder)
@@ -120,36 +115,3 @@ def _start(grant: Grant) -> Start:
     env_file = request.env_file and os.path.realpath(os.path.join(request.caller.cwd, request.env_file))
     litter = grant.agent.profile.discard
     return Start(grant.location.repo, argv, grant.sources, litter, grant.parents, user, env_file, request.choice)
-
-
-def _evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter) -> Report:
-    execution, change_set = reporter.execution, reporter.execution.change_set
-    if len(change_set.changes) > durable.FEW:
-        durable.sync_in_background(run.files)
-    has_succeeded = execution.ending.exit_code == 0 and not execution.failure
-    sandbox = (
-        CheckSandbox(reporter.caller, grant.location, grant.rules, grant.request.choice) if has_succeeded else None
-    )
-    files = evaluate(repository, Proposal(change_set, run.files), sandbox)
-    with_commits = grant.policy.git.value == "commits"
-    reporter = with_verdict(reporter, repository, run, files, sandbox, with_commits=with_commits, remember_secrets=True)
-    with_commits = with_commits and bool(reporter.commits)
-    decision = decide(grant, run, attempt, reporter, with_commits=with_commits)
-    if files.changes or files.discarded or change_set.findings or reporter.commits:
-        save_changes(repository, run, change_set, files, for_later=decision.outcome != "promoted")
-    if decision.outcome == "promoted" or (with_commits and decision.outcome == "unchanged"):
-        report = land(reporter, repository, run, decision)
-    else:
-        report = reporter.conclude(decision)
-    has_landed = report.outcome == "promoted"
-    if decision.outcome == "promoted" and not has_landed:
-        save_changes(repository, run, change_set, files, for_later=True)
-    with log.best_effort("tidy the run's folder"):
-        tidy(run, files.discarded + (() if has_landed else files.changes))
-        if has_landed:
-            from sandboxrun.store.retention import sweep_if_due
-
-            sweep_if_due(run)
-    if with_commits and report.outcome in ("promoted", "unchanged"):
-        return land_commits(reporter, repository, run)
-    return report

@@ -3,6 +3,8 @@
 The first layer alone grants anything. Later layers can only narrow what it grants.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any, Generic, Literal, TypeVar
@@ -71,7 +73,7 @@ class Section:
         self.layers, self.names = tuple(layers), names
 
     @classmethod
-    def declared_keys(cls) -> "dict[str, Key[Any]]":
+    def declared_keys(cls) -> dict[str, Key[Any]]:
         members = (member for base in reversed(cls.__mro__) for member in vars(base).values())
         return {member.name: member for member in members if isinstance(member, Key)}
 

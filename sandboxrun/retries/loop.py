@@ -15,8 +15,7 @@ from sandboxrun.judge.findings import Finding, refused_paths
 from sandboxrun.linux.libc import write_all
 from sandboxrun.policy.load import with_profile
 from sandboxrun.retries.steps import Attempt, Step
-from sandboxrun.store.report import Report
-from sandboxrun.store.runs import find_run
+from sandboxrun.store.runs import Report, find_run
 from sandboxrun.threads import start_thread, thread_group
 from sandboxrun.workspace.states import Patch
 

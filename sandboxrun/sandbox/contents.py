@@ -18,8 +18,8 @@ from sandboxrun.sandbox.programs import EXEC_CALLS, RENAME_CALLS
 from sandboxrun.sandbox.toolchains.tools import gather_tools
 from sandboxrun.secrets.files import credential_files
 from sandboxrun.secrets.variables import looks_secret
+from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
-from sandboxrun.workspace.workspace import Workspace
 
 _ALWAYS = frozenset(
     """

@@ -33,7 +33,6 @@ class Job(Struct, frozen=True, kw_only=True):
     # What it writes is thrown away, so it is neither watched nor scanned. It gets no git, and may start any program.
     is_throwaway: bool = False
     unsure_names: Collection[str] = ()  # files whose touch is not reported as it happens
-    while_starting: Callable[[], object] = tuple  # is called while the back end builds the sandbox
 
 
 class Execution(Struct, kw_only=True):

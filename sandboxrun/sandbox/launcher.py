@@ -27,11 +27,10 @@ from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.sandbox.toolchains.tools import missing_note
 from sandboxrun.threads import thread_group
 from sandboxrun.workspace.live import NewSecretWatch
-from sandboxrun.workspace.overlay import make_overlay
+from sandboxrun.workspace.overlay import Workspace, make_overlay, save_baseline
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
 from sandboxrun.workspace.watcher import TouchReporter, Watcher
-from sandboxrun.workspace.workspace import Workspace, save_baseline
 
 
 def launch(job: Job, repository: Repository, run: RunFolder) -> Execution:
@@ -128,7 +127,6 @@ class _Launch:
         if terminal:
             plan = replace(plan, streams=terminal.streams, terminal=terminal.master)
         sandbox = stack.enter_context(closing(self._backend.load()(plan, self._host, workspace.view)))
-        job.while_starting()
         os.fchmod(sandbox.view, repository.survey.top_mode)
         for patch in job.patches:
             from sandboxrun.workspace.states import apply_patch
@@ -150,13 +148,13 @@ class _Launch:
             if not job.is_throwaway:
                 watcher = Watcher(sandbox.view, repository.survey, repository.rules, new_secrets.concealed)
                 TouchReporter(repository, stack.enter_context(closing(watcher)), loop, job.unsure_names)
+            after_sandbox.enter_context(closed_in_background([sandbox.view, *([watcher.fileno()] if watcher else [])]))
             listeners = sandbox.listen()
             if job.network:
                 server = PortServer(job.network, repository, loop, supervisor.report, supervisor.stop)
                 stack.enter_context(closing(server)).serve(listeners)
             self._enforce_limits(supervisor, sandbox, stack)
             programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox)))
-            after_sandbox.enter_context(closed_in_background([sandbox.view, *([watcher.fileno()] if watcher else [])]))
             save_baseline(self._run, workspace, repository.survey)
             ending = supervisor.run()
             contacts, touches = server.close() if server else (), watcher.finish() if watcher else ()

@@ -21,8 +21,7 @@ from sandboxrun.judge.verdict import Verdict
 from sandboxrun.policy.load import Source, parse_policy
 from sandboxrun.promotion.journal import PromotionSite
 from sandboxrun.promotion.landed import landed
-from sandboxrun.store.report import ChangedPath, Report, with_outcome
-from sandboxrun.store.runs import Run, Start
+from sandboxrun.store.runs import ChangedPath, Report, Run, Start, with_outcome
 from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
 
 _MAX_REMEMBERED_BYTES = 1 << 28
@@ -131,12 +130,9 @@ def save_changes(repository: Repository, run: Run, change_set: ChangeSet, verdic
 
 def tidy(run: Run, kept: Sequence[Change]) -> None:
     """Delete the run's scratch folder, and every file of its workspace that is not among the kept changes."""
-    if any(change.after for change in kept):
+    if os.path.isdir(run.files):
         with Tree(run.files) as files:
             _keep_only(files, kept, run.scratch)
-    elif os.path.isdir(run.files):
-        os.rename(run.files, f"{run.scratch}/files")
-        os.mkdir(run.files, 0o700)
     delete_tree(run.scratch, run.repo_folder)
 
 

@@ -12,11 +12,10 @@ from sandboxrun.fs.copying import copy_file
 from sandboxrun.fs.paths import ancestors, join, parent_of, relative_to, relocated
 from sandboxrun.fs.tree import Tree
 from sandboxrun.repo.git import nearest_checkout
-from sandboxrun.workspace.overlay import copy_folder_modes
+from sandboxrun.workspace.overlay import Workspace, copy_folder_modes
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.sharing import SHARED, plan_sharing
 from sandboxrun.workspace.survey import Survey
-from sandboxrun.workspace.workspace import Workspace
 
 _FOLDERS_A_BATCH = 32
 _THREADS = 2  # more would only queue for the interpreter lock

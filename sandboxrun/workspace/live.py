@@ -18,9 +18,9 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.loop import Loop
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.listing import ListingFiles
+from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey, take_survey
-from sandboxrun.workspace.workspace import Workspace
 
 _POLL_SECONDS = 0.2
 

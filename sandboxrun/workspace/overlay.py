@@ -1,36 +1,63 @@
-"""The overlay workspace. Nothing is copied: a layer of whiteouts between repository and writes hides the secrets."""
+"""The workspace, which takes the command's writes, and its usual kind: an overlay whose whiteouts hide the secrets."""
 
 import os
 import stat
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from sandboxrun.errors import OverlayRefused
+from sandboxrun.fs import stored
 from sandboxrun.fs.paths import ancestors, join, parent_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
-from sandboxrun.linux.mounts import Overlay
+from sandboxrun.linux.mounts import Mount, Overlay
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.files import USUAL_SECRETS
-from sandboxrun.workspace.listing import foreign_file
+from sandboxrun.workspace.listing import foreign_file, load_folders
 from sandboxrun.workspace.survey import Survey
-from sandboxrun.workspace.workspace import Workspace
 
 OPAQUE = "user.overlay.opaque"
+
+
+class Workspace(Struct, frozen=True):
+    kind: Literal["overlay", "copy"]
+    files: str  # holds all that the command writes, each at its own path
+    view: str  # the whole tree as the command sees it
+    overlays: tuple[Overlay, ...] = ()  # what must be mounted for `view` to show it
+    mounts: tuple[Mount, ...] = ()  # what it needs beside `view`
+    shared: tuple[str, ...] = ()  # the folders that a copy reads straight from the repository
+    copied: dict[str, int] = {}  # the inode of each folder of a copy
+    ready: int = 0  # when the copy was complete; see fs.clock
+    altered: dict[str, str] = {}  # where we made a copy differ from the repository: the link text or the digest
+
+
+def save_baseline(run: RunFolder, workspace: Workspace, survey: Survey) -> None:
+    """Store what a scan needs, so that the run's work can be found even if sandboxrun itself is killed."""
+    stored.save(run.baseline, (workspace, replace(survey, folders={})), sync=False)
+
+
+def load_baseline(run: RunFolder) -> tuple[Workspace, Survey]:
+    workspace, survey = stored.load(run.baseline, tuple[Workspace, Survey])
+    return workspace, replace(survey, folders=load_folders(run.listing) | survey.fresh)
 
 
 def make_overlay(survey: Survey, rules: Rules, run: RunFolder) -> Workspace:
     if foreign := survey.foreign or foreign_file(survey.repo, survey.folders):
         raise OverlayRefused(f"an overlay cannot write to {foreign}, which has another owner or group")
     files = run.files
-    masks, work, view = (os.path.join(run.scratch, name) for name in ("masks", "work", "view"))
-    for folder in (files, masks, work, view):
+    masks, work = f"{run.scratch}/masks", f"{run.scratch}/work"
+    for folder in (files, masks, work):
         os.mkdir(folder, 0o700)
     try:
         # The host's own .git is masked too: the command gets a scratch one.
         _lay_whiteouts(survey, masks, survey.private | _likely_secrets(survey, rules))
     except PermissionError:  # as on overlayfs, which takes no whiteouts
         raise OverlayRefused("the state folder's filesystem cannot hold an overlay") from None
-    return Workspace("overlay", files, view, (Overlay((masks, survey.repo), files, work, view),))
+    # The overlay is mounted over its own top layer, in a namespace of the run's, so it needs no further folder.
+    return Workspace("overlay", files, masks, (Overlay((masks, survey.repo), files, work, masks),))
 
 
 def _likely_secrets(survey: Survey, rules: Rules) -> set[str]:

@@ -10,10 +10,9 @@ from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, entry_of, tree_order
 from sandboxrun.judge.findings import Action, Finding
 from sandboxrun.judge.rules import Rules
-from sandboxrun.workspace.overlay import is_opaque, is_whiteout
+from sandboxrun.workspace.overlay import Workspace, is_opaque, is_whiteout
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey, is_secret
-from sandboxrun.workspace.workspace import Workspace
 
 
 def scan(workspace: Workspace, survey: Survey, rules: Rules) -> ChangeSet:

@@ -6,8 +6,7 @@ import tomllib
 import pytest
 
 from sandboxrun.agents.login import login_secrets, save_login
-from sandboxrun.agents.profile import NO_AGENT, find_agent
-from sandboxrun.agents.results import unchanged_notes, without_agent_inserts
+from sandboxrun.agents.profile import NO_AGENT, find_agent, unchanged_notes, without_agent_inserts
 from sandboxrun.agents.settings import updated
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, Touch
 from sandboxrun.policy.load import Source, parse_policy

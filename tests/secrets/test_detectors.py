@@ -11,7 +11,7 @@ from sandboxrun.sandbox.programs import Program
 from sandboxrun.secrets.detectors import KnownSecrets, Secret, find_shapes
 from sandboxrun.secrets.scan import find_evaluation, find_instructions, scan_content, segments
 from sandboxrun.secrets.variables import KEY_ENDINGS, credentials_in, env_entries
-from sandboxrun.store.report import ChangedPath, Problem, Report
+from sandboxrun.store.runs import ChangedPath, Problem, Report
 
 NOISE = "q7Rw2Lk9Zp4Xv8Bn3Mc6Td1Hy5Gf0JsA" * 4
 VALUE = 'p@ss/w+rd "7f3a9c'

@@ -73,7 +73,7 @@ def test_verbose_says_what_happens_without_secrets(box):
     assert "is undone" in box.cli("undo", "last", "--verbose").err
 
 
-@pytest.mark.parametrize("broken", ["pipeline.run.evaluate", "pipeline.run.admit"])
+@pytest.mark.parametrize("broken", ["pipeline.outcome.evaluate", "pipeline.run.admit"])
 def test_a_fault_of_ours_names_a_file_with_its_redacted_traceback(box, broken):
     module, _, name = broken.rpartition(".")
     box.launch_after(f"import sandboxrun.{module} as m; m.{name} = lambda *_: {{}}[{SECRET!r}]")

@@ -26,8 +26,7 @@ from sandboxrun.policy.document import suggest
 from sandboxrun.policy.values import parse_time
 from sandboxrun.repo.state import refuse_nesting, repository_folders, state_path
 from sandboxrun.store.ledger import is_shared, open_shared
-from sandboxrun.store.report import Outcome
-from sandboxrun.store.runs import list_runs
+from sandboxrun.store.runs import Outcome, list_runs
 
 audit = typer.Typer(rich_markup_mode=None)
 Local = Annotated[bool, Option("--local", help="This machine's trail, although SANDBOXRUN_LEDGER is set.")]

@@ -11,7 +11,7 @@ from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
-from sandboxrun.store.report import Report
+from sandboxrun.store.runs import Report
 
 T = TypeVar("T")
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="An id, a unique prefix of one, or `last`.")]

@@ -1,6 +1,5 @@
 """Which host paths are shown outside the repository, and the `mounts` line that would show a missing program."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +7,7 @@ from os.path import basename, dirname
 
 from msgspec import Struct, field
 
+from sandboxrun.fs import stored
 from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.linux.mounts import SYSTEM, windows_folders
@@ -83,7 +83,7 @@ def mounts_hint(view: VisibleTools, failed: Iterable[str]) -> str | None:
     if not absent:
         return None
     needed = dict.fromkeys(_install(view, program) for program in absent)
-    listed = ", ".join(json.dumps(re.sub(f"^{re.escape(view.home)}/", "~/", path)) for path in needed)
+    listed = ", ".join(stored.to_json(re.sub(f"^{re.escape(view.home)}/", "~/", path)) for path in needed)
     return (
         f"not in the sandbox: {', '.join(absent)}. If the command should have it, add to the policy: mounts: [{listed}]"
     )
