@@ -30,7 +30,7 @@ class Inotify:
         return libc.call("inotify_add_watch", self.fd, os.fsencode(path), mask)
 
     def pending(self) -> Iterator[Event]:
-        with suppress(BlockingIOError):  # there are no more
+        with suppress(BlockingIOError):  # the queue is empty
             while data := os.read(self.fd, 1 << 16):
                 end = 0
                 while end < len(data):

@@ -1,4 +1,4 @@
-"""Landlock's three system calls."""
+"""Landlock's access rights and rulesets, and whether this kernel's Landlock is recent enough."""
 
 import os
 import stat
@@ -6,31 +6,31 @@ import struct
 from collections.abc import Mapping
 from contextlib import suppress
 
+from sandboxrun import log
 from sandboxrun.errors import NoIsolation
 from sandboxrun.linux import libc
 
-_EXECUTE, _WRITE_FILE, _READ_FILE, LIST = 1, 2, 4, 8
-_MAKE_DEVICES, _TRUNCATE, _DEVICE_IOCTL = 1 << 6 | 1 << 11, 1 << 14, 1 << 15
-_EVERYTHING = (1 << 16) - 1
-_TCP_BIND_AND_CONNECT = _ABSTRACT_SOCKETS_AND_SIGNALS = 3
+# These are the kernel's LANDLOCK_ACCESS_FS_* rights, without that prefix.
+_EXECUTE, _WRITE_FILE, _READ_FILE, READ_DIR = 1, 2, 4, 8
+_MAKE_CHAR, _MAKE_BLOCK, _TRUNCATE, _IOCTL_DEV = 1 << 6, 1 << 11, 1 << 14, 1 << 15
+_ALL_FS_RIGHTS = (1 << 16) - 1
+_ALL_NET_RIGHTS = 3  # LANDLOCK_ACCESS_NET_BIND_TCP | LANDLOCK_ACCESS_NET_CONNECT_TCP
+_ALL_SCOPES = 3  # LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | LANDLOCK_SCOPE_SIGNAL
+LANDLOCK_CREATE_RULESET_VERSION = LANDLOCK_RULE_PATH_BENEATH = 1
 
-READ = _EXECUTE | _READ_FILE | LIST
-WRITE = _EVERYTHING & ~_MAKE_DEVICES
-OUTPUT = _WRITE_FILE | _TRUNCATE | _DEVICE_IOCTL
+READ = _EXECUTE | _READ_FILE | READ_DIR
+WRITE = _ALL_FS_RIGHTS & ~(_MAKE_CHAR | _MAKE_BLOCK)
+OUTPUT = _WRITE_FILE | _TRUNCATE | _IOCTL_DEV
 DEVICE = OUTPUT | _READ_FILE
 
 # The version of Landlock that first gives each protection.
 _NEEDS = {1: "files", 3: "files from truncation", 4: "TCP", 6: "other processes from signals"}
 
 
-def version() -> int:
-    with suppress(OSError):
-        return libc.syscall("landlock_create_ruleset", None, 0, 1)
-    return 0
-
-
 def diagnose() -> NoIsolation | None:
-    have = version()
+    have = 0
+    with log.best_effort("read the version of Landlock"):
+        have = libc.syscall("landlock_create_ruleset", None, 0, LANDLOCK_CREATE_RULESET_VERSION)
     if lacking := [what for needed, what in _NEEDS.items() if have < needed]:
         problem = f"this kernel's Landlock cannot protect {', '.join(lacking)}" if have else "Landlock is not available"
         return NoIsolation(problem, "use Linux 6.12 or later with Landlock enabled, or make bubblewrap work")
@@ -40,20 +40,12 @@ def diagnose() -> NoIsolation | None:
     return None
 
 
-def create(access: Mapping[str, int]) -> int:
-    """Rights by path. No TCP port is among them: we bind and connect for the command, or nobody does."""
-    handled = struct.pack("3Q", _EVERYTHING, _TCP_BIND_AND_CONNECT, _ABSTRACT_SOCKETS_AND_SIGNALS)
+def create_ruleset(access: Mapping[str, int]) -> int:
+    """Return a ruleset that grants these rights by path. It allows no TCP port: we bind and connect for the command."""
+    handled = struct.pack("3Q", _ALL_FS_RIGHTS, _ALL_NET_RIGHTS, _ALL_SCOPES)
     ruleset = libc.syscall("landlock_create_ruleset", handled, len(handled), 0)
     for path, rights in access.items():
-        with suppress(OSError):  # gone, or a pipe, which needs no rule
-            fd = os.open(path, os.O_PATH)
-            try:
-                granted = rights if stat.S_ISDIR(os.fstat(fd).st_mode) else rights & (DEVICE | _EXECUTE)
-                libc.syscall("landlock_add_rule", ruleset, 1, struct.pack("=Qi", granted, fd), 0)
-            finally:
-                os.close(fd)
+        with suppress(OSError), libc.closing_fd(os.open(path, os.O_PATH)) as fd:  # a missing path or pipe needs no rule
+            granted = rights if stat.S_ISDIR(os.fstat(fd).st_mode) else rights & (DEVICE | _EXECUTE)
+            libc.syscall("landlock_add_rule", ruleset, LANDLOCK_RULE_PATH_BENEATH, struct.pack("=Qi", granted, fd), 0)
     return ruleset
-
-
-def enter(ruleset: int) -> None:
-    libc.syscall("landlock_restrict_self", ruleset, 0)

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import select
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 from sandboxrun.errors import HostError
@@ -52,7 +54,7 @@ def architecture() -> tuple[int, int]:
 
 
 def syscall_number(name: str) -> int | None:
-    """Return None where this architecture has no such call."""
+    """Return the number of a system call, or None if this architecture lacks the call."""
     return SYSCALL_NUMBERS[name][architecture()[0]]
 
 
@@ -64,6 +66,14 @@ def forbid_new_privileges() -> None:
     call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 
+@contextmanager
+def closing_fd(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
 def write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
@@ -71,7 +81,7 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 def is_readable(fd: int, seconds: float | None = 0) -> bool:
-    """Wait for the descriptor to become readable, for that long or, with None, for ever."""
+    """Tell whether the descriptor becomes readable within `seconds`. With None, wait for ever."""
     poller = select.poll()
     poller.register(fd, select.POLLIN)
     return bool(poller.poll(None if seconds is None else seconds * 1000))
@@ -86,5 +96,5 @@ def memory_file(content: bytes = b"") -> BinaryIO:
 
 
 def open_descriptors() -> list[int]:
-    """List the descriptors of this process. One of them was the listing's own, and is closed again."""
+    """List the descriptors of this process. The list includes the one used to read it, which is closed by now."""
     return [int(name) for name in os.listdir("/proc/self/fd")]

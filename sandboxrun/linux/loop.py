@@ -1,9 +1,10 @@
-"""The supervisor's event loop: descriptors and timers, on the calling thread."""
+"""An event loop for descriptors and timers, which runs on the calling thread."""
 
 import heapq
 import select
 import time
 from collections.abc import Callable
+from itertools import count
 
 Callback = Callable[[], object]
 
@@ -13,7 +14,7 @@ class Loop:
         self._poller = select.poll()
         self._readers: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Callback]] = []
-        self._count = 0
+        self._order = count()  # breaks ties, since callbacks cannot be compared
 
     def on_readable(self, fd: int, callback: Callback) -> None:
         self._readers[fd] = callback
@@ -24,7 +25,7 @@ class Loop:
         self._poller.unregister(fd)
 
     def in_batches(self, fd: int, callback: Callback, rest: float) -> None:
-        """Like `on_readable`, but resting after each call, so that a busy writer does not pay to wake us each time."""
+        """Call back when `fd` is readable, then pause for `rest` seconds, so a busy writer wakes us less often."""
 
         def batch() -> None:
             self.forget(fd)
@@ -34,11 +35,10 @@ class Loop:
         self.on_readable(fd, batch)
 
     def after(self, seconds: float, callback: Callback) -> None:
-        self._count += 1
-        heapq.heappush(self._timers, (time.monotonic() + seconds, self._count, callback))
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
 
     def every(self, seconds: float, callback: Callback, share: int = 10) -> None:
-        """A slow callback stretches the interval, to take no more than one part in `share` of the time."""
+        """Call back repeatedly. A slow callback stretches the interval, so it takes about 1/`share` of the time."""
 
         def tick() -> None:
             began = time.monotonic()
@@ -50,7 +50,10 @@ class Loop:
     def run_until_readable(self, last: int) -> None:
         self._poller.register(last, select.POLLIN)
         while True:
-            timeout = min(max(self._timers[0][0] - time.monotonic(), 0), 3600) * 1000 if self._timers else None
+            timeout = None
+            if self._timers:
+                seconds = self._timers[0][0] - time.monotonic()
+                timeout = min(max(seconds, 0), 3600) * 1000
             for fd, _ in self._poller.poll(timeout):
                 if fd == last:
                     return

@@ -1,7 +1,4 @@
-"""Mounts as values, and the work on namespaces that bubblewrap does not do for us.
-
-Whatever changes a namespace must run in a forked helper.
-"""
+"""Mounts as values, and the namespace work that bubblewrap does not do. That work must run in a forked helper."""
 
 import fcntl
 import os
@@ -18,10 +15,10 @@ from sandboxrun.linux import libc
 OWN = "/run/sandboxrun"  # inside the sandbox, this folder holds everything that we add
 MARKER = f"{OWN}/inside"  # this file exists only inside a sandbox
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
-_NEWNS, NEWUSER, _NEWNET = 0x20000, 0x10000000, 0x40000000
-_NS_GET_USERNS = 0xB701
-_MS_NOSUID_NODEV = 6
-_MOUNT_ATTR_RDONLY = 1
+CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
+NS_GET_USERNS = 0xB701
+MS_NOSUID, MS_NODEV = 2, 4
+MOUNT_ATTR_RDONLY = 1
 
 
 class Bind(Struct, frozen=True, tag=True):
@@ -47,7 +44,7 @@ class Text(Struct, frozen=True, tag=True):
 
 
 class Overlay(Struct, frozen=True):
-    """Mounted on a host path, in a namespace of the run's own, for a Bind to show."""
+    """An overlay that is mounted on a host path in the run's own mount namespace. A `Bind` then shows it."""
 
     lower: tuple[str, ...]  # the topmost first
     upper: str
@@ -59,18 +56,14 @@ Mount = Bind | Link | Scratch | Text
 
 
 def mounted_filesystems() -> dict[str, str]:
-    """Mount point -> type."""
+    """Return the filesystem type of each mount point."""
     with open("/proc/self/mounts", "rb") as file:
         rows = [line.split(b" ") for line in file]
     return {os.fsdecode(_unescaped(row[1])): os.fsdecode(row[2]) for row in rows}
 
 
-def _unescaped(field: bytes) -> bytes:
-    return re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field) if b"\\" in field else field
-
-
 def windows_folders() -> tuple[str, ...]:
-    """Drives, wherever they are mounted, and the driver store under /usr."""
+    """Return the mount points of Windows folders under WSL: the drives, and the driver store under /usr."""
     if "microsoft" not in os.uname().release:
         return ()
     return tuple(point for point, kind in mounted_filesystems().items() if kind in ("9p", "drvfs", "virtiofs"))
@@ -81,14 +74,33 @@ def prepare_for_bwrap(overlays: Sequence[Overlay]) -> None:
         with _stage("overlay"):
             enter_own_mounts()
             for overlay in overlays:
-                mount_overlay(overlay)
+                _mount_overlay(overlay)
     if os.geteuid() == 0:
         with _stage("root needs a user namespace that keeps /dev read-only"):
             if not overlays:
                 enter_own_mounts()
-            protect_devices()
+            # Root owns /dev/null, so even without capabilities it could chmod it for the whole host.
+            attributes = struct.pack("4Q", MOUNT_ATTR_RDONLY, 0, 0, 0)
+            libc.syscall("mount_setattr", libc.AT_FDCWD, b"/dev", 0, attributes, len(attributes))
     # A setuid bubblewrap then runs as a plain one. Otherwise root would own the network that we must listen in.
     libc.forbid_new_privileges()
+
+
+def enter_own_mounts() -> None:
+    """Enter new user and mount namespaces as the same user, so that this process can mount in private."""
+    uid, gid = os.geteuid(), os.getegid()
+    libc.call("unshare", CLONE_NEWUSER | CLONE_NEWNS)
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        with open(f"/proc/self/{name}", "wb", buffering=0) as file:
+            file.write(text.encode())
+
+
+def listen_inside(pid: int, ports: tuple[int, ...]) -> list[int]:
+    """Return sockets that listen on the ports in a sandbox's network namespace, which has only a loopback."""
+    network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+    libc.call("setns", fcntl.ioctl(network, NS_GET_USERNS), CLONE_NEWUSER)
+    libc.call("setns", network, CLONE_NEWNET)
+    return [socket.create_server(("0.0.0.0", port), backlog=1024).detach() for port in ports]
 
 
 @contextmanager
@@ -100,38 +112,21 @@ def _stage(name: str) -> Iterator[None]:
         raise
 
 
-def enter_own_mounts() -> None:
-    """Become able to mount, as the same user, where nobody else sees it."""
-    uid, gid = os.geteuid(), os.getegid()
-    libc.call("unshare", NEWUSER | _NEWNS)
-    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
-        with open(f"/proc/self/{name}", "wb", buffering=0) as file:
-            file.write(text.encode())
+def _mount_overlay(overlay: Overlay) -> None:
+    """Mount an overlay as `volatile`, which saves a sync for each copy-up and one of the filesystem at the end."""
 
-
-def mount_overlay(overlay: Overlay) -> None:
-    """`volatile` spares a sync for each copied-up file, and one of the whole filesystem at the end."""
-
-    def handle(folder: str) -> str:  # a path could hold the commas and colons that the options are split at
+    def by_fd(folder: str) -> str:  # a real path could contain the commas and colons that separate options
         return f"/proc/self/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY)}"
 
-    lower = ":".join(map(handle, overlay.lower))
-    options = f"lowerdir={lower},upperdir={handle(overlay.upper)},workdir={handle(overlay.work)},userxattr,volatile"
-    libc.call("mount", b"overlay", os.fsencode(overlay.target), b"overlay", _MS_NOSUID_NODEV, options.encode())
+    lower = ":".join(map(by_fd, overlay.lower))
+    options = f"lowerdir={lower},upperdir={by_fd(overlay.upper)},workdir={by_fd(overlay.work)},userxattr,volatile"
+    libc.call("mount", b"overlay", os.fsencode(overlay.target), b"overlay", MS_NOSUID | MS_NODEV, options.encode())
     if os.statvfs(overlay.target).f_flag & os.ST_RDONLY:
         raise OSError("the state folder cannot hold an upper layer")
-    os.setxattr(overlay.upper, "user.sandboxrun", b"")  # without user attributes, replaced folders go unmarked
+    os.setxattr(overlay.upper, "user.sandboxrun", b"")  # the overlay needs user xattrs to mark replaced folders
 
 
-def protect_devices() -> None:
-    """Root owns /dev/null, and with no capability could still chmod it for the whole host."""
-    attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
-    libc.syscall("mount_setattr", libc.AT_FDCWD, b"/dev", 0, attributes, len(attributes))
-
-
-def listen_inside(pid: int, ports: tuple[int, ...]) -> list[int]:
-    """Listening sockets in the network namespace of a sandbox, which has only a loopback."""
-    network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
-    libc.call("setns", fcntl.ioctl(network, _NS_GET_USERNS), NEWUSER)
-    libc.call("setns", network, _NEWNET)
-    return [socket.create_server(("0.0.0.0", port), backlog=1024).detach() for port in ports]
+def _unescaped(field: bytes) -> bytes:
+    if b"\\" not in field:
+        return field
+    return re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)

@@ -7,13 +7,15 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from sandboxrun import log
 from sandboxrun.errors import HostError
 from sandboxrun.linux import libc
-from sandboxrun.linux.libc import is_readable, memory_file, open_descriptors
+from sandboxrun.linux.libc import closing_fd, is_readable, memory_file, open_descriptors
 
 HELPER_SECONDS = 60  # for a forked helper to answer
 PROGRAM_SECONDS = 600  # for a program of the host, such as git on a very large repository
 Send = Callable[[list[int]], object]
+_Action = tuple[object, ...]  # a file action of posix_spawn
 _NO_OUTPUT = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
 
 
@@ -29,7 +31,7 @@ class Child:
     """A forked helper. It hands descriptors or an error back, and never returns into the code that forked it."""
 
     def __init__(self, work: Callable[[Send], object]) -> None:
-        """`work` runs in a copy of this process with one thread. It may exec."""
+        """Fork, and run `work` in the child, which has only one thread. `work` may call exec."""
         self._ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._exit_code: int | None = None
         parent = os.getpid()
@@ -65,7 +67,7 @@ class Child:
         return None
 
     def descriptors(self) -> list[int]:
-        """Receive descriptors that the helper must send."""
+        """Return the descriptors that the helper sends next, and raise if it ends without sending any."""
         if (fds := self.receive()) is None:
             raise HostError(f"a helper process died with the code {self.reap()}", "check free memory, and try again")
         return fds
@@ -74,7 +76,7 @@ class Child:
         """Wait for the helper to end, and return its exit code, which is negative for a signal."""
         self._ours.close()
         if self._exit_code is None:
-            self._exit_code = wait_for(self.pid, "a helper process", HELPER_SECONDS)
+            self._exit_code = _wait_for(self.pid, "a helper process", HELPER_SECONDS)
         return self._exit_code
 
     def kill(self) -> None:
@@ -83,32 +85,13 @@ class Child:
         self.reap()
 
 
-def wait_for(pid: int, name: str, seconds: float) -> int:
-    """Reap a child that leads a process group, and return its exit code. Past the deadline, kill it and raise."""
-    pidfd = os.pidfd_open(pid)
-    try:
-        if not is_readable(pidfd, seconds):
-            raise _kill_overdue(pid, name, seconds)
-    finally:
-        os.close(pidfd)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def _kill_overdue(pid: int, name: str, seconds: float) -> HostError:
-    os.kill(pid, signal.SIGKILL)
-    with suppress(ProcessLookupError):  # it had not made its own process group yet
-        os.killpg(pid, signal.SIGKILL)
-    _reap_later(pid)  # a process that waits for a dead disk cannot be killed at once
-    return HostError(f"{name} did not answer within {seconds:g} seconds", "check the machine's load and its disks")
-
-
 def prepare_exec(streams: tuple[int, int, int], passed: Iterable[int]) -> None:
     """Leave the next program only these descriptors, and the signal handling that a shell would give it."""
     for target, source in enumerate([os.dup(fd) for fd in streams]):
         os.dup2(source, target)
     keep = {0, 1, 2, *passed}
     for fd in open_descriptors():
-        with suppress(OSError):  # the listing's own descriptor
+        with suppress(OSError):  # EBADF: the descriptor that read the list is closed
             os.set_inheritable(fd, fd in keep)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two
         libc.call("signal", int(number), None)
@@ -116,14 +99,16 @@ def prepare_exec(streams: tuple[int, int, int], passed: Iterable[int]) -> None:
 
 
 def children(pid: int) -> list[int]:
-    """Of a process with one thread."""
+    """List the children of a single-threaded process."""
     with suppress(FileNotFoundError), open(f"/proc/{pid}/task/{pid}/children", "rb") as listing:
         return [int(child) for child in listing.read().split()]
     return []
 
 
-def _spawn(argv: Sequence[str], environ: Mapping[str, str], actions: Sequence[tuple[object, ...]]) -> int:
-    return os.posix_spawn(argv[0], list(argv), environ, file_actions=actions, setsid=True, setsigdef=[signal.SIGPIPE])
+def status_field(pid: int, name: bytes) -> int:
+    """Return a number from /proc/PID/status. `name` includes the colon."""
+    with open(f"/proc/{pid}/status", "rb") as status:
+        return next(int(line[len(name) :]) for line in status if line.startswith(name))
 
 
 def output_of(
@@ -136,7 +121,7 @@ def output_of(
     with memory_file(stdin) as given, memory_file() as out, memory_file() as err:
         streams = (given.fileno(), out.fileno() if stdout is None else stdout, err.fileno())
         pid = _spawn(argv, environ, [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)])
-        code = wait_for(pid, os.path.basename(argv[0]), PROGRAM_SECONDS)
+        code = _wait_for(pid, os.path.basename(argv[0]), PROGRAM_SECONDS)
         out.seek(0)
         err.seek(0)
         return code, out.read(), err.read()
@@ -145,18 +130,48 @@ def output_of(
 def detach(
     argv: Sequence[str], environ: Mapping[str, str], *, stdin: int | None = None, held: Sequence[int] = ()
 ) -> None:
-    """Start a program that may outlive us. It has none of our streams, and copies of the `held` descriptors."""
+    """Start a program that may outlive us. It gets copies of the `held` descriptors, and none of our streams."""
     reading = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0) if stdin is None else (os.POSIX_SPAWN_DUP2, stdin, 0)
-    closing = [(os.POSIX_SPAWN_CLOSE, fd) for fd in _inheritable() if fd > 2]
-    pid = _spawn(argv, environ, [reading, *_NO_OUTPUT, *((os.POSIX_SPAWN_DUP2, fd, fd) for fd in held), *closing])
-    _reap_later(pid)
-
-
-def _inheritable() -> Iterator[int]:
+    actions: list[_Action] = [reading, *_NO_OUTPUT]
+    actions += ((os.POSIX_SPAWN_DUP2, fd, fd) for fd in held)
     for fd in open_descriptors():
-        with suppress(OSError):
-            if os.get_inheritable(fd):
-                yield fd
+        with suppress(OSError):  # EBADF: the descriptor has been closed since it was listed
+            if fd > 2 and os.get_inheritable(fd):
+                actions.append((os.POSIX_SPAWN_CLOSE, fd))
+    _reap_later(_spawn(argv, environ, actions))
+
+
+@contextmanager
+def closed_in_background(fds: Sequence[int]) -> Iterator[None]:
+    """Have another process hold the descriptors until the block ends, so that it waits for the slow last close.
+
+    Closing an inotify instance takes over 10 ms, and unmounting an overlay takes longer the more files were seen.
+    """
+    reader, writer = os.pipe()
+    with closing_fd(writer), closing_fd(reader):
+        with log.best_effort("start a process to close descriptors"):
+            detach(["/bin/cat"], {}, stdin=reader, held=fds)
+        yield
+
+
+def _spawn(argv: Sequence[str], environ: Mapping[str, str], actions: Sequence[_Action]) -> int:
+    return os.posix_spawn(argv[0], list(argv), environ, file_actions=actions, setsid=True, setsigdef=[signal.SIGPIPE])
+
+
+def _wait_for(pid: int, name: str, seconds: float) -> int:
+    """Reap a child that leads a process group, and return its exit code. Past the deadline, kill it and raise."""
+    with closing_fd(os.pidfd_open(pid)) as pidfd:
+        if not is_readable(pidfd, seconds):
+            raise _kill_overdue(pid, name, seconds)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _kill_overdue(pid: int, name: str, seconds: float) -> HostError:
+    os.kill(pid, signal.SIGKILL)
+    with suppress(ProcessLookupError):  # it had not made its own process group yet
+        os.killpg(pid, signal.SIGKILL)
+    _reap_later(pid)  # a process that waits for a dead disk cannot be killed at once
+    return HostError(f"{name} did not answer within {seconds:g} seconds", "check the machine's load and its disks")
 
 
 def _reap_later(pid: int) -> None:
@@ -165,19 +180,3 @@ def _reap_later(pid: int) -> None:
             os.waitpid(pid, 0)
 
     _thread.start_new_thread(reap, ())
-
-
-@contextmanager
-def closed_in_background(fds: Sequence[int]) -> Iterator[None]:
-    """Another process holds these until the block ends, so that the slow last close is its to wait for.
-
-    Closing an inotify instance takes over 10 ms, and unmounting an overlay grows with the files that were seen.
-    """
-    reader, writer = os.pipe()
-    try:
-        with suppress(OSError):
-            detach(["/bin/cat"], {}, stdin=reader, held=fds)
-        yield
-    finally:
-        os.close(reader)
-        os.close(writer)

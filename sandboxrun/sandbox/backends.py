@@ -4,6 +4,7 @@ To add a back end, write a module with a subclass of `Sandbox`, and add it to `B
 """
 
 import os
+import signal
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -27,16 +28,17 @@ class SandboxPlan(Struct, frozen=True):
     environment: dict[str, str]
     mounts: tuple[Mount, ...]
     streams: tuple[int, int, int]
-    overlays: tuple[Overlay, ...] = ()  # mounted first, for binds to show
-    ports: tuple[int, ...] = ()  # on the sandbox's loopback, answered from outside
+    overlays: tuple[Overlay, ...] = ()  # are mounted first, so that binds can show them
+    ports: tuple[int, ...] = ()  # ports of the sandbox's loopback that we serve from outside
     terminal: int | None = None  # the master of a pty that is among the streams
     intercepted_calls: tuple[str, ...] = ()  # system calls that wait for the sandbox's listener
 
     def written_folders(self) -> list[str]:
-        """The host folders that take the command's writes."""
+        """Return the host folders that receive the command's writes."""
         views = tuple(overlay.target for overlay in self.overlays)
         writable = (mount.source for mount in self.mounts if isinstance(mount, Bind) and mount.writable)
-        return [overlay.upper for overlay in self.overlays] + [path for path in writable if not path.startswith(views)]
+        uppers = [overlay.upper for overlay in self.overlays]
+        return uppers + [path for path in writable if not path.startswith(views)]
 
 
 class HostView(Struct, frozen=True):
@@ -48,17 +50,19 @@ class HostView(Struct, frozen=True):
 
 
 class Sandbox(ABC):
-    """A sandbox that is being built from the moment that it is made. The command starts only at `release`."""
+    """A sandbox, whose construction begins when the object is made. The command starts only at `release`."""
 
     shims = 0  # how many programs of our own are started before the command
     view: int  # a descriptor that is open on the workspace as the command sees it
+    pid: int  # the first process, from which all others descend; it is known once `listen` has returned
+    _pgid: int  # the command's process group
     _release: int  # writing to this descriptor lets the command start
 
     def __init__(self, plan: SandboxPlan, host: HostView, workspace: str) -> None:
-        """`workspace` is the host path of the tree that the command works in."""
+        """Begin to build the sandbox. `workspace` is the host path of the tree that the command works in."""
         self.plan = plan
         self.listener: Listener | None = None
-        self._resources = ExitStack()
+        self._stack = ExitStack()
         try:
             self._build(host, workspace)
         except BaseException:
@@ -73,48 +77,46 @@ class Sandbox(ABC):
     @abstractmethod
     def _build(self, host: HostView, workspace: str) -> None: ...
 
-    @property
-    @abstractmethod
-    def pid(self) -> int:
-        """The sandbox's first process, from which all others descend."""
-
     @abstractmethod
     def listen(self) -> list[socket.socket]:
-        """A listening socket for each of the plan's ports. Call it once, before `release`."""
+        """Return a listening socket for each of the plan's ports. Call this once, before `release`."""
 
     @abstractmethod
-    def signal(self, number: int) -> None:
-        """To the command's process group, as a terminal would. SIGKILL ends every process."""
+    def kill(self) -> None:
+        """Kill every process of the sandbox, without waiting for them to die."""
 
     @abstractmethod
     def wait(self) -> int:
-        """The command's exit status, once every process of the sandbox is dead."""
+        """Wait until every process of the sandbox is dead, and return the command's exit code."""
 
     def fileno(self) -> int:
-        """Readable once the command has ended."""
+        """Return a descriptor that becomes readable when the command has ended."""
         return self._status.fileno()
 
     def release(self) -> None:
         os.write(self._release, b"!")
 
+    def send_signal(self, number: int) -> None:
+        """Signal the foreground job, as a terminal would, or else the command's process group. SIGKILL kills all."""
+        if number == signal.SIGKILL:
+            self.kill()
+            return
+        with suppress(ProcessLookupError):
+            job = 0 if self.plan.terminal is None else os.tcgetpgrp(self.plan.terminal)
+            os.killpg(job or self._pgid, number)
+
     def close(self) -> None:
-        self._resources.close()
+        self._stack.close()
 
     def _own(self, fd: int) -> int:
-        self._resources.callback(os.close, fd)
+        self._stack.callback(os.close, fd)
         return fd
 
     def _open_status(self) -> int:
-        """Returns the end that the child writes to, for the caller to close."""
+        """Open the status pipe and return its write end, which the caller must close."""
         reader, writer = os.pipe()
-        self._status = self._resources.enter_context(open(reader, "rb", buffering=0))  # noqa: SIM115
+        self._status = self._stack.enter_context(open(reader, "rb", buffering=0))  # noqa: SIM115
         return writer
-
-    def _signal_job(self, group: int, number: int) -> None:
-        """To the terminal's foreground job if there is one, else to `group`."""
-        with suppress(ProcessLookupError):
-            job = 0 if self.plan.terminal is None else os.tcgetpgrp(self.plan.terminal)
-            os.killpg(job or group, number)
 
 
 class Backend(Struct, frozen=True):
@@ -123,7 +125,7 @@ class Backend(Struct, frozen=True):
     sandbox_class: str  # its full name, so that only the back end in use is imported
     workspaces: tuple[str, ...]  # the preferred one first
     has_mounts: bool
-    note: str  # what the command finds under it
+    note: str  # tells the user what the command will find inside
 
     def load(self) -> type[Sandbox]:
         module, _, name = self.sandbox_class.rpartition(".")
@@ -162,10 +164,12 @@ class SandboxChoice(Struct, frozen=True):
     def backends(self, policy: Policy) -> list[Backend]:
         """Return the back ends that both this choice and the policy permit."""
         named = [backend for backend in BACKENDS if self.isolation in ("auto", backend.name)]
-        if not (permitted := [backend for backend in named if policy.isolation.value in ("auto", backend.name)]):
+        permitted = [backend for backend in named if policy.isolation.value in ("auto", backend.name)]
+        if not permitted:
             problem = f"the policy says `isolation: {policy.isolation.value}`"
             raise UsageError(problem, f"leave out --isolation {self.isolation}")
-        if not (able := [backend for backend in permitted if self.workspace in ("auto", *backend.workspaces)]):
+        able = [backend for backend in permitted if self.workspace in ("auto", *backend.workspaces)]
+        if not able:
             problem = f"{permitted[0].title} cannot use the {self.workspace} workspace"
             raise UsageError(problem, f"leave out --workspace {self.workspace}")
         return able

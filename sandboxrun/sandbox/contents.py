@@ -1,4 +1,4 @@
-"""Putting together everything that a sandbox holds: its mounts and its environment."""
+"""The mounts and the environment that a sandbox is given."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
 
 from sandboxrun.fs.host import head, login_name, names_in
-from sandboxrun.linux.mounts import Bind, Mount, Text
+from sandboxrun.linux.mounts import OWN, Bind, Mount, Text
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import RunFolder, home_folder
@@ -21,14 +21,14 @@ from sandboxrun.secrets.variables import looks_secret
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
 
-_ALWAYS = frozenset(
+_ALWAYS_PASSED = frozenset(
     """
     PATH TERM COLORTERM NO_COLOR FORCE_COLOR TZ LANG LANGUAGE LC_ALL LC_CTYPE LC_COLLATE LC_MESSAGES LC_MONETARY
     LC_NUMERIC LC_TIME
     """.split()  # noqa: SIM905
 )
-_NODE_PRELOAD = "/run/sandboxrun/proxy.cjs"
-_BUNDLE = "/run/sandboxrun/certificates.pem"
+_NODE_PRELOAD = f"{OWN}/proxy.cjs"
+_BUNDLE = f"{OWN}/certificates.pem"
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
     "PIP_CERT", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "npm_config_cafile",
@@ -46,11 +46,11 @@ def plan_sandbox(
 ) -> SandboxPlan:
     private = [run.state, *repository.survey.outside, *credential_files(home_folder(job.environ))]
     tools = gather_tools(job, repository, run, home.inside, private, use_overlays=bool(workspace.overlays))
-    files, environment = client_settings(job.environ, tools.variables | _environment(job, repository, run, home))
+    files, environment = _client_settings(job.environ, tools.variables | _environment(job, repository, run, home))
     shown = [*root.system_mounts(login_name(), home.inside), *home.mounts]
-    covers = root.masks(shown, [repository.path, *private])
+    masks = root.masks(shown, [repository.path, *private])
     writable = [Bind(home.folder, home.inside, True), Bind(workspace.view, repository.path, True)]
-    mounts = root.in_mount_order([*shown, *tools.mounts, *files, *covers, *writable, *workspace.mounts, *git_mounts])
+    mounts = root.in_mount_order([*shown, *tools.mounts, *files, *masks, *writable, *workspace.mounts, *git_mounts])
     clear_mount_points(home.folder, home.inside, mounts)
     return SandboxPlan(
         argv=job.argv,
@@ -64,16 +64,10 @@ def plan_sandbox(
     )
 
 
-def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -> dict[str, str]:
-    hidden_names = cache(lambda: {entry.name for entry in repository.env_entries()})
-    ours = {"HOME": home.inside, "USER": login_name(), "LOGNAME": login_name(), "SANDBOXRUN_RUN": run.id}
-    return home.variables | ours | build_environment(repository.policy, job.environ, hidden_names)
-
-
 def passes(policy: Policy, name: str, value: str, hidden_names: Callable[[], Container[str]]) -> bool:
     """Decide whether the command gets one of our variables. `hidden_names` lists those that hidden env files define."""
-    if name in _ALWAYS or name == "SANDBOXRUN_LEDGER":  # whoever has the ledger can lift quotas and lockdown
-        return name in _ALWAYS
+    if name in _ALWAYS_PASSED or name == "SANDBOXRUN_LEDGER":  # whoever has the ledger can lift quotas and lockdown
+        return name in _ALWAYS_PASSED
     if not all(any(matches_wildcards(rule.value, name) for rule in allow.rules) for allow in policy.env.pass_):
         return False
     if name in policy.env.pass_[0].values:
@@ -82,30 +76,31 @@ def passes(policy: Policy, name: str, value: str, hidden_names: Callable[[], Con
     return not (looks_secret(name) or name in policy.secret_variables or has_login or name in hidden_names())
 
 
-def build_environment(
-    policy: Policy, environ: Mapping[str, str], hidden_names: Callable[[], Container[str]]
-) -> dict[str, str]:
-    shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-    passed = {name: value for name, value in environ.items() if passes(policy, name, value, hidden_names)}
-    return {"PATH": os.defpath, "SHELL": shell} | passed | {name: rule.value for name, rule in policy.env.set.items()}
+def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -> dict[str, str]:
+    policy = repository.policy
+    hidden_names = cache(lambda: {entry.name for entry in repository.env_entries()})
+    ours = {"HOME": home.inside, "USER": login_name(), "LOGNAME": login_name(), "SANDBOXRUN_RUN": run.id}
+    defaults = {"PATH": os.defpath, "SHELL": "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"}
+    passed = {name: value for name, value in job.environ.items() if passes(policy, name, value, hidden_names)}
+    return home.variables | ours | defaults | passed | {name: rule.value for name, rule in policy.env.set.items()}
 
 
-def client_settings(environ: Mapping[str, str], inside: Mapping[str, str]) -> tuple[list[Text], dict[str, str]]:
-    """Files, and the variables `inside` with ours added."""
+def _client_settings(environ: Mapping[str, str], inside: Mapping[str, str]) -> tuple[list[Text], dict[str, str]]:
+    """Return the files that set up network clients such as Node and git, and `inside` with their variables added."""
     files = [Text(head(f"{os.path.dirname(__file__)}/node_proxy.cjs", _MAX_BYTES), _NODE_PRELOAD)]
     variables = {"NODE_USE_ENV_PROXY": "1", "GIT_SSH_COMMAND": f"echo '{_SSH_HINT}' >&2; false"}
     variables["GIT_SSH_VARIANT"] = "ssh"  # or git gives up on a port before it runs the command
     if bundle := _trusted_certificates(environ):
         files.append(Text(bundle, _BUNDLE))
         variables |= dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE)
-    # A host path that the policy merely passes on would lead nowhere.
+    # Our value replaces one that was merely passed on from the host, since a host path would not exist inside.
     chosen = {name: value for name, value in inside.items() if name not in variables or value != environ.get(name)}
     options = f"--require {_NODE_PRELOAD} {inside.get('NODE_OPTIONS', '')}".strip()
     return files, variables | chosen | {"NODE_OPTIONS": options}
 
 
 def _trusted_certificates(environ: Mapping[str, str]) -> bytes:
-    """The user's own and the system's, for every tool alike. Certificates only: such a file may hold a key too."""
+    """Bundle the user's CA certificates with the system's. Copy only certificates, as a file may hold a key too."""
     paths = {environ[name] for name in _BUNDLE_VARIABLES if environ.get(name)}
     for folder in filter(None, environ.get("SSL_CERT_DIR", "").split(":")):
         paths.update(f"{folder}/{name}" for name in names_in(folder))

@@ -29,10 +29,10 @@ class Job(Struct, frozen=True, kw_only=True):
     network: NetworkPlan | None = None
     patches: Sequence[Patch] = ()  # are applied to the workspace before the command starts
     interrupts: Interrupts | None = None
-    timeout: float | None = None  # in seconds, beside the policy's limit
-    # What it writes is thrown away, so it is neither watched nor scanned. It gets no git, and may start any program.
+    timeout: float | None = None  # in seconds; the policy's own limit applies too
+    # A throwaway job's writes are neither watched nor scanned. It gets no git, and may start any program.
     is_throwaway: bool = False
-    unsure_names: Collection[str] = ()  # files whose touch is not reported as it happens
+    unsure_names: Collection[str] = ()  # changes to these files are not reported while the command runs
 
 
 class Execution(Struct, kw_only=True):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun import log
@@ -15,6 +16,7 @@ from sandboxrun.fs.paths import relative_to
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.scratch import make_scratch_gits
 from sandboxrun.judge.changes import ChangeSet
+from sandboxrun.linux.libc import closing_fd
 from sandboxrun.linux.mounts import OWN
 from sandboxrun.linux.process import closed_in_background
 from sandboxrun.network.ports import PortServer
@@ -24,12 +26,14 @@ from sandboxrun.sandbox.contents import plan_sandbox
 from sandboxrun.sandbox.job import Execution, Job
 from sandboxrun.sandbox.programs import EXEC_CALLS, RENAME_CALLS, ProgramRecorder, before_rename, command_gate
 from sandboxrun.sandbox.supervisor import Supervisor
-from sandboxrun.sandbox.toolchains.tools import missing_note
+from sandboxrun.sandbox.toolchains.tools import empty_view
+from sandboxrun.sandbox.toolchains.view import mounts_hint
 from sandboxrun.threads import thread_group
 from sandboxrun.workspace.live import NewSecretWatch
 from sandboxrun.workspace.overlay import Workspace, make_overlay, save_baseline
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
+from sandboxrun.workspace.states import apply_patch
 from sandboxrun.workspace.watcher import TouchReporter, Watcher
 
 
@@ -46,71 +50,49 @@ def launch(job: Job, repository: Repository, run: RunFolder) -> Execution:
         except NoIsolation as problem:
             log.debug(f"{backend.title} cannot work here: {problem.cause}")
             problems[backend] = problem
-            _start_afresh(run)
+            _clear_run_folder(run)
     causes = list(problems.values())
     raise NoIsolation("; and ".join(problem.cause for problem in causes), causes[0].hint)
 
 
-def _launch_under(backend: Backend, job: Job, repository: Repository, run: RunFolder, notes: list[str]) -> Execution:
-    """Use the overlay where it really works, and else a copy."""
-    moves = {} if backend.has_mounts else {repository.path: run.files, OWN: f"{run.scratch}/own"}
-    host, sandbox_class = HostView(job.environ, Location(repository.path, run.state), moves), backend.load()
-    if problem := sandbox_class.find_problem(host, thorough=False):
-        raise problem
-    if "overlay" in backend.workspaces and job.choice.workspace != "copy":
-        try:
-            return _Launch(backend, host, job, repository, run, notes).execute("overlay")
-        except OverlayRefused as refusal:
-            if problem := sandbox_class.find_problem(host, thorough=True):
-                raise problem from None
-            if job.choice.workspace == "overlay":
-                raise HostError(refusal.message, "use --workspace copy") from None
-            notes.append(f"worked on a copy: {refusal.message}")
-            _start_afresh(run)
-    return _Launch(backend, host, job, repository, run, notes).execute("copy")
+class _Attempt(Struct):
+    """One attempt to run a job, with one back end and one kind of workspace."""
 
-
-def _start_afresh(run: RunFolder) -> None:
-    for path in (run.files, *(f"{run.scratch}/{name}" for name in os.listdir(run.scratch))):
-        if path != run.listing:
-            remove(path)
-
-
-class _Launch:
-    """One try at running a job, with one back end and one kind of workspace."""
-
-    def __init__(
-        self, backend: Backend, host: HostView, job: Job, repository: Repository, run: RunFolder, notes: list[str]
-    ) -> None:
-        self._backend, self._host, self._job, self._repository, self._run = backend, host, job, repository, run
-        self._notes, self._gaps = list(notes), list[str]()
+    backend: Backend
+    host: HostView
+    job: Job
+    repository: Repository
+    run: RunFolder
+    notes: list[str]
+    gaps: list[str] = []  # what could not be observed
 
     def execute(self, kind: str) -> Execution:
-        log.debug(f"starting {self._job.program} under {self._backend.title}, in the {kind} workspace")
+        log.debug(f"starting {self.job.program} under {self.backend.title}, in the {kind} workspace")
         with thread_group() as threads:
             with ExitStack() as after_sandbox, ExitStack() as stack:
                 workspace, sandbox = self._build(kind, stack)
-                supervisor = Supervisor(sandbox, self._repository.caller, self._job.interrupts, threads)
+                supervisor = Supervisor(sandbox, self.repository.caller, self.job.interrupts, threads)
                 execution = self._supervise(supervisor, sandbox, workspace, after_sandbox)
             execution.failure = threads.take_failure()
         log.debug(f"the command ended with {execution.ending.exit_code}")
         touches, changes = execution.change_set.touches, ChangeSet()
-        if not self._job.is_throwaway:
-            changes = scan(workspace, self._repository.survey, self._repository.rules)
+        if not self.job.is_throwaway:
+            changes = scan(workspace, self.repository.survey, self.repository.rules)
         findings = (*changes.findings, *(finding for finding in supervisor.findings if finding.action != "warn"))
         return replace(
             execution,
-            isolation=self._backend.name,
+            isolation=self.backend.name,
             workspace=kind,
-            change_set=ChangeSet(changes.changes, touches, findings, tuple(self._gaps)),
+            change_set=ChangeSet(changes.changes, touches, findings, tuple(self.gaps)),
             warnings=tuple(finding for finding in supervisor.findings if finding.action == "warn"),
-            notes=tuple(self._notes),
+            notes=tuple(self.notes),
         )
 
     def _build(self, kind: str, stack: ExitStack) -> tuple[Workspace, Sandbox]:
-        job, repository, run, moves = self._job, self._repository, self._run, self._host.moves
+        job, repository, run, moves = self.job, self.repository, self.run, self.host.moves
         home = stack.enter_context(job.open_home(job.environ, run, moves))
-        streams, terminal = stack.enter_context(_safe_streams(job.streams, run.scratch)), None
+        streams = stack.enter_context(_safe_streams(job.streams, run.scratch))
+        terminal = None
         if any(map(os.isatty, streams)):
             from sandboxrun.sandbox.terminal import relayed_terminal
 
@@ -122,15 +104,13 @@ class _Launch:
 
             workspace = make_copy(repository, run.files, moves)
         git_mounts, git_notes = ([], []) if job.is_throwaway else make_scratch_gits(repository, run, moves)
-        self._notes += (*home.notes, *git_notes)
+        self.notes += (*home.notes, *git_notes)
         plan = replace(plan_sandbox(job, repository, run, home, workspace, git_mounts), streams=streams)
         if terminal:
             plan = replace(plan, streams=terminal.streams, terminal=terminal.master)
-        sandbox = stack.enter_context(closing(self._backend.load()(plan, self._host, workspace.view)))
+        sandbox = stack.enter_context(closing(self.backend.load()(plan, self.host, workspace.view)))
         os.fchmod(sandbox.view, repository.survey.top_mode)
         for patch in job.patches:
-            from sandboxrun.workspace.states import apply_patch
-
             apply_patch(sandbox.view, patch)
         if terminal:
             terminal.start()
@@ -140,46 +120,50 @@ class _Launch:
         self, supervisor: Supervisor, sandbox: Sandbox, workspace: Workspace, after_sandbox: ExitStack
     ) -> Execution:
         """Set up everything that observes the command, release it, and collect what was seen."""
-        job, repository, loop = self._job, self._repository, supervisor.loop
-        new_secrets = NewSecretWatch(repository, self._run, workspace, sandbox.view, supervisor.stop)
+        job, repository, loop = self.job, self.repository, supervisor.loop
+        new_secrets = NewSecretWatch(repository, self.run, workspace, sandbox.view, supervisor.stop)
         new_secrets.start(loop)
         with ExitStack() as stack:
             watcher = server = None
             if not job.is_throwaway:
                 watcher = Watcher(sandbox.view, repository.survey, repository.rules, new_secrets.concealed)
                 TouchReporter(repository, stack.enter_context(closing(watcher)), loop, job.unsure_names)
-            after_sandbox.enter_context(closed_in_background([sandbox.view, *([watcher.fileno()] if watcher else [])]))
+            slow_to_close = [sandbox.view, watcher.fileno()] if watcher else [sandbox.view]
+            after_sandbox.enter_context(closed_in_background(slow_to_close))
             listeners = sandbox.listen()
             if job.network:
                 server = PortServer(job.network, repository, loop, supervisor.report, supervisor.stop)
                 stack.enter_context(closing(server)).serve(listeners)
             self._enforce_limits(supervisor, sandbox, stack)
             programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox)))
-            save_baseline(self._run, workspace, repository.survey)
+            save_baseline(self.run, workspace, repository.survey)
             ending = supervisor.run()
-            contacts, touches = server.close() if server else (), watcher.finish() if watcher else ()
-        self._gaps += sorted(programs.gaps)
+            contacts = server.close() if server else ()
+            touches = watcher.finish() if watcher else ()
+        self.gaps += sorted(programs.gaps)
         if watcher and watcher.lost_events:
-            self._gaps.append("touches that were undone: some events were lost (see fs.inotify in sysctl)")
+            self.gaps.append("touches that were undone: some events were lost (see fs.inotify in sysctl)")
         if ending.exit_code and programs.missing:
-            self._notes += filter(None, [missing_note(job, repository.path, self._run, programs.missing)])
+            hint = mounts_hint(empty_view(job, repository.path, self.run), programs.missing)
+            self.notes += [hint] if hint else []
         started = tuple(programs.started)
         return Execution(ending=ending, change_set=ChangeSet(touches=touches), programs=started, contacts=contacts)
 
     def _enforce_limits(self, supervisor: Supervisor, sandbox: Sandbox, stack: ExitStack) -> None:
-        policy = self._repository.policy
-        if self._job.timeout is not None:
-            supervisor.loop.after(self._job.timeout, supervisor.stop)
-        if policy.limits.timeout or policy.limits.memory or policy.limits.processes or policy.limits.disk:
-            from sandboxrun.sandbox.limits import ResourceLimits
+        policy = self.repository.policy
+        limits = policy.limits
+        if self.job.timeout is not None:
+            supervisor.loop.after(self.job.timeout, supervisor.stop)
+        if limits.timeout or limits.memory or limits.processes or limits.disk:
+            from sandboxrun.sandbox.limits import enforce_limits
 
-            self._notes += stack.enter_context(closing(ResourceLimits(policy, supervisor, sandbox))).notes
+            self.notes += enforce_limits(policy, supervisor, sandbox, stack)
 
     def _intercept_calls(self, supervisor: Supervisor, sandbox: Sandbox) -> ProgramRecorder:
-        gate = None if self._job.is_throwaway else command_gate(self._repository.policy, supervisor)
+        gate = None if self.job.is_throwaway else command_gate(self.repository.policy, supervisor)
         programs = ProgramRecorder(sandbox.shims, gate)
         if sandbox.listener:
-            on_rename = partial(before_rename, sandbox.view, self._repository.path)
+            on_rename = partial(before_rename, sandbox.view, self.repository.path)
             sandbox.listener.handlers |= dict.fromkeys(RENAME_CALLS, on_rename)
             sandbox.listener.handlers |= dict.fromkeys(EXEC_CALLS, programs.on_exec)
             supervisor.at_end.append(sandbox.listener.stop)
@@ -187,25 +171,48 @@ class _Launch:
             problem = "programs cannot be controlled here: another seccomp listener is in place"
             raise HostError(problem, "run elsewhere, or take `commands` and `limits.commands` out of the policy")
         else:
-            self._gaps.append("the programs that it started: another seccomp listener is in place on this machine")
+            self.gaps.append("the programs that it started: another seccomp listener is in place on this machine")
         return programs
+
+
+def _launch_under(backend: Backend, job: Job, repository: Repository, run: RunFolder, notes: list[str]) -> Execution:
+    """Run the job under one back end, on an overlay if one can be mounted and otherwise on a copy."""
+    moves = {} if backend.has_mounts else {repository.path: run.files, OWN: f"{run.scratch}/own"}
+    host = HostView(job.environ, Location(repository.path, run.state), moves)
+    sandbox_class = backend.load()
+    if problem := sandbox_class.find_problem(host, thorough=False):
+        raise problem
+    if "overlay" in backend.workspaces and job.choice.workspace != "copy":
+        try:
+            return _Attempt(backend, host, job, repository, run, list(notes)).execute("overlay")
+        except OverlayRefused as refusal:
+            if problem := sandbox_class.find_problem(host, thorough=True):
+                raise problem from None
+            if job.choice.workspace == "overlay":
+                raise HostError(refusal.message, "use --workspace copy") from None
+            notes.append(f"worked on a copy: {refusal.message}")
+            _clear_run_folder(run)
+    return _Attempt(backend, host, job, repository, run, notes).execute("copy")
+
+
+def _clear_run_folder(run: RunFolder) -> None:
+    for path in (run.files, *(f"{run.scratch}/{name}" for name in os.listdir(run.scratch))):
+        if path != run.listing:
+            remove(path)
 
 
 @contextmanager
 def _safe_streams(streams: tuple[int, int, int], scratch: str) -> Iterator[tuple[int, int, int]]:
-    """A file on stdin could be opened again for writing through /proc/self/fd, so the command gets a copy."""
+    """Yield the streams with a file on stdin replaced by a copy, as /proc/self/fd could reopen it for writing."""
     statuses = [os.fstat(fd) for fd in streams]
     if any(stat.S_ISDIR(status.st_mode) for status in statuses):
         raise UsageError("a standard stream is a folder, which would lead out of the sandbox", "redirect from a file")
     if not stat.S_ISREG(statuses[0].st_mode):
         yield streams
         return
-    copy = os.open(f"{scratch}/stdin", os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-    try:
+    with closing_fd(os.open(f"{scratch}/stdin", os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)) as copy:
         position = os.lseek(streams[0], 0, os.SEEK_CUR)
         copy_content(streams[0], copy, statuses[0])
         os.lseek(copy, position, os.SEEK_SET)
         yield copy, streams[1], streams[2]
-        os.lseek(streams[0], os.lseek(copy, 0, os.SEEK_CUR), os.SEEK_SET)  # a shell loop reads on from there
-    finally:
-        os.close(copy)
+        os.lseek(streams[0], os.lseek(copy, 0, os.SEEK_CUR), os.SEEK_SET)  # a shell loop continues from there

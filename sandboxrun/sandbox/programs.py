@@ -15,19 +15,20 @@ from sandboxrun import log
 from sandboxrun.fs.paths import relative_to
 from sandboxrun.judge.findings import Finding, limit_reached
 from sandboxrun.linux.libc import AT_FDCWD
+from sandboxrun.linux.process import status_field
 from sandboxrun.linux.seccomp import Call
 from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.workspace.live import make_movable
 
 EXEC_CALLS = ("execve", "execveat")
-MAX_RECORDED = 20_000
-_MAX_ARGUMENTS, _RECORDED_CHARACTERS = 8192, 4096
-_GET_INFO, _INFO_SIZE, _INFO_EXIT = 0xC040FF0B, 64, 8
-_SWEEP_AT = 64
-_MAX_REPORTED = 100
 RENAME_CALLS = ("rename", "renameat", "renameat2")
-_EXCHANGE = 2
+MAX_RECORDED = 20_000
+PIDFD_GET_INFO, PIDFD_INFO_SIZE_VER0, PIDFD_INFO_EXIT = 0xC040FF0B, 64, 8
+RENAME_EXCHANGE = 2
+_MAX_ARGUMENTS, _RECORDED_CHARACTERS = 8192, 4096
+_COLLECT_EVERY = 64
+_MAX_REPORTED = 100
 
 
 class Program(Struct, frozen=True, gc=False):
@@ -35,24 +36,25 @@ class Program(Struct, frozen=True, gc=False):
     exit_code: int | None = None
 
 
-# Says whether a program may start, given its path, its arguments, and whether it is the command itself or the
-# interpreter of a script that has just been let start.
+# A gate tells whether a program may start. It gets the path, the arguments, and whether the program is implied:
+# either the command itself, or the interpreter of a script that has just been allowed.
 Gate = Callable[[str, tuple[str, ...], bool], bool]
 
 
 class ProgramRecorder:
-    def __init__(self, shims: int, gate: Gate | None = None) -> None:
-        """The first `shims` programs are our own way of starting the command."""
+    def __init__(self, shims: int, gate: Gate | None) -> None:
+        """Prepare to record programs, except the first `shims`, which are our own way of starting the command."""
         self.started: list[Program] = []
-        self.missing: dict[str, None] = {}  # paths that were tried in vain
+        self.missing: dict[str, None] = {}  # the paths of execs that found no file
         self.gaps: set[str] = set()
         self._shims, self._gate = shims, gate
-        self._last = (0, "", True)
+        self._last = (0, "", True)  # the pid and path of the previous exec, and whether it was allowed
         self._waiting: dict[int, int] = {}  # the position in `started` for each pidfd
         self._reaped = select.poll()
 
     def on_exec(self, call: Call) -> int | None:
-        folder, path_at, argv_at = call.arguments[:3] if call.name == "execveat" else (AT_FDCWD, *call.arguments[:2])
+        args = call.arguments if call.name == "execveat" else (AT_FDCWD, *call.arguments)
+        folder, path_at, argv_at = args[:3]
         try:
             path = call.path(folder, path_at)
             if not self._exists(call, path):
@@ -65,25 +67,26 @@ class ProgramRecorder:
             self._shims -= 1
             return None
         pid, previous, was_allowed = self._last
-        is_implied = not pid or (pid == call.pid and was_allowed and any(w and previous.endswith(w) for w in argv[1:2]))
+        script = argv[1] if len(argv) > 1 else ""
+        is_implied = not pid or (pid == call.pid and was_allowed and script != "" and previous.endswith(script))
         is_allowed = not self._gate or self._gate(path, argv, is_implied)
         log.debug(f"{'started' if is_allowed else 'denied'} {path}")
-        if is_allowed or was_allowed or pid != call.pid:  # else the same search along PATH, going on
+        if is_allowed or was_allowed or pid != call.pid:  # otherwise a denied PATH search is trying its next folder
             self._record(call.pid, argv, is_allowed)
         self._last = (call.pid, path, is_allowed)
         return None if is_allowed else errno.EACCES
 
     def _exists(self, call: Call, path: str) -> bool:
-        """A search along PATH tries every folder, and those tries are no programs."""
+        """Tell whether the file may exist. A PATH search tries every folder, and its misses are not programs."""
         try:
-            os.close(call.locate(path))
+            os.close(call.open_path(path))
         except (FileNotFoundError, NotADirectoryError):
             if path.startswith(("/proc/", "/dev/fd/", "/memfd:")) or path.endswith(" (deleted)"):
                 return True  # only the caller can resolve these
             if len(self.missing) < MAX_RECORDED:
                 self.missing[path] = None
             return False
-        except OSError:
+        except OSError:  # the file may well exist, so the gate must see it
             return True
         return True
 
@@ -92,11 +95,12 @@ class ProgramRecorder:
             self.gaps.add(f"programs after the first {MAX_RECORDED:,} are not listed")
             return
         self.started.append(Program(_shortened(argv)))
-        if len(self._waiting) % _SWEEP_AT == _SWEEP_AT - 1:
+        if len(self._waiting) % _COLLECT_EVERY == _COLLECT_EVERY - 1:
             self._collect(fd for fd, _ in self._reaped.poll(0))
-        with suppress(OSError):
-            if is_allowed:
-                self._waiting[fd := _open_process(pid)] = len(self.started) - 1
+        if is_allowed:
+            with suppress(OSError):  # the process is already gone, so its exit code stays unknown
+                fd = _open_process(pid)
+                self._waiting[fd] = len(self.started) - 1
                 self._reaped.register(fd, select.POLLHUP)
 
     def _collect(self, fds: Iterable[int]) -> None:
@@ -109,46 +113,8 @@ class ProgramRecorder:
             os.close(fd)
 
     def close(self) -> None:
-        """Once every process is gone."""
+        """Collect the remaining exit codes. Call this once every process is gone."""
         self._collect(self._waiting)
-
-
-def _arguments(call: Call, address: int) -> tuple[str, ...]:
-    argv: list[str] = []
-    while address and len(argv) < _MAX_ARGUMENTS:
-        for (pointer,) in struct.iter_unpack("Q", call.read(address + 8 * len(argv), 128)):
-            if not pointer:
-                return tuple(argv)
-            argv.append(call.text(pointer))
-    return tuple(argv)
-
-
-def _shortened(argv: tuple[str, ...]) -> tuple[str, ...]:
-    """By whole arguments, so that no secret is left half there, where it would not be recognised."""
-    room = _RECORDED_CHARACTERS
-    for position, argument in enumerate(argv):
-        room -= len(argument) + 1
-        if room < 0:
-            return (*argv[:position], "…")
-    return argv
-
-
-def _open_process(thread: int) -> int:
-    try:
-        return os.pidfd_open(thread)
-    except OSError:  # not its process's first thread
-        with open(f"/proc/{thread}/status", "rb") as status:
-            return os.pidfd_open(next(int(line[5:]) for line in status if line.startswith(b"Tgid:")))
-
-
-def _exit_code(pidfd: int) -> int | None:
-    info = bytearray(struct.pack("Q", _INFO_EXIT).ljust(_INFO_SIZE, b"\0"))
-    with suppress(OSError):
-        fcntl.ioctl(pidfd, _GET_INFO, info)
-        if info[0] & _INFO_EXIT:
-            code = os.waitstatus_to_exitcode(struct.unpack_from("i", info, 60)[0])
-            return 128 - code if code < 0 else code
-    return None
 
 
 def command_gate(policy: Policy, supervisor: Supervisor) -> Gate | None:
@@ -174,17 +140,54 @@ def command_gate(policy: Policy, supervisor: Supervisor) -> Gate | None:
 
 
 def before_rename(view: int, repo: str, call: Call) -> None:
-    """Make each folder that the call is about to rename movable. The call's paths are only the command's claims."""
-    words = call.arguments
-    ends = [(AT_FDCWD, words[0])] if call.name == "rename" else [(words[0], words[1])]
-    if call.name == "renameat2" and words[4] & _EXCHANGE:
-        ends.append((words[2], words[3]))
-    for end in ends:
-        with suppress(OSError):  # no folder, or a fault that the call itself will report
-            folder = call.locate(call.path(*end).rstrip("/"), os.O_DIRECTORY | os.O_NOFOLLOW)
+    """Make each folder that the call is about to rename movable. The call's paths are untrusted."""
+    args = call.arguments
+    sources = [(AT_FDCWD, args[0])] if call.name == "rename" else [(args[0], args[1])]
+    if call.name == "renameat2" and args[4] & RENAME_EXCHANGE:
+        sources.append((args[2], args[3]))
+    for source in sources:
+        with suppress(OSError):  # it is not a folder, or the call itself will report the error
+            folder = call.open_path(call.path(*source).rstrip("/"), os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
                 path = os.readlink(f"/proc/self/fd/{folder}")
             finally:
                 os.close(folder)
             if path.startswith(repo + "/"):
                 make_movable(view, repo, relative_to(path, repo))
+
+
+def _arguments(call: Call, address: int) -> tuple[str, ...]:
+    argv: list[str] = []
+    while address and len(argv) < _MAX_ARGUMENTS:
+        for (pointer,) in struct.iter_unpack("Q", call.read(address + 8 * len(argv), 128)):
+            if not pointer:
+                return tuple(argv)
+            argv.append(call.text(pointer))
+    return tuple(argv)
+
+
+def _shortened(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Shorten a command line by whole arguments, because redaction would not recognise half of a secret."""
+    room = _RECORDED_CHARACTERS
+    for position, argument in enumerate(argv):
+        room -= len(argument) + 1
+        if room < 0:
+            return (*argv[:position], "…")
+    return argv
+
+
+def _open_process(thread: int) -> int:
+    try:
+        return os.pidfd_open(thread)
+    except OSError:  # pidfd_open accepts only the main thread
+        return os.pidfd_open(status_field(thread, b"Tgid:"))
+
+
+def _exit_code(pidfd: int) -> int | None:
+    info = bytearray(struct.pack("Q", PIDFD_INFO_EXIT).ljust(PIDFD_INFO_SIZE_VER0, b"\0"))
+    with suppress(OSError):  # older kernels lack this ioctl, which the caller reports as a gap
+        fcntl.ioctl(pidfd, PIDFD_GET_INFO, info)
+        if info[0] & PIDFD_INFO_EXIT:
+            code = os.waitstatus_to_exitcode(struct.unpack_from("i", info, 60)[0])
+            return 128 - code if code < 0 else code
+    return None

@@ -1,4 +1,4 @@
-"""What the command sees outside the repository: a root built from a short list."""
+"""The root filesystem that the command sees outside the repository, which is built from a short list of paths."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -31,8 +31,34 @@ def system_mounts(user: str, home: str) -> list[Mount]:
     ]
 
 
+def masks(mounts: Iterable[Mount], private: Iterable[str]) -> list[Mount]:
+    """Return mounts that hide each of the `private` real paths that one of the read-only mounts would show."""
+    found: list[Mount] = []
+    paths = list(private)
+    for mount in mounts:
+        if isinstance(mount, Bind) and not mount.writable:
+            source = os.path.realpath(mount.source)
+            for path in paths:
+                if is_within(path, source) and os.path.exists(path):
+                    target = mount.target + path.removeprefix(source)
+                    found.append(Scratch(target) if os.path.isdir(path) else Bind("/dev/null", target))
+    return found
+
+
+def in_mount_order(mounts: Iterable[Mount]) -> tuple[Mount, ...]:
+    """Sort mounts with outer paths first. The later of two at one path wins; links already shown are dropped."""
+    by_target = {mount.target: mount for mount in mounts}
+    shown = [m.target for m in by_target.values() if isinstance(m, Link) or (isinstance(m, Bind) and not m.writable)]
+    needed = (
+        mount
+        for mount in by_target.values()
+        if not (isinstance(mount, Link) and any(mount.target.startswith(folder + "/") for folder in shown))
+    )
+    return tuple(sorted(needed, key=lambda mount: mount.target.count("/")))
+
+
 def _java_settings() -> Iterator[Mount]:
-    """A distribution's Java links to these, and does not start without them."""
+    """Yield mounts for /etc/java*, which a distribution's Java links to and cannot start without."""
     for name in os.listdir("/etc") if os.path.isdir("/usr/lib/jvm") else ():
         if name.startswith("java") and os.path.isdir(folder := f"/etc/{name}"):
             yield from _as_on_host(folder)
@@ -49,29 +75,3 @@ def _as_on_host(path: str) -> Iterator[Mount]:
             yield Text(file.read(), path)
     else:
         yield Bind(path, path)
-
-
-def masks(mounts: Iterable[Mount], private: Iterable[str]) -> list[Mount]:
-    """Covers for those real host paths that one of the read-only mounts would show."""
-    covers: list[Mount] = []
-    paths = list(private)
-    for mount in mounts:
-        if isinstance(mount, Bind) and not mount.writable:
-            source = os.path.realpath(mount.source)
-            for path in paths:
-                if is_within(path, source) and os.path.exists(path):
-                    target = mount.target + path.removeprefix(source)
-                    covers.append(Scratch(target) if os.path.isdir(path) else Bind("/dev/null", target))
-    return covers
-
-
-def in_mount_order(mounts: Iterable[Mount]) -> tuple[Mount, ...]:
-    """Outer paths first. Of two mounts at one path, the later wins; a link that a mount already shows is dropped."""
-    by_target = {mount.target: mount for mount in mounts}
-    shown = [m.target for m in by_target.values() if isinstance(m, Link) or (isinstance(m, Bind) and not m.writable)]
-    needed = (
-        mount
-        for mount in by_target.values()
-        if not (isinstance(mount, Link) and any(mount.target.startswith(folder + "/") for folder in shown))
-    )
-    return tuple(sorted(needed, key=lambda mount: mount.target.count("/")))

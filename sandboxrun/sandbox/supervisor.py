@@ -1,4 +1,4 @@
-"""Seeing a command through to its end, or bringing that end about."""
+"""The supervision of a running command: forwarding signals to it, stopping it, and waiting for its end."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from sandboxrun.linux.loop import Callback, Loop
 from sandboxrun.sandbox.backends import Sandbox
 from sandboxrun.threads import ThreadGroup
 
-GRACE_SECONDS = 5
+_GRACE_SECONDS = 5
 
 
 class Ending(Struct, frozen=True):
@@ -26,7 +26,7 @@ class Ending(Struct, frozen=True):
 
 
 class Interrupts:
-    """Carries signals to a run, from a signal handler or from another thread."""
+    """A pipe that carries signals to a run, from a signal handler or from another thread."""
 
     def __init__(self) -> None:
         self.reader, self._writer = os.pipe()
@@ -48,7 +48,7 @@ class Interrupts:
 
 
 class Supervisor:
-    """Runs the event loop while the command lives, and collects the findings on what it does."""
+    """The owner of the event loop while the command runs. It collects the findings on what the command does."""
 
     def __init__(self, sandbox: Sandbox, caller: Caller, interrupts: Interrupts | None, threads: ThreadGroup) -> None:
         self.loop = Loop()
@@ -62,18 +62,15 @@ class Supervisor:
             interrupts.is_supervised = True
             self.loop.on_readable(interrupts.reader, lambda: self._forward(os.read(interrupts.reader, 1)[0]))
 
-    def _kill(self) -> None:
-        self._sandbox.signal(signal.SIGKILL)
-
     def _on_thread_failure(self, threads: ThreadGroup) -> None:
         self.loop.forget(threads.failed)
-        self._kill()
+        self._sandbox.kill()
 
     def _forward(self, number: int) -> None:
         """Pass a signal on to the command. A second signal does not wait for the grace period."""
-        self._sandbox.signal(signal.SIGKILL if self._signal else number)
+        self._sandbox.send_signal(signal.SIGKILL if self._signal else number)
         self._signal = self._signal or number
-        self.loop.after(GRACE_SECONDS, self._kill)
+        self.loop.after(_GRACE_SECONDS, self._sandbox.kill)
 
     def report(self, finding: Finding) -> None:
         """Record a finding and tell the caller at once. This may be called from any thread."""
@@ -85,9 +82,9 @@ class Supervisor:
         self._is_stopped = True
         if finding and finding not in self.findings:
             self.report(finding)
-        self._sandbox.signal(signal.SIGTERM if gently else signal.SIGKILL)
+        self._sandbox.send_signal(signal.SIGTERM if gently else signal.SIGKILL)
         if gently:
-            self.loop.after(GRACE_SECONDS, self._kill)
+            self.loop.after(_GRACE_SECONDS, self._sandbox.kill)
 
     def run(self) -> Ending:
         """Let the command start, and return only once every process is gone."""

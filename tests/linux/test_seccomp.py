@@ -29,7 +29,7 @@ def test_nothing_is_read_for_a_caller_that_no_longer_waits(is_memory_gone):
     path, seen = ctypes.create_string_buffer(b"/no/such/file"), queue.Queue()
 
     def unlink(send):
-        send([seccomp.install(["unlinkat"])])
+        send([seccomp.install(seccomp.assemble([seccomp.Case("unlinkat", seccomp.NOTIFY)]))])
         libc.call("unlinkat", libc.AT_FDCWD, path, 0)
 
     def handle(call):
@@ -37,7 +37,7 @@ def test_nothing_is_read_for_a_caller_that_no_longer_waits(is_memory_gone):
         os.kill(child.pid, signal.SIGKILL)
         child.reap()
         if not is_memory_gone:  # we have the same text at the same address, since the child was forked from us
-            call = seccomp.Call(call.name, os.getpid(), call.arguments, listener, call._ticket)
+            call = seccomp.Call(call.name, os.getpid(), call.arguments, listener, call._id)
         try:
             seen.put(call.text(call.arguments[1]))
         except OSError as error:

@@ -1,6 +1,6 @@
-"""FileBroker that a mount would give or take away: /etc, /dev/shm and new terminals. We open those ourselves.
+"""Handlers for the paths that mounts would otherwise provide or hide: /etc, /proc, /dev/shm and new terminals.
 
-Any other path goes on to Landlock, so nothing is gained by changing it after we have looked.
+Any other path is left to Landlock, so the command gains nothing by changing a path after we have read it.
 """
 
 import errno
@@ -15,25 +15,20 @@ from sandboxrun.linux.seccomp import Call, Handler
 from sandboxrun.sandbox.landlock import processes
 
 _SHARED_MEMORY, _TERMINALS = "/dev/shm/", "/dev/pts/"
-_TERMINAL_NUMBER = 0x80045430
+TIOCGPTN = 0x80045430
 _KEPT_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_APPEND
 
 
 class FileBroker:
     def __init__(self, readable: Iterable[str], shared_memory: str) -> None:
-        """`shared_memory` stands in for /dev/shm, and the command may write there anyway."""
+        """Serve /dev/shm from the folder `shared_memory`, which the command may write to anyway."""
         self._readable = tuple(map(os.path.realpath, readable))
         self._memory = os.open(shared_memory, os.O_PATH | os.O_DIRECTORY)
-        self._terminals: dict[str, int] = {}  # held by O_PATH, so never a later one that got the same number
+        self._terminals: dict[str, int] = {}  # O_PATH descriptors, which cannot reach a later pty of the same number
         self.reaper = 0
-
-    @property
-    def handlers(self) -> dict[str, Handler]:
-        return {
-            **dict.fromkeys(("open", "openat"), self._open),
-            **dict.fromkeys(("link", "linkat"), self._link),
-            **dict.fromkeys(("unlink", "unlinkat"), self._unlink),
-        }
+        self.handlers: dict[str, Handler] = dict.fromkeys(("open", "openat"), self._open)
+        self.handlers |= dict.fromkeys(("link", "linkat"), self._link)
+        self.handlers |= dict.fromkeys(("unlink", "unlinkat"), self._unlink)
 
     def close(self) -> None:
         for fd in (self._memory, *self._terminals.values()):
@@ -42,7 +37,7 @@ class FileBroker:
     def _open(self, call: Call) -> int | None:
         at = call.name == "openat"
         path, flags = _path(call, at), call.number(at + 1)
-        if path.startswith("/etc/"):  # tools pass over a settings file that is absent, but not one that is closed
+        if path.startswith("/etc/"):  # tools skip a missing settings file, but fail on one that is denied
             real = os.path.realpath(path)
             return None if any(is_within(real, top) for top in self._readable) else errno.ENOENT
         if path.startswith("/proc/"):
@@ -54,7 +49,7 @@ class FileBroker:
         if fd is None:
             return None
         try:
-            call.give(fd, close_on_exec=bool(flags & os.O_CLOEXEC))
+            call.return_fd(fd, close_on_exec=bool(flags & os.O_CLOEXEC))
         finally:
             os.close(fd)
         return 0
@@ -73,7 +68,7 @@ class FileBroker:
             return None
         master = os.open(path, flags)
         try:
-            name = _TERMINALS + str(struct.unpack("I", fcntl.ioctl(master, _TERMINAL_NUMBER, bytes(4)))[0])
+            name = _TERMINALS + str(struct.unpack("I", fcntl.ioctl(master, TIOCGPTN, bytes(4)))[0])
             held = os.open(name, os.O_PATH)
         except OSError:
             os.close(master)
@@ -84,7 +79,8 @@ class FileBroker:
         return master
 
     def _link(self, call: Call) -> int | None:
-        old, new = (_memory_name(_path(call, at)) for at in ((1, 3) if call.name == "linkat" else (0, 1)))
+        positions = (1, 3) if call.name == "linkat" else (0, 1)
+        old, new = (_memory_name(_path(call, at)) for at in positions)
         if not (old and new):
             return None
         os.link(old, new, src_dir_fd=self._memory, dst_dir_fd=self._memory, follow_symlinks=False)
@@ -100,7 +96,7 @@ class FileBroker:
 def _path(call: Call, at: int) -> str:
     try:
         return call.text(call.arguments[at])
-    except OSError:
+    except OSError:  # a path that we cannot read is left to Landlock
         return ""
 
 

@@ -1,4 +1,4 @@
-"""Modes, owners and times, which Landlock does not cover. We make these calls ourselves, in the workspace alone."""
+"""Changes of modes, owners and times, which Landlock does not cover. We make them, but only in writable folders."""
 
 import errno
 import os
@@ -6,15 +6,14 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from sandboxrun.fs.paths import is_within
 from sandboxrun.linux import libc
 from sandboxrun.linux.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
-from sandboxrun.linux.seccomp import Call, Handler
+from sandboxrun.linux.seccomp import Call
 
-# Where each call has its descriptor, its path, its first value and its flags.
-_SHAPES: dict[str, tuple[int | None, int | None, int, int | None]] = {
+# For each call, the positions of these arguments: the descriptor, the path, the first new value and the flags.
+CALLS: dict[str, tuple[int | None, int | None, int, int | None]] = {
     "chmod": (None, 0, 1, None),
     "fchmod": (0, None, 1, None),
     "fchmodat": (0, 1, 2, None),
@@ -30,50 +29,39 @@ _SHAPES: dict[str, tuple[int | None, int | None, int, int | None]] = {
 }
 
 
-def handlers(writable: tuple[str, ...]) -> dict[str, Handler]:
-    return dict.fromkeys(_SHAPES, partial(_change, writable))
-
-
-def _change(writable: tuple[str, ...], call: Call) -> int:
-    folder_at, path_at, value_at, flags_at = _SHAPES[call.name]
-    flags = AT_SYMLINK_NOFOLLOW if call.name == "lchown" else 0 if flags_at is None else call.number(flags_at)
+def change(writable: tuple[str, ...], call: Call) -> int:
+    folder_at, path_at, value_at, flags_at = CALLS[call.name]
+    flags = 0 if flags_at is None else call.number(flags_at)
+    follow = call.name != "lchown" and not flags & AT_SYMLINK_NOFOLLOW
     is_named = path_at is not None and call.arguments[path_at]
     path = call.text(call.arguments[path_at or 0]) if is_named else ""
     if is_named and not path and not flags & AT_EMPTY_PATH:
         return errno.ENOENT
     folder = AT_FDCWD if folder_at is None else call.number(folder_at)
-    with pinned(call, folder, path, writable, follow=not flags & AT_SYMLINK_NOFOLLOW) as fd:
+    with open_writable(call, folder, path, writable, follow=follow) as fd:
         if "chmod" in call.name:
             os.chmod(f"/proc/self/fd/{fd}", call.number(value_at) & 0o7777)
-        elif "chown" in call.name:  # all is the command's already, and it can give nothing away
-            is_own = call.number(value_at) in (-1, os.geteuid()) and call.number(value_at + 1) in (-1, os.getegid())
+        elif "chown" in call.name:  # the command already owns every file, and may not give one away
+            uid, gid = call.number(value_at), call.number(value_at + 1)
+            is_own = uid in (-1, os.geteuid()) and gid in (-1, os.getegid())
             return 0 if is_own else errno.EINVAL
         else:
             libc.call("utimensat", fd, b"", _times(call, call.arguments[value_at]), AT_EMPTY_PATH)
     return 0
 
 
-def _times(call: Call, address: int) -> bytes | None:
-    """As two timespecs."""
-    if not address:
-        return None
-    if call.name == "utime":
-        accessed, modified = struct.unpack("2q", call.read(address, 16))
-        return struct.pack("4q", accessed, 0, modified, 0)
-    accessed, part, modified, other_part = struct.unpack("4q", call.read(address, 32))
-    scale = 1 if call.name == "utimensat" else 1000
-    return struct.pack("4q", accessed, part * scale, modified, other_part * scale)
-
-
 @contextmanager
-def pinned(call: Call, folder: int, path: str, writable: tuple[str, ...], *, follow: bool = True) -> Iterator[int]:
-    """An O_PATH descriptor for something that lies where the command may write. No `path` means `folder` itself."""
+def open_writable(
+    call: Call, folder: int, path: str, writable: tuple[str, ...], *, follow: bool = True
+) -> Iterator[int]:
+    """Yield an O_PATH descriptor for `path`, or for `folder` if it is empty. Raise if it is outside `writable`."""
     process = f"/proc/{call.pid}"
     base = f"{process}/cwd" if folder == AT_FDCWD else f"{process}/fd/{folder}"
-    whole = (
-        re.sub(r"^/(?:proc/(?:thread-)?self|dev(?=/fd/))(?=/)", process, path) if path[:1] == "/" else f"{base}/{path}"
-    )
-    fd = os.open(whole if path else base, os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW))
+    if path.startswith("/"):
+        target = re.sub(r"^/(?:proc/(?:thread-)?self|dev(?=/fd/))(?=/)", process, path)
+    else:
+        target = f"{base}/{path}" if path else base
+    fd = os.open(target, os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW))
     try:
         call.check_still_waiting()
         real = os.readlink(f"/proc/self/fd/{fd}")
@@ -82,3 +70,15 @@ def pinned(call: Call, folder: int, path: str, writable: tuple[str, ...], *, fol
         yield fd
     finally:
         os.close(fd)
+
+
+def _times(call: Call, address: int) -> bytes | None:
+    """Read the call's times as two timespecs, or return None if it asks for the current time."""
+    if not address:
+        return None
+    if call.name == "utime":
+        accessed, modified = struct.unpack("2q", call.read(address, 16))
+        return struct.pack("4q", accessed, 0, modified, 0)
+    accessed, part, modified, other_part = struct.unpack("4q", call.read(address, 32))
+    scale = 1 if call.name == "utimensat" else 1000
+    return struct.pack("4q", accessed, part * scale, modified, other_part * scale)

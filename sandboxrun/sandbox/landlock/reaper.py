@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from sandboxrun.fs.tree import remove
-from sandboxrun.linux import landlock, libc, seccomp
+from sandboxrun.linux import libc, seccomp
 from sandboxrun.linux.libc import open_descriptors
 from sandboxrun.linux.process import Send, children, prepare_exec
 from sandboxrun.sandbox.backends import SandboxPlan
 
-_CAPABILITY_VERSION = 0x20080522
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
 _REAP_MS = 20
 
 
-def run_reaper(start: Callable[[], object], orders: int, status: int, temporary: str) -> None:
-    """Writes the command's pid to `status`, and its exit code once all are dead. A byte on `orders` ends them all.
+def run_reaper(start: Callable[[], object], kill_fd: int, status: int, temporary: str) -> None:
+    """Start the command, and write its pid to `status`. Write its exit code there once all descendants are dead.
 
-    Orphans become our children, so none gets away. They cannot signal us, since we are outside their Landlock domain.
+    A byte on `kill_fd` kills them all. Orphans become our children, so none escapes. They cannot signal us, since we
+    are outside their Landlock domain.
     """
     supervisor = os.pidfd_open(os.getppid())
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -31,14 +32,14 @@ def run_reaper(start: Callable[[], object], orders: int, status: int, temporary:
     libc.call("prctl", libc.PR_SET_PDEATHSIG, 0)  # we must outlive sandboxrun, to end the rest
     if not (command := os.fork()):
         start()
-    for fd in set(open_descriptors()) - {supervisor, orders, status}:
-        with suppress(OSError):
+    for fd in set(open_descriptors()) - {supervisor, kill_fd, status}:
+        with suppress(OSError):  # EBADF: the descriptor that read the list is closed
             os.close(fd)
     codes: dict[int, int] = {}
     try:
         os.write(status, b"%d\n" % command)
         poller = select.poll()
-        for fd in (supervisor, orders, os.pidfd_open(command)):
+        for fd in (supervisor, kill_fd, os.pidfd_open(command)):
             poller.register(fd, select.POLLIN)
         while not poller.poll(_REAP_MS):
             _reap(command, codes, os.WNOHANG)
@@ -47,49 +48,50 @@ def run_reaper(start: Callable[[], object], orders: int, status: int, temporary:
             for pid in alive:
                 os.kill(pid, signal.SIGKILL)
             _reap(command, codes, 0)
-        if select.select([supervisor], [], [], 0)[0]:
+        if select.select([supervisor], [], [], 0)[0]:  # sandboxrun has died, so it cannot clean up
             remove(temporary)
     os.write(status, b"%d\n" % codes[command])
 
 
-def _reap(command: int, codes: dict[int, int], first: int) -> None:
-    """`first` holds the options for the first wait; the others never block."""
-    with suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, first))[0]:
-            first, code = os.WNOHANG, os.waitstatus_to_exitcode(ended[1])
-            if ended[0] == command:
-                codes.setdefault(command, 128 - code if code < 0 else code)
-
-
-def become_command(plan: SandboxPlan, program: str, rules: int, code: bytes, gate: int, send: Send) -> None:
-    """Confines this process, sends the listener, and waits for a byte on `gate`."""
+def exec_command(plan: SandboxPlan, program: str, ruleset: int, code: bytes, release: int, send: Send) -> None:
+    """Confine this process, send the seccomp listener, and exec the command once a byte arrives on `release`."""
     os.setsid()
     libc.call("prctl", libc.PR_SET_PDEATHSIG, signal.SIGKILL)
     if plan.terminal is not None:
         fcntl.ioctl(next(filter(os.isatty, plan.streams)), termios.TIOCSCTTY, 0)
     prepare_exec(plan.streams, ())
     os.putenv("PATH", plan.environment.get("PATH", os.defpath))  # where execvpe looks
-    argv, environment = _strings(plan.argv), _strings(f"{name}={value}" for name, value in plan.environment.items())
+    argv = _c_strings(plan.argv)
+    environment = _c_strings(f"{name}={value}" for name, value in plan.environment.items())
     _drop_capabilities()
-    landlock.enter(rules)
-    heard = seccomp.install_filter(code)
-    send([heard])
-    os.close(heard)
-    if os.read(gate, 1):
+    libc.syscall("landlock_restrict_self", ruleset, 0)
+    listener = seccomp.install(code)
+    send([listener])
+    os.close(listener)
+    if os.read(release, 1):
         os.chdir(plan.cwd)
         libc.call("execvpe", os.fsencode(program), argv, environment)
     os._exit(1)
 
 
-def _strings(texts: Iterable[str]) -> object:
+def _reap(command: int, codes: dict[int, int], options: int) -> None:
+    """Reap every dead child, and put the command's exit code in `codes`. Only the first wait uses `options`."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, options))[0]:
+            options, code = os.WNOHANG, os.waitstatus_to_exitcode(ended[1])
+            if ended[0] == command:
+                codes.setdefault(command, 128 - code if code < 0 else code)
+
+
+def _c_strings(texts: Iterable[str]) -> object:
     words = [*map(os.fsencode, texts), None]
     return (ctypes.c_char_p * len(words))(*words)
 
 
 def _drop_capabilities() -> None:
-    """With no new privileges, not even root gets them back from an exec."""
+    """Drop all capabilities. With no_new_privs set, not even root regains them from an exec."""
     libc.forbid_new_privileges()
-    with suppress(OSError):  # ends past the last one, or at once for an ordinary user
+    with suppress(OSError):  # this fails after the last capability, or at once for an ordinary user
         for capability in range(64):
             libc.call("prctl", libc.PR_CAPBSET_DROP, capability, 0, 0, 0)
-    libc.call("capset", ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0)), bytes(24))
+    libc.call("capset", ctypes.create_string_buffer(struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0)), bytes(24))

@@ -13,41 +13,40 @@ from itertools import islice
 
 from sandboxrun.linux.libc import AT_FDCWD
 from sandboxrun.linux.seccomp import Call, Handler
-from sandboxrun.sandbox.landlock.metadata import pinned
+from sandboxrun.sandbox.landlock.metadata import open_writable
 from sandboxrun.sandbox.landlock.processes import open_files
 
+SOCK_TYPE_MASK = 0xF
 _SWEEP_EVERY, _MAX_UNUSED = 128, 512
 _TCP = ((socket.AF_INET, socket.SOCK_STREAM), (socket.AF_INET6, socket.SOCK_STREAM))
 _UNIX = ((socket.AF_UNIX, socket.SOCK_STREAM), (socket.AF_UNIX, socket.SOCK_SEQPACKET))
-_HERE = {"0.0.0.0": "127.0.0.1", "127.0.0.1": "127.0.0.1", "::": "::1", "::1": "::1"}
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "127.0.0.1": "127.0.0.1", "::": "::1", "::1": "::1"}
 _MAPPED = "::ffff:127.0.0.1"
-_LISTENING = b"0A"
+TCP_LISTEN = b"0A"  # as /proc/net/tcp prints it
 
 
 class SocketBroker:
-    def __init__(self, doors: dict[int, int], writable: tuple[str, ...]) -> None:
-        """`doors` maps each port that the command was told of to the port on which we really listen."""
-        self._doors, self._writable = doors, writable
-        self._unused: dict[int, socket.socket] = {}  # by inode. Holding one for longer would keep it from closing
+    def __init__(self, ports: dict[int, int], writable: tuple[str, ...]) -> None:
+        """Prepare the handlers. `ports` maps each port that the command is given to the one where we really listen."""
+        self._ports, self._writable = ports, writable
+        self._unused: dict[int, socket.socket] = {}  # by inode; dropped once used, or the command could not close it
         self._listeners: dict[object, set[int]] = {}  # the inodes that have listened on a port or an abstract name
         self._sweep_at = _SWEEP_EVERY
         self._is_closed = False
         self.reaper = 0
-
-    @property
-    def handlers(self) -> dict[str, Handler]:
-        return {"socket": self._make, "bind": self._bind, "listen": self._listen, "connect": self._connect}
+        self.handlers: dict[str, Handler] = {"socket": self._create, "bind": self._bind}
+        self.handlers |= {"listen": self._listen, "connect": self._connect}
 
     def close(self) -> None:
         self._is_closed = True
         for inode in list(self._unused):
             self._unused.pop(inode).close()
 
-    def _make(self, call: Call) -> int | None:
+    def _create(self, call: Call) -> int | None:
         family, kind, protocol = map(call.number, range(3))
         if (family, protocol) == (socket.AF_NETLINK, socket.NETLINK_ROUTE):
-            return None  # lists the interfaces, without which many servers do not start
-        shape = (family, kind & 0xF)
+            return None  # this lists the interfaces, which many servers need in order to start
+        shape = (family, kind & SOCK_TYPE_MASK)
         if not ((shape in _TCP and protocol in (0, socket.IPPROTO_TCP)) or shape in _UNIX):
             return errno.EACCES
         if len(self._unused) >= min(self._sweep_at, _MAX_UNUSED):
@@ -56,11 +55,11 @@ class SocketBroker:
             return errno.EMFILE
         made = socket.socket(family, kind, protocol)
         self._unused[os.fstat(made.fileno()).st_ino] = made
-        call.give(made.fileno(), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
+        call.return_fd(made.fileno(), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
         return 0
 
     def _sweep(self) -> None:
-        """Let go of those that the command has closed."""
+        """Close our copies of the sockets that the command has closed."""
         held = open_files(self.reaper)
         for inode in list(self._unused):
             if f"socket:[{inode}]" not in held:
@@ -80,12 +79,12 @@ class SocketBroker:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)  # or it could join a server of the host's
         if host == "::" and not sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
             host = _MAPPED  # it asked for both families, and most clients come by IPv4
-        if host not in (*_HERE, _MAPPED):
+        if host not in (*_LOOPBACK, _MAPPED):
             return errno.EADDRNOTAVAIL
         others = list(self._unused.values())
         if port and any(other.family != socket.AF_UNIX and other.getsockname()[1] == port for other in others):
             self._sweep()  # a free port is often found by binding a socket and closing it
-        sock.bind((_HERE.get(host, host), port))
+        sock.bind((_LOOPBACK.get(host, host), port))
         return 0
 
     def _listen(self, call: Call) -> int:
@@ -110,11 +109,13 @@ class SocketBroker:
             address = self._unix_peer(call, stack) if sock.family == socket.AF_UNIX else self._tcp_peer(call, sock)
             if isinstance(address, int):
                 return address
-            # Even one that does not block now may be made to by another of the command's threads.
-            return partial(self._dial, inode, self._unused.pop(inode), address, stack.pop_all())
+            # Another of the command's threads could make even a non-blocking socket block.
+            return partial(self._finish_connect, inode, self._unused.pop(inode), address, stack.pop_all())
 
-    def _dial(self, inode: int, sock: socket.socket, address: tuple[str, int] | str | bytes, held: ExitStack) -> int:
-        """On its own thread: it waits while a backlog is full, and the server may need us to get on."""
+    def _finish_connect(
+        self, inode: int, sock: socket.socket, address: tuple[str, int] | str | bytes, held: ExitStack
+    ) -> int:
+        """Connect on a thread of its own: a full backlog blocks, and the server may need our answers to go on."""
         with held:
             result = sock.connect_ex(address)
         if result in (0, errno.EINPROGRESS) or self._is_closed:
@@ -124,21 +125,24 @@ class SocketBroker:
         return result
 
     def _tcp_peer(self, call: Call, sock: socket.socket) -> tuple[str, int] | int:
-        """The address to dial, or an error number."""
+        """Return the address to connect to, or an error number."""
         host, port = _internet_address(call, sock)
-        if host not in (*_HERE, _MAPPED):
+        if host not in (*_LOOPBACK, _MAPPED):
             return errno.ENETUNREACH
-        if port in self._doors:
-            return "127.0.0.1" if sock.family == socket.AF_INET else _MAPPED, self._doors[port]
-        if port not in self._listeners or not (now := _listening_on(port)) or not now <= self._listeners[port]:
+        if port in self._ports:
+            return "127.0.0.1" if sock.family == socket.AF_INET else _MAPPED, self._ports[port]
+        ours = self._listeners.get(port, set())
+        now = _listening_on(port) if ours else set()
+        if not now or not now <= ours:
             return errno.ECONNREFUSED
-        return _HERE.get(host, host), port
+        return _LOOPBACK.get(host, host), port
 
     def _unix_peer(self, call: Call, stack: ExitStack) -> str | bytes | int:
         name = call.read(call.arguments[1], min(max(call.number(2), 0), 110))[2:]
         if name[:1] == b"\0":
             return name if _is_open(self._listeners.get(name, set())) else errno.ECONNREFUSED
-        fd = stack.enter_context(pinned(call, AT_FDCWD, os.fsdecode(name.partition(b"\0")[0]), self._writable))
+        path = os.fsdecode(name.partition(b"\0")[0])
+        fd = stack.enter_context(open_writable(call, AT_FDCWD, path, self._writable))
         return f"/proc/self/fd/{fd}"
 
 
@@ -149,12 +153,12 @@ def _internet_address(call: Call, sock: socket.socket) -> tuple[str, int]:
 
 
 def _listening_on(port: int) -> set[int]:
-    """All who listen there now, by inode: the command may have closed its own, and the host taken the port."""
+    """Return the inodes that listen on a port now. The host may have taken a port that the command has closed."""
     inodes, ending = set(), b":%04X" % port
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with suppress(FileNotFoundError), open(table, "rb") as rows:
             for row in map(bytes.split, islice(rows, 1, None)):
-                if row[3] != _LISTENING:  # listeners come first
+                if row[3] != TCP_LISTEN:  # listeners come first
                     break
                 if row[1].endswith(ending):
                     inodes.add(int(row[9]))
@@ -162,6 +166,6 @@ def _listening_on(port: int) -> set[int]:
 
 
 def _is_open(inodes: set[int]) -> bool:
-    """Whether one of these Unix sockets still exists, and so still holds its name."""
+    """Tell whether one of these Unix sockets still exists, and so still holds its name."""
     with open("/proc/net/unix", "rb") as rows:
         return bool(inodes) and any(row[6:7] == [b"%d" % inode] for row in map(bytes.split, rows) for inode in inodes)

@@ -1,4 +1,4 @@
-"""Finding the installs behind the command, PATH and the repository's virtualenvs, and the host's package caches."""
+"""The search for the installs behind the command, PATH and the repository's virtualenvs, and for package caches."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from sandboxrun.secrets.files import USUAL_SECRETS, may_hold_credentials
 NIX_STORE = "/nix/store"
 _CODE = frozenset({"bin", "sbin", "lib", "lib64", "libexec"})
 _PREFIX = _CODE | {"include", "share"}
-# A path that marks a kind of install -> what it needs beside the usual folders of a prefix.
+# Each key is a path that marks a kind of install. Its value is what that kind needs besides the usual folders.
 _KINDS = {
     VIRTUALENV_MARK: {VIRTUALENV_MARK},
     "conda-meta": {"conda-meta", "condabin", "compiler_compat", "ssl", f"{os.uname().machine}-conda-linux-gnu"},
@@ -29,7 +29,7 @@ _KINDS = {
 _MANAGER = _CODE | {"shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d", "nodenv.d"}
 _HEAD_BYTES = 4096
 GO_MODULES = "go/pkg/mod"
-# The place in a home -> the variables that move it, each with the rest of the path.
+# Each key is a cache's default path in a home. Its value maps the variables that move it to the path below them.
 # Build caches are left out: they hold what other projects embedded and printed.
 _CACHES = {
     ".cache/pip": {"PIP_CACHE_DIR": "", "XDG_CACHE_HOME": "pip"},
@@ -57,7 +57,7 @@ def show_toolchains(view: VisibleTools, command: str, environ: Mapping[str, str]
         if environ.get(name, "").startswith("/") and (prefix := view.follow(environ[name])):
             _show_prefix(view, prefix)
     if rustup := view.follow(os.path.join(view.home, environ.get("RUSTUP_HOME") or ".rustup")):
-        # One by one: rustup makes folders beside them.
+        # These are shown one by one, because rustup creates folders beside them.
         _show_all(view, (f"{rustup}/{name}" for name in ("toolchains", "settings.toml", "update-hashes")))
     data = os.path.join(view.home, environ.get("XDG_DATA_HOME") or ".local/share")
     if pythons := view.follow(os.path.join(data, environ.get("UV_PYTHON_INSTALL_DIR") or "uv/python")):
@@ -65,7 +65,7 @@ def show_toolchains(view: VisibleTools, command: str, environ: Mapping[str, str]
 
 
 def show_base_interpreter(view: VisibleTools, virtualenv: str) -> None:
-    """A run or a clone may have written the virtualenv, so what it names must prove to be a Python install."""
+    """Show a virtualenv's Python, if it really is one. A run or a clone may have written the virtualenv."""
     homes = re.findall(rb"(?m)^home *= *(/[^\0\r\n]*)", head(f"{virtualenv}/{VIRTUALENV_MARK}", _HEAD_BYTES))
     for folder in (f"{virtualenv}/bin", *map(os.fsdecode, homes[:1])):
         for name in ("python", "python3"):
@@ -81,11 +81,29 @@ def show_base_interpreter(view: VisibleTools, virtualenv: str) -> None:
                 break
 
 
+def find_caches(view: VisibleTools, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the host folder of each package cache, keyed by its path in the private home."""
+    found = {}
+    for place, moves in _CACHES.items():
+        moved = (f"{environ[name].partition(':')[0]}/{rest}" for name, rest in moves.items() if environ.get(name))
+        path = next(moved, f"{view.home}/{place}")
+        if path.startswith("/") and os.path.isdir(path):
+            real = view.follow(path)
+            if real and view.may_show(real) and not is_system(real) and os.access(real, os.R_OK | os.X_OK):
+                found[place] = real
+                # Clones are kept with their remote's URL, which can hold a token.
+                view.hidden.update(f"{real}/{name}" for name in names_in(real) if name.startswith("git-v"))
+                view.hidden.update([f"{real}/cache/vcs"] if place == GO_MODULES else [])
+    return found
+
+
 def _show_path_entry(view: VisibleTools, folder: str) -> None:
     parent = dirname(folder)
     if is_system(folder):
-        if folder.startswith("/usr/local/"):  # where people link what they unpacked elsewhere
-            _follow_links(view, folder)
+        if folder.startswith("/usr/local/"):  # people put links here to what they have unpacked elsewhere
+            for name in names_in(folder):
+                if os.path.islink(path := f"{folder}/{name}") and not is_system(os.path.realpath(path)):
+                    _show_named_program(view, path)
     elif basename(folder) == "shims" and (exists(f"{parent}/versions") or exists(f"{parent}/installs")):
         view.show(parent, _MANAGER.__contains__)
         _show_versions(view, f"{parent}/versions")
@@ -100,16 +118,14 @@ def _show_path_entry(view: VisibleTools, folder: str) -> None:
 
 def _show_install(view: VisibleTools, folder: str) -> bool:
     """Show the install that a folder of programs is part of, if it is of a known kind."""
-    above, is_package, _ = f"{folder}/".partition("/node_modules/")
     if folder.startswith(NIX_STORE + "/"):
         view.show(NIX_STORE)
-    elif is_package:
-        view.show(f"{above}/node_modules", bool)
+    elif "/node_modules/" in f"{folder}/":
+        view.show(f"{folder}/".partition("/node_modules/")[0] + "/node_modules", bool)
+    elif "/Cellar/" in folder:
+        return _show_prefix(view, folder.partition("/Cellar/")[0])
     else:
-        above, is_brewed, _ = folder.partition("/Cellar/")
-        return (bool(is_brewed) or basename(folder) in ("bin", "sbin", "condabin")) and _show_prefix(
-            view, above if is_brewed else dirname(folder)
-        )
+        return basename(folder) in ("bin", "sbin", "condabin") and _show_prefix(view, dirname(folder))
     return True
 
 
@@ -132,7 +148,7 @@ def _show_prefix(view: VisibleTools, prefix: str) -> bool:
 
 
 def _show_versions(view: VisibleTools, folder: str) -> None:
-    """A version manager's folder of installs."""
+    """Show a version manager's folder and each install in it."""
     view.show(folder, bool)
     for name in names_in(folder):
         if prefix := view.follow(f"{folder}/{name}"):
@@ -145,7 +161,7 @@ def _standard_libraries(prefix: str) -> list[str]:
 
 
 def _show_loose_programs(view: VisibleTools, folder: str) -> None:
-    """A folder such as ~/bin, where anything may lie beside the programs."""
+    """Show only the programs in a folder such as ~/bin, which may hold anything else too."""
     programs = {name for name in names_in(folder) if is_program(f"{folder}/{name}")}
     view.show(folder, programs.__contains__)
     view.hidden.update(f"{folder}/{name}" for name in USUAL_SECRETS)  # the host may create them during the run
@@ -160,12 +176,6 @@ def _show_loose_programs(view: VisibleTools, folder: str) -> None:
         view.show(f"{folder}/global", bool)
 
 
-def _follow_links(view: VisibleTools, folder: str) -> None:
-    for name in names_in(folder):
-        if os.path.islink(path := f"{folder}/{name}") and not is_system(os.path.realpath(path)):
-            _show_named_program(view, path)
-
-
 def _show_named_program(view: VisibleTools, path: str) -> None:
     if is_program(path) and (real := view.follow(path)):
         if exists(f"{dirname(dirname(path))}/{VIRTUALENV_MARK}") and (folder := view.follow(dirname(path))):
@@ -174,7 +184,7 @@ def _show_named_program(view: VisibleTools, path: str) -> None:
 
 
 def _show_program(view: VisibleTools, real: str) -> None:
-    """With its install, its interpreter, and the program that it hands over to if it is a wrapper."""
+    """Show a program with its install, its interpreter and, if it is a wrapper, the program that it execs."""
     if may_hold_credentials(basename(real)) or not view.is_new("program", real):
         return
     folder = dirname(real)
@@ -192,19 +202,3 @@ def _show_all(view: VisibleTools, paths: Iterable[str]) -> None:
     for path in paths:
         if not os.path.islink(path):
             view.show(path, bool)
-
-
-def find_caches(view: VisibleTools, environ: Mapping[str, str]) -> dict[str, str]:
-    """The place in the private home -> the host's folder."""
-    found = {}
-    for place, moves in _CACHES.items():
-        moved = (f"{environ[name].partition(':')[0]}/{rest}" for name, rest in moves.items() if environ.get(name))
-        path = next(moved, f"{view.home}/{place}")
-        if path.startswith("/") and os.path.isdir(path):
-            real = view.follow(path)
-            if real and view.may_show(real) and not is_system(real) and os.access(real, os.R_OK | os.X_OK):
-                found[place] = real
-                # Clones are kept with their remote's URL, which can hold a token.
-                view.hidden.update(f"{real}/{name}" for name in names_in(real) if name.startswith("git-v"))
-                view.hidden.update([f"{real}/cache/vcs"] if place == GO_MODULES else [])
-    return found

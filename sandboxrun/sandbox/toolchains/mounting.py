@@ -1,13 +1,14 @@
-"""From a view to mounts.
+"""The mounts that show the host's tools and caches.
 
-A read-only bind leaves the host's sockets and FIFOs usable. An overlay does not, and it also hides entries and takes
-a cache's writes, so one is laid wherever it can be: over the whole home at once, of which only parts are then bound.
+A read-only bind leaves the host's sockets and FIFOs usable. An overlay does not, and it can also hide entries and
+absorb a cache's writes. So we use one wherever we can: over the whole home, of which only parts are then bound.
 """
 
 import os
 import stat
 from collections.abc import Iterable, Iterator
 
+from sandboxrun import log
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import ancestors, is_within, outermost
 from sandboxrun.linux.mounts import Bind, Link, Mount, Overlay, Scratch, mounted_filesystems
@@ -20,15 +21,11 @@ _LOWER_FILESYSTEMS = frozenset("ext2 ext3 ext4 xfs btrfs f2fs zfs tmpfs overlay 
 
 class Mounter:
     def __init__(self, view: VisibleTools, others: Iterable[str], scratch: str | None) -> None:
-        """`others` will be mounted too. `scratch` is where overlays may be made; None where they do not work."""
+        """Prepare to mount the view and the `others`. Overlays are made in `scratch`; None means they do not work."""
         self._view, self._scratch = view, scratch
         self._filesystems = mounted_filesystems() if scratch else {}
-        self._hidden = _around(view.hidden, view.shown.union(others))
-        self._overlays: dict[str, Overlay] = {}
-
-    @property
-    def overlays(self) -> tuple[Overlay, ...]:
-        return tuple(self._overlays.values())
+        self._hidden = _hidden_paths(view.hidden, view.shown.union(others))
+        self.overlays: dict[str, Overlay] = {}  # by lower folder
 
     def read_only(self, real: str, target: str) -> Iterator[Mount]:
         if real == NIX_STORE or os.path.isfile(real):  # the store holds only files, folders and links
@@ -36,11 +33,11 @@ class Mounter:
         elif source := self._through_overlay(real):
             yield Bind(source, target)
         else:
-            yield from self._piece_by_piece(real, target)
+            yield from self._bind_entries(real, target)
         yield from masks([Bind(real, target)], [self._view.repo])
 
     def writable(self, real: str, target: str) -> Bind | None:
-        """None where the writes cannot be kept from the host."""
+        """Return a writable mount of a cache, or None if its writes cannot be kept from the host."""
         steps = [real, *(folder for folder in ancestors(real) if is_within(folder, self._view.home))]
         is_ours = all((status.st_uid, status.st_gid) == (os.geteuid(), os.getegid()) for status in map(os.stat, steps))
         source = self._through_overlay(real) if is_ours else None
@@ -49,9 +46,9 @@ class Mounter:
     def _through_overlay(self, real: str) -> str | None:
         for lower in (self._view.home, real):
             if self._scratch and is_within(real, lower) and self._can_be_lower(lower):
-                if lower not in self._overlays:
-                    self._overlays[lower] = self._overlay(lower, f"{self._scratch}/host-{os.urandom(4).hex()}")
-                return self._overlays[lower].target + real.removeprefix(lower)
+                if lower not in self.overlays:
+                    self.overlays[lower] = self._overlay(lower, f"{self._scratch}/host-{os.urandom(4).hex()}")
+                return self.overlays[lower].target + real.removeprefix(lower)
         return None
 
     def _can_be_lower(self, folder: str) -> bool:
@@ -61,7 +58,7 @@ class Mounter:
         return self._filesystems.get(point) in _LOWER_FILESYSTEMS and os.access(folder, os.R_OK | os.X_OK)
 
     def _overlay(self, lower: str, folder: str) -> Overlay:
-        """The whiteouts lie in the upper layer: a second lower one could not be in the home that is the first."""
+        """Prepare an overlay. Its whiteouts go in the upper layer, as a second lower one cannot lie in the first."""
         upper, work, target = (f"{folder}/{name}" for name in ("upper", "work", "view"))
         for path in (folder, upper, work, target):
             os.mkdir(path, 0o700)
@@ -74,7 +71,7 @@ class Mounter:
                 os.link(whiteout, upper + path.removeprefix(lower))  # cheaper than an inode each
         return Overlay((lower,), upper, work, target)
 
-    def _piece_by_piece(self, real: str, target: str) -> Iterator[Mount]:
+    def _bind_entries(self, real: str, target: str) -> Iterator[Mount]:
         if any(path.startswith(real + "/") and os.path.lexists(path) for path in self._hidden):
             for name in names_in(real):
                 if (path := f"{real}/{name}") in self._hidden or path == self._view.repo:
@@ -82,14 +79,14 @@ class Mounter:
                 if os.path.islink(path):
                     yield Link(os.readlink(path), f"{target}/{name}")
                 else:
-                    yield from self._piece_by_piece(path, f"{target}/{name}")
+                    yield from self._bind_entries(path, f"{target}/{name}")
         elif os.path.isfile(real) or os.path.isdir(real):
             yield Bind(real, target)
             if not is_system(real):
-                yield from self._covers(real, target)
+                yield from self._mask_special_files(real, target)
 
-    def _covers(self, real: str, target: str) -> Iterator[Mount]:
-        """Over each socket and FIFO, and each folder that could hold one unseen."""
+    def _mask_special_files(self, real: str, target: str) -> Iterator[Mount]:
+        """Yield mounts that hide each socket and FIFO, and each unlistable folder that could hold one."""
         pending = [real] if os.path.isdir(real) else []
         while pending:
             folder = pending.pop()
@@ -103,12 +100,12 @@ class Mounter:
             except PermissionError:
                 if os.access(folder, os.X_OK):
                     yield Scratch(target + folder.removeprefix(real))
-            except OSError:  # gone meanwhile
-                continue
+            except OSError as error:
+                log.debug(f"could not list {folder}: {error}")
 
 
-def _around(hidden: set[str], shown: set[str]) -> set[str]:
-    """A hidden folder that holds something shown gives way to its other entries."""
+def _hidden_paths(hidden: set[str], shown: set[str]) -> set[str]:
+    """Return the paths to hide. A hidden folder that holds something shown is replaced by its other entries."""
     on_the_way = {folder for path in shown for folder in ancestors(path)}
     pending, found = list(hidden - shown), set()
     for path in pending:

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.host import names_in
-from sandboxrun.fs.paths import is_within, is_within_any
-from sandboxrun.linux.mounts import Link, Mount, Overlay
+from sandboxrun.fs.paths import is_within, is_within_any, outermost
+from sandboxrun.linux.mounts import OWN, Link, Mount, Overlay
 from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.policy.hosts import parse_destination
@@ -21,7 +21,7 @@ from sandboxrun.secrets.files import is_secret_name, may_hold_credentials
 from sandboxrun.workspace.repository import Repository
 
 # These say which install to use, or where it is.
-_LOCATORS = (
+_INSTALL_VARIABLES = (
     "JAVA_HOME", "GOROOT", "GOTOOLCHAIN", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "PYENV_ROOT", "PYENV_VERSION",
     "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON_INSTALL_DIR", "ASDF_DATA_DIR",
 )  # fmt: skip
@@ -31,7 +31,7 @@ _NPM_WITHOUT_REGISTRY = {
     "npm_config_audit": "false",
     "npm_config_update_notifier": "false",
 }
-_GO_DOWNLOADS = "/run/sandboxrun/go-modules"
+_GO_DOWNLOADS = f"{OWN}/go-modules"
 
 
 class Tools(Struct, frozen=True):
@@ -43,41 +43,30 @@ class Tools(Struct, frozen=True):
 def gather_tools(
     job: Job, repository: Repository, run: RunFolder, home: str, private: Iterable[str], *, use_overlays: bool
 ) -> Tools:
-    """`home` is the private home's path inside. `private` are real paths that no mount may show."""
-    environ, view = job.environ, _empty_view(job, repository.path, run)
+    """Return what shows the host's tools, given the home's path inside. No mount shows a `private` real path."""
+    environ, view = job.environ, empty_view(job, repository.path, run)
     show_toolchains(view, job.program, environ)
     for folder in repository.survey.virtualenvs:
         show_base_interpreter(view, f"{view.repo}/{folder}")
     caches = find_caches(view, environ)
-    listed = {
-        path: real
-        for path, real in _listed_mounts(repository.policy, view, environ)
-        if real not in repository.survey.outside
-    }
-    variables = {name: environ[name] for name in _LOCATORS if environ.get(name)}
+    listed = dict(_listed_mounts(repository, view, environ))
+    variables = {name: environ[name] for name in _INSTALL_VARIABLES if environ.get(name)}
     variables["UV_LINK_MODE"] = "copy"  # its cache and the workspace are different mounts
     if not _reaches_npm(repository.policy, job.network):
         variables |= _NPM_WITHOUT_REGISTRY
-    mounts: list[Mount] = [
-        Link(text, target)
-        for path, text in view.links.items()
-        if not (
-            is_system(path)
-            or is_within(home, path)
-            or path == "/tmp"
-            or is_within_any(path, "/etc/alternatives", *view.shown)
-        )
-        for target in _places(path, view, home)
-    ]
+    mounts: list[Mount] = []
+    for path, text in view.links.items():
+        is_shown = is_system(path) or is_within_any(path, "/etc/alternatives", *view.shown)
+        if not (is_shown or is_within(home, path) or path == "/tmp"):
+            mounts += (Link(text, target) for target in _paths_inside(path, view, home))
     if not (view.shown or caches or listed):
         return Tools(mounts, variables)
 
-    from sandboxrun.fs.paths import outermost
     from sandboxrun.sandbox.toolchains.mounting import Mounter
 
     _keep_private(view, listed.values(), caches.values(), set(private))
     mounter = Mounter(view, [*listed.values(), *caches.values()], run.scratch if use_overlays else None)
-    shown = {target: real for real in outermost(view.shown) for target in _places(real, view, home)}
+    shown = {target: real for real in outermost(view.shown) for target in _paths_inside(real, view, home)}
     for target, real in (shown | listed).items():
         mounts += mounter.read_only(real, target)
     for place, real in caches.items():
@@ -89,14 +78,11 @@ def gather_tools(
         elif place == GO_MODULES and os.path.isdir(f"{real}/cache/download"):
             mounts += mounter.read_only(f"{real}/cache/download", _GO_DOWNLOADS)
             variables["GOPROXY"] = f"file://{_GO_DOWNLOADS},https://proxy.golang.org,direct"
-    return Tools(mounts, variables, mounter.overlays)
+    return Tools(mounts, variables, tuple(mounter.overlays.values()))
 
 
-def missing_note(job: Job, repo: str, run: RunFolder, failed: Iterable[str]) -> str | None:
-    """For the summary, from the absolute paths that the command tried to start and did not find."""
-    from sandboxrun.sandbox.toolchains.view import mounts_hint
-
-    return mounts_hint(_empty_view(job, repo, run), failed)
+def empty_view(job: Job, repo: str, run: RunFolder) -> VisibleTools:
+    return VisibleTools(os.path.realpath(home_folder(job.environ)), repo, os.path.realpath(run.state))
 
 
 def _reaches_npm(policy: Policy, network: NetworkPlan | None) -> bool:
@@ -109,18 +95,14 @@ def _reaches_npm(policy: Policy, network: NetworkPlan | None) -> bool:
     return bool(network and permit_for(network, registry))
 
 
-def _empty_view(job: Job, repo: str, run: RunFolder) -> VisibleTools:
-    return VisibleTools(os.path.realpath(home_folder(job.environ)), repo, os.path.realpath(run.state))
-
-
-def _places(real: str, view: VisibleTools, home: str) -> set[str]:
-    """Where HOME is a link, what is in it goes by two names."""
+def _paths_inside(real: str, view: VisibleTools, home: str) -> set[str]:
+    """Return the paths at which to show a real path. There are two if it lies in a HOME that is a link."""
     is_at_home = view.home != "/" and is_within(real, view.home) and os.path.realpath(home) == view.home
     return {real, home + real.removeprefix(view.home)} if is_at_home else {real}
 
 
 def _keep_private(view: VisibleTools, listed: Iterable[str], caches: Iterable[str], private: set[str]) -> None:
-    """A listed folder is shown whole, but for the credentials at its top. One that is itself listed is shown."""
+    """Hide the private paths, and the credentials at the top of each listed folder unless they are listed too."""
     folders = set(listed)
     view.hidden = {
         path
@@ -132,10 +114,10 @@ def _keep_private(view: VisibleTools, listed: Iterable[str], caches: Iterable[st
     view.hidden.update(path for path in private if is_within_any(path, *view.shown, *folders, *caches))
 
 
-def _listed_mounts(policy: Policy, view: VisibleTools, environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """The path inside, and the real one."""
+def _listed_mounts(repository: Repository, view: VisibleTools, environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield the path inside and the real path of each entry under `mounts` in the policy."""
     home = home_folder(environ)
-    for rule in policy.mounts:
+    for rule in repository.policy.mounts:
         path = os.path.normpath(home + rule.value[1:] if rule.value.startswith("~") else rule.value)
         real, where = os.path.realpath(path), f"{rule.source}: mounts: {rule.value}"
         if not os.path.exists(path):
@@ -146,4 +128,5 @@ def _listed_mounts(policy: Policy, view: VisibleTools, environ: Mapping[str, str
             raise PolicyError(f"{where} holds your whole home folder", "list only the folders that the command needs")
         if not (os.path.isfile(real) or os.path.isdir(real)):
             raise PolicyError(f"{where} is a socket, FIFO or device", "reach a service through network.forward")
-        yield path, real
+        if real not in repository.survey.outside:
+            yield path, real

@@ -19,25 +19,25 @@ _MAX_PATHS, _MAX_NAMED = 1000, 3
 
 
 class VisibleTools(Struct):
-    """Filled in while the host is searched. All paths are real ones."""
+    """The host paths to show and hide, which are collected while the host is searched. All are real paths."""
 
     home: str
     repo: str
     state: str
     shown: set[str] = set()
     hidden: set[str] = set()
-    links: dict[str, str] = {}  # path -> the link's text
+    links: dict[str, str] = {}  # the text of each link, by its path
     searched: set[tuple[str, str]] = set()
     windows: tuple[str, ...] = field(default_factory=windows_folders)
 
     def is_new(self, role: str, path: str) -> bool:
-        """True once, so that nothing is searched twice and wrappers that name each other end."""
+        """Return True only the first time for a path, so that wrappers that name each other cannot cause a loop."""
         was_searched = (role, path) in self.searched
         self.searched.add((role, path))
         return not was_searched
 
     def is_off_limits(self, path: str) -> bool:
-        """Whether a run can write there, or it is no place for a tool."""
+        """Tell whether a path is one that a run can write to, or one where no tool belongs."""
         return (
             is_within_any(path, self.repo, self.state, "/proc", "/dev", "/sys")
             or any(name in (".ssh", ".aws", ".gnupg") for name in path.split("/"))
@@ -45,26 +45,26 @@ class VisibleTools(Struct):
         )
 
     def is_on_windows(self, path: str) -> bool:
-        """Under WSL, drives are at /mnt/c and the like unless they were moved."""
+        """Tell whether a path is on a Windows drive, which WSL by default mounts at /mnt/c and the like."""
         return (path.startswith("/mnt/") and f"{path}/"[6:7] == "/") or is_within_any(path, *self.windows)
 
     def may_show(self, path: str) -> bool:
-        """Not a folder that holds much else."""
+        """Tell whether a path may be shown: it is not off limits, nor a broad folder such as the home."""
         broad = (self.home, self.repo, self.state, *_SHARED, *(f"{self.home}/{name}" for name in _SHARED_AT_HOME))
         return not (path == "/" or self.is_off_limits(path) or any(is_within(folder, path) for folder in broad))
 
     def show(self, path: str, keeps: Callable[[str], bool] | None = None) -> None:
-        """With `keeps`, only the entries whose names it accepts (`bool` for any), and no credential."""
+        """Show a path. With `keeps`, hide credentials and the entries whose names it rejects (`bool` keeps all)."""
         if is_system(path) or not self.may_show(path) or not os.access(path, os.R_OK):
             return
         self.shown.add(path)
         if keeps:
-            self.hidden.update(
-                f"{path}/{name}" for name in names_in(path) if may_hold_credentials(name) or not keeps(name)
-            )
+            for name in names_in(path):
+                if may_hold_credentials(name) or not keeps(name):
+                    self.hidden.add(f"{path}/{name}")
 
     def follow(self, path: str) -> str | None:
-        """The real path, with the links on the way made part of the view. None for one that a run could redirect."""
+        """Return the real path and show the links on the way. Return None if it is missing or off limits."""
         real, links = real_path_and_links(path)
         if real is None or any(map(self.is_off_limits, (real, *links))):
             return None
@@ -77,32 +77,30 @@ def is_system(path: str) -> bool:
 
 
 def mounts_hint(view: VisibleTools, failed: Iterable[str]) -> str | None:
-    """`failed` are absolute paths that could not be started inside. The command chose them, so they are hostile."""
+    """Suggest a `mounts` line for the paths that could not be started. The command chose them, so distrust them."""
     paths = [path for path in dict.fromkeys(failed) if path.startswith("/") and "\0" not in path][:_MAX_PATHS]
-    absent = list(dict.fromkeys(program for path in paths for program in _absent(view, path)))[:_MAX_NAMED]
+    absent = list(dict.fromkeys(program for path in paths for program in _missing_programs(view, path)))[:_MAX_NAMED]
     if not absent:
         return None
-    needed = dict.fromkeys(_install(view, program) for program in absent)
+    needed = dict.fromkeys(_path_to_mount(view, program) for program in absent)
     listed = ", ".join(stored.to_json(re.sub(f"^{re.escape(view.home)}/", "~/", path)) for path in needed)
-    return (
-        f"not in the sandbox: {', '.join(absent)}. If the command should have it, add to the policy: mounts: [{listed}]"
-    )
+    names = ", ".join(absent)
+    return f"not in the sandbox: {names}. If the command should have it, add to the policy: mounts: [{listed}]"
 
 
-def _absent(view: VisibleTools, path: str) -> Iterator[str]:
+def _missing_programs(view: VisibleTools, path: str) -> Iterator[str]:
     real, links = real_path_and_links(path)
     if real and view.is_off_limits(real) and (line := re.match(rb"#! *(/[^\s\0]+)", head(real, 256))):
         real, links = real_path_and_links(os.fsdecode(line[1]))  # a script of the repository lacks its interpreter
     if real and is_program(real):
         for step in (real, *filter(os.path.isfile, links)):
-            if view.may_show(step) and not (
-                is_system(step) or step.startswith("/etc/") or may_hold_credentials(basename(step))
-            ):
+            is_standard = is_system(step) or step.startswith("/etc/")
+            if view.may_show(step) and not is_standard and not may_hold_credentials(basename(step)):
                 yield step
 
 
-def _install(view: VisibleTools, program: str) -> str:
-    """The narrowest path that is likely to be enough."""
+def _path_to_mount(view: VisibleTools, program: str) -> str:
+    """Return the narrowest path that is likely to be enough to run the program."""
     folder = dirname(program)
     prefix = dirname(folder)
     is_prefix = basename(folder) == "bin" and os.path.isdir(f"{prefix}/lib")
