@@ -18,8 +18,8 @@ from sandboxrun.secrets.variables import looks_secret, secrets_in_environment
 
 class Access(Struct, frozen=True):
     gateways: tuple[Gateway, ...] = ()
-    login: str | None = None  # the stored login, when it is in use
-    hosts: tuple[str, ...] = ()  # what a login needs
+    login: str | None = None  # the path of the stored login, if the run uses it
+    hosts: tuple[str, ...] = ()  # the hosts that the login needs
 
 
 def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapping[str, str], state: str) -> Access:
@@ -40,33 +40,12 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
             problem = f"{turns.source}: limits.turns cannot be counted, since a login reaches the model through TLS"
             raise UsageError(problem, "give the agent a key or a long-lived token, or use limits.timeout")
         return Access((*own, *granted), stored, login.hosts)
-    if (agent.profile.endpoints or login) and not (own or granted or _passes_key(policy) or needs_no_model(argv)):
+    # The policy may pass a key itself, as for a provider that the profile does not know.
+    passed = (*policy.env.pass_[0].values, *policy.env.set)
+    passed_keys = (name for name in passed if looks_secret(name) and "*" not in name)
+    if (agent.profile.endpoints or login) and not (own or granted or any(passed_keys) or needs_no_model(argv)):
         raise _no_access(agent)
     return Access((*own, *granted))
-
-
-def _gateway(endpoint: Endpoint, environ: Mapping[str, str], *, needs_key: bool) -> Gateway:
-    named = next((name for name in endpoint.url_env if name in environ), None)
-    upstream = environ[named].strip() if named else endpoint.upstream
-    upstream = upstream.rstrip("/").removesuffix(endpoint.path) if endpoint.path else upstream
-    keys = tuple(key for key in endpoint.keys if key in environ)
-    shown = keys or (endpoint.keys[:1] if needs_key else ())  # agents insist on one, even for a server that does not
-    source, placeholders = named or "the agent's upstream", {key: placeholder_for(key) for key in shown}
-    return Gateway(upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True)
-
-
-def _passes_key(policy: Policy) -> bool:
-    """Whether the policy hands over a key itself, as for a provider that the profile does not know."""
-    return any(looks_secret(name) and "*" not in name for name in (*policy.env.pass_[0].values, *policy.env.set))
-
-
-def _no_access(agent: Agent) -> UsageError:
-    endpoints = agent.profile.endpoints
-    ways = [f"run `sandboxrun login {agent.name}`"] if agent.profile.login else []
-    if keys := [key for endpoint in endpoints for key in endpoint.keys]:
-        ways.append(f"set one of {', '.join(keys)}")
-    ways += [f"set {name} to a local model's URL" for endpoint in endpoints[:1] for name in endpoint.url_env[:1]]
-    return UsageError(f"{agent.name} has no key and no login inside the sandbox", ", or ".join(ways))
 
 
 def agent_secrets(environ: Mapping[str, str], state: str) -> Iterator[Secret]:
@@ -81,3 +60,24 @@ def agent_secrets(environ: Mapping[str, str], state: str) -> Iterator[Secret]:
             profile = load_agent(file, {file: f"{folder}/{file}"}).profile
             keys = {key: environ[key] for endpoint in profile.endpoints for key in endpoint.keys if key in environ}
             yield from secrets_in_environment(keys, keys, ())
+
+
+def _gateway(endpoint: Endpoint, environ: Mapping[str, str], *, needs_key: bool) -> Gateway:
+    named = next((name for name in endpoint.url_env if name in environ), None)
+    upstream = environ[named].strip() if named else endpoint.upstream
+    if endpoint.path:
+        upstream = upstream.rstrip("/").removesuffix(endpoint.path)
+    keys = tuple(key for key in endpoint.keys if key in environ)
+    shown = keys or (endpoint.keys[:1] if needs_key else ())  # agents demand a key even if the server needs none
+    source = named or "the agent's upstream"
+    placeholders = {key: placeholder_for(key) for key in shown}
+    return Gateway(upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True)
+
+
+def _no_access(agent: Agent) -> UsageError:
+    endpoints = agent.profile.endpoints
+    ways = [f"run `sandboxrun login {agent.name}`"] if agent.profile.login else []
+    if keys := [key for endpoint in endpoints for key in endpoint.keys]:
+        ways.append(f"set one of {', '.join(keys)}")
+    ways += [f"set {name} to a local model's URL" for endpoint in endpoints[:1] for name in endpoint.url_env[:1]]
+    return UsageError(f"{agent.name} has no key and no login inside the sandbox", ", or ".join(ways))

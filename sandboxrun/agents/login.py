@@ -1,4 +1,4 @@
-"""A sandbox-only login: one JSON file, lent to each run. Only refreshed tokens come back."""
+"""Logins for the sandbox. Each run gets a copy of one JSON file, and only refreshed tokens are saved back."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from sandboxrun import log
 from sandboxrun.agents.profile import Agent, Login, load_agent, login_path, profile_files
 from sandboxrun.caller import Caller
 from sandboxrun.errors import UsageError
@@ -24,7 +25,7 @@ _SHORTEST_TOKEN = 16
 
 
 def read_login(home: str, login: Login) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError):
+    with suppress(ValueError, RecursionError):  # the file is polled, and may be absent or half written
         content = json.loads(get_file(home, login.file) or b"")
         return content if isinstance(content, dict) else None
     return None
@@ -35,53 +36,78 @@ def save_login(path: str, content: dict[str, Any]) -> None:
 
 
 def login_secrets(state: str) -> Iterator[Secret]:
-    """The tokens of every stored login."""
+    """Yield the tokens of every stored login."""
     pending: list[dict[str, Any]] = []
-    for name in os.listdir(folder) if os.path.isdir(folder := f"{state}/logins") else ():
-        with suppress(OSError, ValueError):
+    folder = f"{state}/logins"
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        with suppress(OSError, ValueError):  # not logged: the error could quote a byte of the file
             pending.append(_load(f"{folder}/{name}"))
     for fields in pending:
         pending += (value for value in fields.values() if isinstance(value, dict))
         for name, value in fields.items():
-            is_token = name in ("access", "refresh") or looks_secret(name.upper())
+            is_token = name in ("access", "refresh") or looks_secret(name)
             if is_token and isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and could_be_secret(value):
-                yield Secret(
-                    value.encode(errors="replace"), "a token of an agent's login", is_certain=True, is_login_token=True
-                )
+                token = value.encode(errors="replace")
+                yield Secret(token, "a token of an agent's login", is_certain=True, is_login_token=True)
 
 
 @contextmanager
 def borrowed_login(path: str, login: Login, home: str) -> Iterator[None]:
-    """A refresh token works once, so each run's new one must reach the store, and the other runs, at once."""
+    """Keep a copy of the login in the home, in sync. A refresh token works once, so other runs need each new one."""
     try:
-        lent = _load(path)
+        agreed = _load(path)
     except ValueError:
         raise UsageError(f"the login in {path} cannot be read", "sign in again with `sandboxrun login`") from None
-    put_file(home, login.file, json.dumps(lent).encode())
-    over = threading.Event()
+    put_file(home, login.file, json.dumps(agreed).encode())
+    ended = threading.Event()
 
-    def keep_in_step(lent: dict[str, Any]) -> None:
+    def poll() -> None:
+        nonlocal agreed
         is_last = False
         while not is_last:
-            is_last = over.wait(_POLL_SECONDS)
-            with suppress(OSError, ValueError):  # signed out meanwhile, or the command has spoilt its home
-                lent = _exchange(path, login, home, lent)
+            is_last = ended.wait(_POLL_SECONDS)
+            with suppress(OSError, ValueError):  # the user has signed out, or the command has damaged its home
+                agreed = _synchronize(path, login, home, agreed)
 
-    thread = start_thread("login", lambda: keep_in_step(lent))
+    thread = start_thread("login", poll)
     try:
         yield
     finally:
-        over.set()
+        ended.set()
         thread.join()
-        with suppress(OSError):
+        with log.best_effort("remove the login from the private home"):
             put_file(home, login.file, None)
 
 
-def _exchange(path: str, login: Login, home: str, lent: dict[str, Any]) -> dict[str, Any]:
-    """Returns what the home and the store now agree on."""
+def sign_out(caller: Caller, name: str) -> bool:
+    """Delete the agent's stored login, and tell whether there was one."""
+    path = find_login(caller, name)[2]
+    with locked(os.path.dirname(path)), suppress(FileNotFoundError):
+        os.unlink(path)
+        return True
+    return False
+
+
+def find_login(caller: Caller, name: str) -> tuple[Agent, Login, str]:
+    refuse_nesting()
+    files = profile_files(caller.environ)
+    if name not in files:
+        raise UsageError(f"there is no agent '{name}'", suggest(name, sorted(files)))
+    agent = load_agent(name, files)
+    login = agent.profile.login
+    if not (login and login.command):
+        keys = ", ".join(key for endpoint in agent.profile.endpoints for key in endpoint.keys)
+        raise UsageError(f"{name} has no login", f"set one of {keys}" if keys else f"add `login` to {files[name]}")
+    path = login_path(open_state(caller.state), agent)
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    return agent, login, path
+
+
+def _synchronize(path: str, login: Login, home: str, agreed: dict[str, Any]) -> dict[str, Any]:
+    """Copy a change in the stored login to the home, or else save refreshed tokens. Return what both now agree on."""
     with locked(os.path.dirname(path)):
         stored = _load(path)
-        if stored != lent:
+        if stored != agreed:
             swap_file(home, login.file, json.dumps(stored).encode())
             return stored
         refreshed: dict[str, Any] = _refreshed(stored, read_login(home, login), login.tokens)
@@ -91,7 +117,7 @@ def _exchange(path: str, login: Login, home: str, lent: dict[str, Any]) -> dict[
 
 
 def _refreshed(stored: Any, offered: Any, tokens: Container[str]) -> Any:
-    """No field is added, removed or emptied, so no run can plant a setting in another, or sign it out."""
+    """Take new token values only. No field is added, removed or emptied, so no run can plant a setting or sign out."""
     if not (isinstance(stored, dict) and isinstance(offered, dict)):
         return stored
     return {
@@ -108,26 +134,3 @@ def _load(path: str) -> dict[str, Any]:
             case {"version": 1, "content": dict(content)}:
                 return content
     raise ValueError("not a stored login")
-
-
-def sign_out(caller: Caller, name: str) -> bool:
-    """Whether there was a login."""
-    path = find_login(caller, name)[2]
-    with locked(os.path.dirname(path)), suppress(FileNotFoundError):
-        os.unlink(path)
-        return True
-    return False
-
-
-def find_login(caller: Caller, name: str) -> tuple[Agent, Login, str]:
-    refuse_nesting()
-    files = profile_files(caller.environ)
-    if name not in files:
-        raise UsageError(f"there is no agent '{name}'", suggest(name, sorted(files)))
-    agent = load_agent(name, files)
-    if not (login := agent.profile.login) or not login.command:
-        keys = ", ".join(key for endpoint in agent.profile.endpoints for key in endpoint.keys)
-        raise UsageError(f"{name} has no login", f"set one of {keys}" if keys else f"add `login` to {files[name]}")
-    path = login_path(open_state(caller.state), agent)
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-    return agent, login, path

@@ -1,14 +1,14 @@
-"""What an agent needs in order to work inside. The data is in profiles/, and in the user's agents folder."""
+"""Profiles, which say what an agent needs in the sandbox. They come from profiles/ and the user's agents folder."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from sandboxrun import log
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.paths import name_of
 from sandboxrun.fs.tree import Tree
@@ -33,7 +33,7 @@ def _check_home_path(path: str) -> None:
 
 HomePath = Annotated[str, _check_home_path]
 Hosts = tuple[Annotated[str, parse_rules], ...]
-Seeds = dict[HomePath, dict[str, Any]]  # settings to merge into JSON or TOML files of the private home
+HomeSettings = dict[HomePath, dict[str, Any]]  # settings to merge into JSON or TOML files of the private home
 
 
 class AgentEnv(Struct, frozen=True):
@@ -42,14 +42,14 @@ class AgentEnv(Struct, frozen=True):
 
 
 class Endpoint(Struct, frozen=True):
-    """One provider. It is in use when one of its keys or URL variables is set."""
+    """A model provider. It is in use when one of its keys or URL variables is set."""
 
     keys: tuple[Variable, ...]  # each one that is set becomes a placeholder
-    url_env: tuple[Variable, ...]  # the first that is set names another upstream; inside, all name the gateway
+    url_env: tuple[Variable, ...]  # the first that is set overrides `upstream`; inside, all name the gateway
     upstream: str
     path: str = ""  # what this agent expects a base URL to end in
     env: dict[Variable, str] = {}
-    home: Seeds = {}
+    home: HomeSettings = {}
 
 
 class Login(Struct, frozen=True):
@@ -57,7 +57,7 @@ class Login(Struct, frozen=True):
     file: HomePath  # the JSON file that the command writes
     tokens: tuple[str, ...] = ()  # the fields in it that a refresh changes
     hosts: Hosts = ()
-    sign_in_hosts: Hosts = ()  # beside `hosts`, for the command alone
+    sign_in_hosts: Hosts = ()  # more hosts, which only the login command may reach
 
 
 class Profile(Struct, frozen=True):
@@ -65,14 +65,14 @@ class Profile(Struct, frozen=True):
     packages: tuple[str, ...] = ()  # its names for npx, uvx and the like
     endpoints: tuple[Endpoint, ...] = ()
     login: Login | None = None
-    quiet_hosts: Hosts = ()  # what it tries at each start, whatever its settings
+    quiet_hosts: Hosts = ()  # hosts that it tries at every start, whatever its settings
     env: AgentEnv = AgentEnv()
-    home: Seeds = {}
-    instructions: HomePath | None = None  # a file that it always reads
-    instructions_env: Variable | None = None  # for an agent that must be told of that file
-    share: tuple[HomePath, ...] = ()  # more of the user's own, shown read-only
+    home: HomeSettings = {}
+    instructions: HomePath | None = None  # a file of instructions that it always reads
+    instructions_env: Variable | None = None  # the variable that names that file, if the agent needs one
+    share: tuple[HomePath, ...] = ()  # more paths from the user's home, mounted read-only
     sessions: tuple[HomePath, ...] = ()  # folders that hold conversations and no settings
-    sessions_by_cwd: bool = False  # in them, a folder for each working folder, named by its path with dashes
+    sessions_by_cwd: bool = False  # those hold one folder for each working folder, named after its path
     resume_hint: str = ""  # how to go on with a conversation where each run has another working folder
     discard: Patterns = ()
     inserts: dict[str, str] = {}  # a file's name, and text that the agent adds to it unasked
@@ -105,7 +105,7 @@ def load_agent(name: str, files: Mapping[str, str]) -> Agent:
 
 
 def profile_files(environ: Mapping[str, str]) -> dict[str, str]:
-    folders = (os.path.join(os.path.dirname(__file__), "profiles"), os.path.join(config_folder(environ), "agents"))
+    folders = (f"{os.path.dirname(__file__)}/profiles", os.path.join(config_folder(environ), "agents"))
     return {
         file.removesuffix(".yaml"): os.path.join(folder, file)
         for folder in filter(os.path.isdir, folders)
@@ -114,30 +114,8 @@ def profile_files(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _recognise(argv: Sequence[str], files: Mapping[str, str]) -> Agent:
-    words = [os.path.basename(argv[0]), *argv[1:]]
-    package = _package(words)
-    if (name := package or words[0]) in files:
-        return load_agent(name, files)
-    agents = (load_agent(name, files) for name in sorted(files) if package)
-    return next((agent for agent in agents if package in agent.profile.packages), NO_AGENT)
-
-
-def _package(words: list[str]) -> str | None:
-    """What a package runner is asked to run, without its version."""
-    for runner in map(str.split, _RUNNERS):
-        if words[: len(runner)] == runner:
-            rest = iter(words[len(runner) :])
-            for word in rest:
-                if word in _OPTIONS_WITH_VALUE or (word == "-p" and runner[0].startswith("uv")):
-                    next(rest, None)
-                elif named := re.match(r"(?:--(?:package|from|spec)=)?(@?\w[\w./-]*)", word):
-                    return named[1]
-    return None
-
-
 def expand(value: Any, variables: Mapping[str, str]) -> Any:
-    """Fill in each known `${name}`, in keys too."""
+    """Replace each known `${name}` in the value, including in the keys of dictionaries."""
     if isinstance(value, dict):
         return {expand(key, variables): expand(item, variables) for key, item in value.items()}
     if isinstance(value, tuple):
@@ -152,7 +130,7 @@ def login_path(state: str, agent: Agent) -> str:
 
 
 def unchanged_notes(agent: Agent, argv: Sequence[str]) -> tuple[str, ...]:
-    """For a run that changed nothing: agents exit 0 even when they were not let write."""
+    """Return the notes for a run that changed nothing. Agents exit with 0 even when they were not allowed to write."""
     if agent is NO_AGENT or needs_no_model(argv):
         return ()
     return (f"{agent.name} changed nothing: {agent.profile.unchanged_hint}",)
@@ -176,14 +154,37 @@ def without_agent_inserts(agent: Agent, change_set: ChangeSet, repo: str, files:
     )
 
 
+def needs_no_model(argv: Sequence[str]) -> bool:
+    return not _NEEDS_NO_MODEL.isdisjoint(argv[1:]) or list(argv[1:2]) == ["help"]
+
+
+def _recognise(argv: Sequence[str], files: Mapping[str, str]) -> Agent:
+    words = [os.path.basename(argv[0]), *argv[1:]]
+    package = _package(words)
+    name = package or words[0]
+    if name in files:
+        return load_agent(name, files)
+    agents = (load_agent(name, files) for name in sorted(files) if package)
+    return next((agent for agent in agents if package in agent.profile.packages), NO_AGENT)
+
+
+def _package(words: list[str]) -> str | None:
+    """Return the package that a runner such as npx is asked to run, without its version."""
+    for runner in map(str.split, _RUNNERS):
+        if words[: len(runner)] == runner:
+            rest = iter(words[len(runner) :])
+            for word in rest:
+                if word in _OPTIONS_WITH_VALUE or (word == "-p" and runner[0].startswith("uv")):
+                    next(rest, None)
+                elif named := re.match(r"(?:--(?:package|from|spec)=)?(@?\w[\w./-]*)", word):
+                    return named[1]
+    return None
+
+
 def _only_adds(change: Change, text: str, before: Tree, after: Tree) -> bool:
     if change.before and change.after and change.before.mode == change.after.mode:
-        with suppress(OSError):
+        with log.best_effort(f"compare the versions of {change.path}"):
             old, new = before.read(change.path, _MAX_BYTES), after.read(change.path, _MAX_BYTES)
             if old is not None and new is not None and text.encode() in new:
                 return new.replace(text.encode(), b"", 1).lstrip() == old.lstrip()
     return False
-
-
-def needs_no_model(argv: Sequence[str]) -> bool:
-    return not _NEEDS_NO_MODEL.isdisjoint(argv[1:]) or list(argv[1:2]) == ["help"]

@@ -9,10 +9,24 @@ from typing import Any
 from msgspec import Struct
 
 from sandboxrun import log
-from sandboxrun.fs.paths import is_within
+from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.judge import builtin
 from sandboxrun.linux.mounts import Bind, Link, Mount, Scratch
 from sandboxrun.secrets.files import is_secret_name, is_suspect_name
+
+
+class SharingBounds(Struct, frozen=True):
+    """The real paths on the host that limit which of the user's files may be shared with an agent."""
+
+    home: str
+    repo: str
+    state: str
+
+    def may_show(self, real: str) -> bool:
+        names = real.split("/")
+        is_secret = any(map(is_secret_name, names)) or is_within(real, self.state)
+        is_private = real == "/" or is_within(self.home, real) or is_within_any(real, "/proc", "/dev")
+        return (os.path.isfile(real) or os.path.isdir(real)) and not (is_secret or is_private)
 
 
 def updated(path: str, present: bytes | None, wanted: dict[str, Any]) -> bytes:
@@ -30,39 +44,25 @@ def updated(path: str, present: bytes | None, wanted: dict[str, Any]) -> bytes:
     return dump(wanted).encode(errors="replace")
 
 
-def _merged(present: Any, wanted: Any) -> Any:
-    if not (isinstance(present, dict) and isinstance(wanted, dict)):
-        return wanted
-    return present | {key: _merged(present.get(key), value) for key, value in wanted.items()}
-
-
-class SharingBounds(Struct, frozen=True):
-    """Real paths on the host."""
-
-    home: str
-    repo: str
-    state: str
-
-    def may_show(self, real: str) -> bool:
-        names = real.split("/")
-        is_secret = any(map(is_secret_name, names)) or is_within(real, self.state)
-        is_private = real == "/" or is_within(self.home, real) or any(is_within(real, f) for f in ("/proc", "/dev"))
-        return (os.path.isfile(real) or os.path.isdir(real)) and not (is_secret or is_private)
-
-
 def shared_mounts(path: str, target: str, bounds: SharingBounds, *, follow: bool = True) -> Iterator[Mount]:
     real = os.path.realpath(path)
     if is_within(real, bounds.repo):
         yield Link(real, target)  # the workspace shows it, under the policy
     elif bounds.may_show(real):
         yield Bind(real, target)
-        yield from _covers(real, target)
+        yield from _masks(real, target)
         if follow and os.path.isdir(real):
-            yield from _linked(real, target, bounds)
+            yield from _link_target_mounts(real, target, bounds)
 
 
-def _linked(folder: str, target: str, bounds: SharingBounds) -> Iterator[Mount]:
-    """Skills and commands are often links into a checkout of their own. No other link is followed."""
+def _merged(present: Any, wanted: Any) -> Any:
+    if not (isinstance(present, dict) and isinstance(wanted, dict)):
+        return wanted
+    return present | {key: _merged(present.get(key), value) for key, value in wanted.items()}
+
+
+def _link_target_mounts(folder: str, target: str, bounds: SharingBounds) -> Iterator[Mount]:
+    """Mount the targets of links to skills and commands, which often have their own checkout. Follow no other link."""
     for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
         path = f"{folder}/{name}"
         is_instruction = os.path.isfile(f"{path}/SKILL.md") or os.path.realpath(path).endswith(".md")
@@ -72,7 +72,8 @@ def _linked(folder: str, target: str, bounds: SharingBounds) -> Iterator[Mount]:
                 yield from shared_mounts(path, leads_to, bounds, follow=False)
 
 
-def _covers(real: str, target: str) -> Iterator[Mount]:
+def _masks(real: str, target: str) -> Iterator[Mount]:
+    """Yield mounts that hide the secret and special files in a shared folder."""
     for folder, folders, files in os.walk(real):
         for name in (*folders, *files):
             path = f"{folder}/{name}"

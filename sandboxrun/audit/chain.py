@@ -1,4 +1,4 @@
-"""The audit trail: one JSON line a record, each ending in a hash that covers the record before it."""
+"""The audit trail's format. Each record is a JSON line that ends in a hash of itself and the record before it."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from sandboxrun.fs.durable import locked
 from sandboxrun.linux.libc import write_all
 
 FIRST = "0" * 64
-SEAL = len(',"hash":""}\n') + 64
+HASH_FIELD_SIZE = len(',"hash":""}\n') + 64
 BLOCK = 1 << 16
 
 
@@ -20,32 +20,25 @@ def trail_path(state: str) -> str:
 
 
 def append(state: str, record: Mapping[str, object]) -> str:
-    """Durably. Returns the chain's new head. Only the trail's end is read, however long it is."""
+    """Append a record durably, and return its hash. Only the end of the trail is read, however long the trail is."""
     path = trail_path(state)
     try:
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        try:
-            with locked(path):
-                return _append(fd, state, record)
-        finally:
-            os.close(fd)
+        with open(fd, "rb", buffering=0), locked(path):  # the file object only closes the descriptor
+            end = _repair_last_line(fd)
+            line, head = hashed_line(record, head_at(fd, end), time.time())
+            write_all(fd, line)
+            os.fdatasync(fd)
+            if not end:
+                durable.sync_folder(state)
+            return head
     except OSError as error:
         hint = "nothing lands without a record: make that file writable, or free some space"
         raise HostError(f"cannot write the audit trail {path}: {error.strerror}", hint) from None
 
 
-def _append(fd: int, state: str, record: Mapping[str, object]) -> str:
-    end = _mend_last_line(fd)
-    line, head = sealed(record, head_at(fd, end), time.time())
-    write_all(fd, line)
-    os.fdatasync(fd)
-    if not end:
-        durable.sync_folder(state)
-    return head
-
-
-def sealed(record: Mapping[str, object], previous: str, now: float) -> tuple[bytes, str]:
-    """The record's line, and its hash."""
+def hashed_line(record: Mapping[str, object], previous: str, now: float) -> tuple[bytes, str]:
+    """Return the record's line and its hash. `previous` is the hash of the record before it."""
     stamp = {"version": 1, "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))}
     body = stored.to_json({**stamp, **record, "previous": previous})[:-1].encode()
     head = hashlib.sha256(body).hexdigest()
@@ -53,12 +46,12 @@ def sealed(record: Mapping[str, object], previous: str, now: float) -> tuple[byt
 
 
 def head_at(fd: int, end: int) -> str:
-    """The hash of the record that ends there."""
-    return os.pread(fd, 64, end - 67).decode(errors="replace") if end >= SEAL else FIRST
+    """Return the hash of the record that ends at this offset."""
+    return os.pread(fd, 64, end - 67).decode(errors="replace") if end >= HASH_FIELD_SIZE else FIRST
 
 
 def line_start(fd: int, end: int) -> int:
-    """Just past the last newline before `end`."""
+    """Return the offset just past the last newline before `end`."""
     while end:
         start = max(end - BLOCK, 0)
         if (newline := os.pread(fd, end - start, start).rfind(b"\n")) >= 0:
@@ -68,13 +61,13 @@ def line_start(fd: int, end: int) -> int:
 
 
 def records_end(fd: int) -> int:
-    """A crash can leave half a line, which never counted as a record. One that lacks only its newline does count."""
+    """Return where the last record ends. Half a line left by a crash is no record, unless it lacks only its newline."""
     size = os.fstat(fd).st_size
-    seal = os.pread(fd, SEAL - 1, max(size - SEAL + 1, 0))
-    return size if seal.startswith(b',"hash":"') and seal.endswith(b'"}') else line_start(fd, size)
+    tail = os.pread(fd, HASH_FIELD_SIZE - 1, max(size - HASH_FIELD_SIZE + 1, 0))
+    return size if tail.startswith(b',"hash":"') and tail.endswith(b'"}') else line_start(fd, size)
 
 
-def _mend_last_line(fd: int) -> int:
+def _repair_last_line(fd: int) -> int:
     end = records_end(fd)
     if end < os.fstat(fd).st_size:
         os.ftruncate(fd, end)

@@ -1,4 +1,4 @@
-"""What each sink is owed. The trail itself is the queue: an outbox holds only bookmarks into it."""
+"""Tracking which records each sink lacks. The trail itself is the queue, and an outbox holds bookmarks into it."""
 
 import hashlib
 import os
@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
+from sandboxrun import log
 from sandboxrun.audit.chain import FIRST
 from sandboxrun.audit.reader import Record, Trail, open_trail, parse
 from sandboxrun.errors import SandboxrunError
@@ -14,7 +15,7 @@ from sandboxrun.fs import durable, stored
 from sandboxrun.fs.durable import locked
 from sandboxrun.policy.items import Sink
 
-_UNDER_NO_POLICY = ("lockdown", "unlock", "drop", "recover")
+_MAINTENANCE_EVENTS = ("lockdown", "unlock", "drop", "recover")
 
 
 class Address(Struct, frozen=True):
@@ -37,9 +38,10 @@ class Delivery(Struct):
 
 
 def subscribe(state: str, address: Address, policy_hash: str | None) -> str:
-    """From now on the sink is owed this repository's records under that policy. Returns the outbox's folder."""
+    """Subscribe the sink to the repository's records under this policy, and return the folder of its outbox."""
     folder = os.path.join(state, "sinks", hashlib.sha256(stored.to_json(address).encode()).hexdigest()[:20])
-    if policy_hash and not os.path.exists(marker := f"{folder}/policies/{policy_hash}"):
+    marker = f"{folder}/policies/{policy_hash}"
+    if policy_hash and not os.path.exists(marker):
         os.makedirs(f"{folder}/policies", 0o700, exist_ok=True)
         stored.save(f"{folder}/address.json", address)
         durable.replace(marker, b"")
@@ -59,23 +61,21 @@ def address_of(folder: str) -> Address:
 
 
 def progress_of(folder: str) -> Bookmarks:
-    with suppress(FileNotFoundError, SandboxrunError):  # starting again repeats records, and loses none
+    # Starting again from the top repeats records, but loses none.
+    with log.best_effort("read a sink's progress", SandboxrunError), suppress(FileNotFoundError):
         return stored.load(f"{folder}/progress.json", Bookmarks)
     return Bookmarks()
 
 
 def drain(state: str, folder: str, send: Callable[[bytes, Record], None], *, wait: bool = True) -> Delivery:
-    """Sends in order, up to the first failure. Without `wait`: BlockingIOError if another is next in line already."""
-    with ExitStack() as turn:
+    """Send the pending records in order, up to the first failure.
+
+    Without `wait`, this raises BlockingIOError if another process is already waiting to send them.
+    """
+    with ExitStack() as stack:
         with locked(f"{folder}/policies", wait=wait):  # whoever waits here will see every record written so far
-            turn.enter_context(locked(folder))
-        return _drain(turn.enter_context(open_trail(state)), folder, send)
-
-
-def _is_owed(record: Record, end: int, repo: str, starts: dict[str, int]) -> bool:
-    if record.get("event") in _UNDER_NO_POLICY:
-        return record.get("repo", repo) == repo and end > max(starts.values())
-    return record.get("repo") == repo and end > starts.get(str(record.get("policy_hash")), end)
+            stack.enter_context(locked(folder))
+        return _drain(stack.enter_context(open_trail(state)), folder, send)
 
 
 def _drain(trail: Trail, folder: str, send: Callable[[bytes, Record], None]) -> Delivery:
@@ -90,7 +90,7 @@ def _drain(trail: Trail, folder: str, send: Callable[[bytes, Record], None]) -> 
 
     for end, line in trail.lines(min(starts.values(), default=trail.end)):
         record = parse(line) or {}
-        if _is_owed(record, end, address.repo, starts):
+        if _is_pending(record, end, address.repo, starts):
             if not delivery.problem:
                 try:
                     send(line, record)
@@ -103,3 +103,9 @@ def _drain(trail: Trail, folder: str, send: Callable[[bytes, Record], None]) -> 
             done = end
     save()
     return delivery
+
+
+def _is_pending(record: Record, end: int, repo: str, starts: dict[str, int]) -> bool:
+    if record.get("event") in _MAINTENANCE_EVENTS:
+        return record.get("repo", repo) == repo and end > max(starts.values())
+    return record.get("repo") == repo and end > starts.get(str(record.get("policy_hash")), end)

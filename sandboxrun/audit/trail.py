@@ -42,14 +42,6 @@ def record_maintenance(caller: Caller, state: str, fields: Mapping[str, object],
         notify_known_sinks(caller, state, fields.get("repo"))
 
 
-def _append(caller: Caller, state: str, fields: Mapping[str, object], *, is_binding: bool) -> None:
-    """What a binding record describes must not happen without it. Any other record is at least kept on this machine."""
-    if is_shared(caller.environ):
-        _append_to_both(caller, state, fields, is_binding=is_binding)
-    else:
-        chain.append(state, fields)
-
-
 def deliver_to_sinks(caller: Caller, state: str, policy: Policy, report: Report) -> None:
     """Start the delivery to the policy's sinks, once the last record of a command is written."""
     if report.repo and report.policy_hash and policy.audit.sinks:
@@ -58,16 +50,22 @@ def deliver_to_sinks(caller: Caller, state: str, policy: Policy, report: Report)
         notify_sinks(caller, state, report.repo, policy, report.policy_hash)
 
 
-def _append_to_both(caller: Caller, state: str, fields: Mapping[str, object], *, is_binding: bool) -> None:
-    """Write the local record before the shared one commits, so that a failure of either nearly always leaves none."""
+def _append(caller: Caller, state: str, fields: Mapping[str, object], *, is_binding: bool) -> None:
+    """Write the record here and to any shared ledger. If the ledger fails, only a binding record raises the error.
+
+    What a binding record describes must not happen without it. Any other record is at least kept on this machine.
+    """
+    if not is_shared(caller.environ):
+        chain.append(state, fields)
+        return
     is_recorded_here = False
     try:
         with closing(open_shared(state, caller.environ)) as ledger, ledger.transaction():
             last = ledger.execute("SELECT number, hash FROM sandboxrun_records ORDER BY number DESC LIMIT 1")
             number, previous = last[0] if last else (0, chain.FIRST)
-            line, head = chain.sealed({**fields, "host": os.uname().nodename}, previous, ledger.now())
+            line, head = chain.hashed_line({**fields, "host": os.uname().nodename}, previous, ledger.now())
             ledger.execute("INSERT INTO sandboxrun_records VALUES (?, ?, ?)", number + 1, head, line.decode().rstrip())
-            chain.append(state, fields)
+            chain.append(state, fields)  # before the commit, so a failure of either nearly always leaves no record
             is_recorded_here = True
     except (BadLedger, Unreachable) as error:
         if is_binding:

@@ -1,23 +1,24 @@
-"""The two sides of an HTTP exchange: the command's, where everything is hostile, and the server's."""
+"""The two ends of an HTTP exchange: the command's connection, whose input is hostile, and the server's."""
 
 import select
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from http import HTTPStatus
 
 import h11
+from msgspec import Struct, field
 
 from sandboxrun.network.destinations import cause, malformed, unreachable
-from sandboxrun.network.sockets import CHUNK, ready, shut
+from sandboxrun.network.sockets import CHUNK, is_readable_by, ready, shut
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import Destination
 
-MAX_HEAD = 64 * 1024
-IDLE_SECONDS = 300.0  # between requests; one that is under way is never cut off
+_MAX_HEAD = 64 * 1024
+IDLE_SECONDS = 300.0  # between requests; a request that is under way is never cut off
 HEAD_SECONDS = 10.0  # from the first byte of a request's head to its last
-LINGER_SECONDS = 1.0
+_LINGER_SECONDS = 1.0
 HANG_UP_CHECK_SECONDS = 0.5
 
 
@@ -27,8 +28,8 @@ class Client:
         self.restart(b"")
 
     def restart(self, received: bytes) -> None:
-        """Read HTTP afresh, as inside a tunnel."""
-        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
+        """Start to parse HTTP anew from the bytes that were already received, as at the start of a tunnel."""
+        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=_MAX_HEAD)
         if received:
             self._http.receive_data(received)
 
@@ -57,59 +58,53 @@ class Client:
             self.sock.sendall(data)
 
     def refuse(self, status: int) -> None:
-        """Answer with the bare status, unless a reply has begun: that one is left visibly unfinished."""
+        """Answer with the status alone. If a reply has already begun, leave it visibly unfinished instead."""
         if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             self.sock.sendall(bare_reply(status))
 
     def finish(self) -> None:
-        """Closing on unread bytes would reset the connection, and could cost the command its reply."""
+        """Stop sending and discard unread input. Closing on unread bytes sends a reset, which could lose the reply."""
         shut(self.sock, socket.SHUT_WR)
-        deadline = time.monotonic() + LINGER_SECONDS
-        with suppress(OSError):
-            while (left := deadline - time.monotonic()) > 0 and ready(self.sock, timeout=left):
-                if not self.sock.recv(CHUNK):
-                    break
+        deadline = time.monotonic() + _LINGER_SECONDS
+        with suppress(OSError):  # the command has closed its end already
+            while is_readable_by(self.sock, deadline) and self.sock.recv(CHUNK):
+                pass
 
     def _next_event(self, deadline: float | None) -> object:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
-                if deadline and not ((left := deadline - time.monotonic()) > 0 and ready(self.sock, timeout=left)):
+                if deadline and not is_readable_by(self.sock, deadline):
                     raise malformed("its head came too slowly", 408)
-                # h11 bounds only a head that is unfinished, so one read must not hold a much larger one.
-                self._http.receive_data(self.sock.recv(MAX_HEAD // 4 if deadline else CHUNK))
+                # h11 bounds only a head that is unfinished, so a large read could let an oversized one through.
+                self._http.receive_data(self.sock.recv(_MAX_HEAD // 4 if deadline else CHUNK))
         except h11.RemoteProtocolError as error:
             if self._http.trailing_data[1]:
-                raise ConnectionAbortedError from None  # it gave up half way, which is nobody's fault
+                raise ConnectionAbortedError from None  # the command hung up, so there is nothing to report
             reason = "its head is too large" if error.error_status_hint == 431 else "it is not valid HTTP/1.1"
             raise malformed(reason, error.error_status_hint) from None
         return event
 
 
-def bare_reply(status: int) -> bytes:
-    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode()
+class Upstream(Struct):
+    """The connection to a server."""
 
-
-class Upstream:
-    def __init__(
-        self, sock: socket.socket, to: Destination, traffic_log: TrafficLog, abandoned: Callable[[], bool]
-    ) -> None:
-        self.sock = sock
-        self._to = to
-        self._traffic_log = traffic_log
-        self._abandoned = abandoned
-        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=CHUNK)
-        self._unproven = False  # kept from an earlier request, and silent since
+    sock: socket.socket
+    to: Destination
+    _traffic: TrafficLog
+    _client: Client
+    _http: h11.Connection = field(default_factory=lambda: h11.Connection(h11.CLIENT, max_incomplete_event_size=CHUNK))
+    _may_be_stale: bool = False  # it was reused, and the server has sent nothing since
 
     def reuse(self) -> bool:
-        """Get ready for another request, if the server has neither closed nor spoken out of turn."""
+        """Prepare for another request. Return False if the server has closed or has sent something unasked."""
         if self._http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
             self._http.start_next_cycle()
-            self._unproven = True
+            self._may_be_stale = True
         return self._http.our_state is h11.IDLE and not self.unread() and not ready(self.sock, timeout=0)
 
-    def ask(self, request: h11.Request, body: Iterator[bytes]) -> h11.Response | h11.InformationalResponse:
-        """The head of the reply: a final one, or 101."""
-        self._traffic_log.count(self._to, requests=1)
+    def send_request(self, request: h11.Request, body: Iterator[bytes]) -> h11.Response | h11.InformationalResponse:
+        """Send the request, and return the head of the final reply or of a 101 (Switching Protocols)."""
+        self._traffic.count(self.to, requests=1)
         self.sock.settimeout(None)
         # A server may answer early and stop reading; its answer is still worth having.
         if self._send(request) and all(self._send(h11.Data(data=chunk)) for chunk in body):
@@ -118,7 +113,7 @@ class Upstream:
         while isinstance(head := self._next_event(), h11.InformationalResponse) and head.status_code != 101:
             pass
         if not isinstance(head, h11.Response | h11.InformationalResponse):
-            raise unreachable(self._to, "it closed the connection without a reply")
+            raise unreachable(self.to, "it closed the connection without a reply")
         return head
 
     def body(self) -> Iterator[bytes]:
@@ -130,7 +125,7 @@ class Upstream:
 
     def _send(self, event: h11.Event) -> bool:
         data = self._http.send(event) or b""
-        self._traffic_log.count(self._to, sent=len(data))
+        self._traffic.count(self.to, sent=len(data))
         try:
             self.sock.sendall(data)
         except OSError:
@@ -142,12 +137,12 @@ class Upstream:
             while (event := self._http.next_event()) is h11.NEED_DATA:
                 self._http.receive_data(self._receive())
         except (OSError, h11.RemoteProtocolError) as error:
-            if self._unproven or self._abandoned():
-                # A kept connection that closes is retried by clients, which a 502 would prevent.
+            if self._may_be_stale or self._client.has_hung_up():
+                # Clients retry when a reused connection closes, and a 502 would prevent that.
                 raise ConnectionAbortedError from None
             # h11's text quotes the reply, which could hold a key.
             reason = cause(error) if isinstance(error, OSError) else "its reply is cut short or is not HTTP"
-            raise unreachable(self._to, reason) from None
+            raise unreachable(self.to, reason) from None
         return event
 
     def _receive(self) -> bytes:
@@ -155,11 +150,15 @@ class Upstream:
             try:
                 data = self.sock.recv(CHUNK)
             except TimeoutError as error:
-                if error.errno:  # the kernel's, not our own check's
+                if error.errno:  # ETIMEDOUT from the kernel; our own timeout has no errno
                     raise
-                if self._abandoned():  # pass that on, so that the server can stop working
+                if self._client.has_hung_up():  # pass the hang-up on, so that the server can stop working
                     shut(self.sock, socket.SHUT_WR)
             else:
-                self._unproven = self._unproven and not data
-                self._traffic_log.count(self._to, received=len(data))
+                self._may_be_stale = self._may_be_stale and not data
+                self._traffic.count(self.to, received=len(data))
                 return data
+
+
+def bare_reply(status: int) -> bytes:
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode()

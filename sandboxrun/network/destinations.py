@@ -7,19 +7,12 @@ from msgspec import Struct
 
 from sandboxrun.judge.findings import Action
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route, parse_url
-from sandboxrun.policy.hosts import (
-    DEFAULT_PORTS,
-    Destination,
-    bracketed,
-    is_address,
-    is_internal,
-    lists_exactly,
-    permits,
-)
+from sandboxrun.policy import hosts
+from sandboxrun.policy.hosts import Destination, is_internal
 
 
 class Refusal(Exception):
-    """The command gets the status alone. The message is the operator's, and never holds a key."""
+    """A refused request. The command sees only the status. The message is for the user, and never holds a key."""
 
     def __init__(
         self,
@@ -34,7 +27,16 @@ class Refusal(Exception):
         self.message = message
         self.to = to
         self.rule = rule
-        self.action = action  # on the run's changes
+        self.action = action  # what happens to the run's changes
+
+
+class Permit(Struct, frozen=True):
+    """Proof that a destination's name and port are allowed. Nothing is resolved or dialled without one."""
+
+    to: Destination
+    any_address: bool = False
+    any_protocol: bool = False
+    key: str = "network.allow"  # the policy key that permits it
 
 
 def denied(to: Destination, reason: str) -> Refusal:
@@ -53,29 +55,20 @@ def cause(error: OSError) -> str:
     return error.strerror or str(error)
 
 
-class Permit(Struct, frozen=True):
-    """A destination whose name has passed. Nothing is resolved or dialled without one."""
-
-    to: Destination
-    any_address: bool = False
-    any_protocol: bool = False
-    key: str = "network.allow"  # the policy key that permits it
-
-
 def admit_destination(plan: NetworkPlan, to: Destination) -> Permit:
     """Decide by the destination's name and port. This raises a Refusal for one that the command may not reach."""
     if to.host in LOOPBACK and to.port in plan.forwards:
         return Permit(to, any_address=True, any_protocol=True, key="network.forward")
-    if lists_exactly(plan.allow, to):
+    if hosts.lists_exactly(plan.allow, to):
         return Permit(to, any_address=True, any_protocol=True)
     if to in _upstreams(plan):
         return Permit(to, any_address=True, key="credentials")
-    if permits(plan.allow, to) and not is_internal(to.host):
+    if hosts.permits(plan.allow, to) and not is_internal(to.host):
         return Permit(to)
     if to.port == 22:
         raise denied(to, "not in network.allow; ssh has no keys inside, so use an https remote for git")
-    needs_port = to.port not in DEFAULT_PORTS or is_internal(to.host)
-    raise denied(to, f"not in network.allow; {_advice(plan, str(to) if needs_port else bracketed(to.host))}")
+    needs_port = to.port not in hosts.DEFAULT_PORTS or is_internal(to.host)
+    raise denied(to, f"not in network.allow; {_advice(plan, str(to) if needs_port else hosts.bracketed(to.host))}")
 
 
 def permit_for(plan: NetworkPlan, to: Destination) -> Permit | None:
@@ -85,7 +78,7 @@ def permit_for(plan: NetworkPlan, to: Destination) -> Permit | None:
 
 
 def route_at(plan: NetworkPlan, to: Destination) -> Route | None:
-    """The gateway that a client means when it ignores NO_PROXY."""
+    """Return the gateway at this destination, if any. A client that ignores NO_PROXY asks the proxy for it."""
     return next((route for route in plan.routes if to.host in LOOPBACK and to.port == route.port), None)
 
 
@@ -96,8 +89,8 @@ def check_addresses(plan: NetworkPlan, permit: Permit, addresses: Sequence[str])
 
 
 def check_server_name(permit: Permit, name: str | None) -> None:
-    """A shared front end picks the site by the TLS server name, not by the address that was dialled."""
-    if name is None and not (is_address(permit.to.host) or permit.any_protocol):
+    """Refuse TLS for another host. A shared front end picks the site by the server name, not by the address."""
+    if name is None and not (hosts.is_address(permit.to.host) or permit.any_protocol):
         raise denied(permit.to, "its tunnel carries TLS with no server name")
     if name not in (None, permit.to.host):
         raise denied(permit.to, f"its tunnel carries TLS for another host, {name}")
@@ -110,7 +103,7 @@ def check_other_protocol(plan: NetworkPlan, permit: Permit) -> None:
 
 def _upstreams(plan: NetworkPlan) -> Iterator[Destination]:
     for route in plan.routes:
-        with suppress(ValueError):  # told when the route is used
+        with suppress(ValueError):  # a bad URL is reported when the route is used
             yield parse_url(route.upstream).to
 
 

@@ -4,7 +4,6 @@ import re
 import socket
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from ipaddress import ip_address, ip_network
 from typing import TYPE_CHECKING
@@ -13,20 +12,21 @@ from urllib.parse import unquote_to_bytes
 import h11
 from msgspec import Struct
 
+from sandboxrun import log
 from sandboxrun.network.destinations import Permit, cause, check_addresses, unreachable
 from sandboxrun.network.plan import NetworkPlan, parse_url
 from sandboxrun.network.sockets import OpenSockets
-from sandboxrun.policy.hosts import Destination, is_address
+from sandboxrun.policy.hosts import Destination, is_address, is_internal
 
 if TYPE_CHECKING:
     import ssl
 
-Resolve = Callable[[str], Sequence[str]]  # a name -> its addresses
+Resolve = Callable[[str], Sequence[str]]  # returns the addresses of a name
 Connect = Callable[[socket.socket, tuple[str, int]], None]  # connects the socket to an address and port
 
-CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
-CONNECT_SECONDS = 20.0
-FALLBACK_SECONDS = 3.0  # while there is another address to try
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
+_CONNECT_SECONDS = 20.0
+_FALLBACK_SECONDS = 3.0  # while there is another address to try
 
 
 class ParentProxy(Struct, frozen=True):
@@ -46,65 +46,22 @@ class ParentProxy(Struct, frozen=True):
         return f"ParentProxy(at={self.at})"
 
 
-def parent_proxy(environ: Mapping[str, str], to: Destination, *, plain_http: bool) -> ParentProxy | None:
-    names = ("http_proxy" if plain_http else "https_proxy", "all_proxy")
-    variable = next((each for name in names for each in (name, name.upper()) if environ.get(each)), None)
-    exempt = re.findall(r"[^,\s]+", (environ.get("no_proxy") or environ.get("NO_PROXY", "")).lower())
-    if variable is None or _is_loopback(to.host) or any(_exempts(entry, to) for entry in exempt):
-        return None
-    try:
-        return _parse(environ[variable])
-    except ValueError:  # its text could quote the password
-        raise unreachable(to, f"{variable} must read http://[USER:PASSWORD@]HOST:PORT") from None
-
-
-def _parse(value: str) -> ParentProxy:
-    scheme, _, rest = value.strip().rpartition("://")
-    if scheme.lower() not in ("", "http"):
-        raise ValueError(scheme)
-    login, _, authority = rest.rpartition("@")
-    if login and ":" not in login:
-        login += ":"
-    return ParentProxy(parse_url(f"http://{authority}").to, unquote_to_bytes(login))
-
-
-def _is_loopback(host: str) -> bool:
-    return ip_address(host).is_loopback if is_address(host) else host.rpartition(".")[2] == "localhost"
-
-
-def _exempts(entry: str, to: Destination) -> bool:
-    """One NO_PROXY entry: `*`, an address or a range, or a name with all below it; perhaps with a port."""
-    if entry in ("*", to.host):
-        return True
-    name = entry.removesuffix(f":{to.port}").strip("[]*.")
-    if not is_address(to.host):
-        return f".{to.host}".endswith(f".{name}")
-    try:
-        return ip_address(to.host) in ip_network(name, strict=False)
-    except ValueError:
-        return False
-
-
-def resolve_name(name: str) -> list[str]:
-    return [str(info[4][0]) for info in socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)]
-
-
-class Dialer:
-    def __init__(self, plan: NetworkPlan, sockets: OpenSockets, resolve: Resolve, connect: Connect) -> None:
-        self._plan = plan
-        self._sockets = sockets
-        self._resolve = resolve
-        self._connect = connect
+class Dialer(Struct, dict=True):  # cached_property needs a __dict__
+    _plan: NetworkPlan
+    _sockets: OpenSockets
+    _resolve: Resolve
+    _connect: Connect
 
     def dial(self, permit: Permit, proxy: ParentProxy | None, *, tunnel: bool, tls: bool = False) -> socket.socket:
-        """A connection to the destination; with a proxy and no `tunnel`, to that proxy. The caller releases it."""
+        """Connect to the destination, or to the proxy if no `tunnel` is wanted. The caller releases the socket."""
         sock = None
         try:
-            sock = self._reach(permit, proxy)
+            sock = self._connect_checked(permit, proxy)
             if proxy and tunnel:
                 _ask_for_tunnel(sock, proxy, permit.to)
             if tls:
-                sock = self._secure(sock, permit.to)
+                sock = self._sockets.wrap_in_tls(sock, self._tls_context, permit.to.host)
+                sock.do_handshake()
         except BaseException as error:
             if sock:
                 self._sockets.release(sock)
@@ -114,26 +71,26 @@ class Dialer:
             raise
         return sock
 
-    def _reach(self, permit: Permit, proxy: ParentProxy | None) -> socket.socket:
+    def _connect_checked(self, permit: Permit, proxy: ParentProxy | None) -> socket.socket:
         if proxy is None:
             addresses = self._addresses(permit.to.host)
             check_addresses(self._plan, permit, addresses)
-            return self._first_to_answer(addresses, permit.to.port)
+            return self._connect_any(addresses, permit.to.port)
         if not permit.any_address:
-            with suppress(OSError):  # behind a proxy, outside names often resolve only there
+            with log.best_effort(f"resolve {permit.to.host}"):  # often only the proxy can resolve outside names
                 check_addresses(self._plan, permit, self._addresses(permit.to.host))
-        return self._first_to_answer(self._addresses(proxy.at.host), proxy.at.port)
+        return self._connect_any(self._addresses(proxy.at.host), proxy.at.port)
 
     def _addresses(self, host: str) -> Sequence[str]:
         if host.rpartition(".")[2] == "localhost":
             return ("127.0.0.1", "::1")
         return (host,) if is_address(host) else self._resolve(host)
 
-    def _first_to_answer(self, addresses: Sequence[str], port: int) -> socket.socket:
+    def _connect_any(self, addresses: Sequence[str], port: int) -> socket.socket:
         errors = []
         for address in addresses:
             try:
-                return self._open(address, port, CONNECT_SECONDS if address == addresses[-1] else FALLBACK_SECONDS)
+                return self._open(address, port, _CONNECT_SECONDS if address == addresses[-1] else _FALLBACK_SECONDS)
             except OSError as error:
                 errors.append(error)
         raise errors[0] if errors else OSError("it has no address")
@@ -147,42 +104,69 @@ class Dialer:
         except BaseException:
             self._sockets.release(sock)
             raise
-        sock.settimeout(CONNECT_SECONDS)
-        return sock
-
-    def _secure(self, plain: socket.socket, to: Destination) -> socket.socket:
-        context = self._tls_context
-        sock = self._sockets.wrap(
-            plain, lambda raw: context.wrap_socket(raw, server_hostname=to.host, do_handshake_on_connect=False)
-        )
-        try:
-            sock.do_handshake()
-        except BaseException:
-            self._sockets.release(sock)
-            raise
+        sock.settimeout(_CONNECT_SECONDS)
         return sock
 
     @cached_property
     def _tls_context(self) -> "ssl.SSLContext":
-        import ssl
+        import ssl  # slow to load, and a tunnel does not need it
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_default_certs()
         environ = self._plan.environ
-        for file in {environ.get(name) for name in CA_FILES} - {None, ""}:
-            with suppress(OSError):  # a stale variable can only mean less trust
+        for file in {environ.get(name) for name in _CA_VARIABLES} - {None, ""}:
+            with log.best_effort(f"load the certificates in {file}"):  # a failure can only mean less trust
                 context.load_verify_locations(cafile=file)
         for folder in filter(None, environ.get("SSL_CERT_DIR", "").split(":")):
             context.load_verify_locations(capath=folder)
         return context
 
 
+def parent_proxy(environ: Mapping[str, str], to: Destination, *, plain_http: bool) -> ParentProxy | None:
+    names = ("http_proxy" if plain_http else "https_proxy", "all_proxy")
+    variable = next((each for name in names for each in (name, name.upper()) if environ.get(each)), None)
+    exempt = re.findall(r"[^,\s]+", (environ.get("no_proxy") or environ.get("NO_PROXY", "")).lower())
+    is_loopback = ip_address(to.host).is_loopback if is_address(to.host) else is_internal(to.host)
+    if variable is None or is_loopback or any(_exempts(entry, to) for entry in exempt):
+        return None
+    try:
+        return _parse_proxy(environ[variable])
+    except ValueError:  # its text could quote the password
+        raise unreachable(to, f"{variable} must read http://[USER:PASSWORD@]HOST:PORT") from None
+
+
+def resolve_name(name: str) -> list[str]:
+    return [str(info[4][0]) for info in socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)]
+
+
+def _parse_proxy(value: str) -> ParentProxy:
+    scheme, _, rest = value.strip().rpartition("://")
+    if scheme.lower() not in ("", "http"):
+        raise ValueError(scheme)
+    login, _, authority = rest.rpartition("@")
+    if login and ":" not in login:
+        login += ":"
+    return ParentProxy(parse_url(f"http://{authority}").to, unquote_to_bytes(login))
+
+
+def _exempts(entry: str, to: Destination) -> bool:
+    """Match a NO_PROXY entry: `*`, an address, a range, or a name with its subdomains. It may have a port."""
+    if entry in ("*", to.host):
+        return True
+    name = entry.removesuffix(f":{to.port}").strip("[]*.")
+    if not is_address(to.host):
+        return f".{to.host}".endswith(f".{name}")
+    try:
+        return ip_address(to.host) in ip_network(name, strict=False)
+    except ValueError:  # the entry is a name
+        return False
+
+
 def _ask_for_tunnel(sock: socket.socket, proxy: ParentProxy, to: Destination) -> None:
     http = h11.Connection(h11.CLIENT)
     authority = str(to).encode()
-    sock.sendall(
-        http.send(h11.Request(method="CONNECT", target=authority, headers=[(b"Host", authority), *proxy.headers]))
-    )
+    headers = [(b"Host", authority), *proxy.headers]
+    sock.sendall(http.send(h11.Request(method="CONNECT", target=authority, headers=headers)))
     try:
         while not isinstance(reply := http.next_event(), h11.Response):
             if reply is h11.NEED_DATA:

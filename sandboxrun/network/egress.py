@@ -1,4 +1,4 @@
-"""The sandbox's only way out: takes accepted connections, and accounts for them."""
+"""The sandbox's only way out, which serves each accepted connection on a thread of its own."""
 
 import socket
 import threading
@@ -9,7 +9,7 @@ from contextlib import suppress
 import h11
 
 from sandboxrun.judge.findings import Finding
-from sandboxrun.network.connections import bare_reply
+from sandboxrun.network.connections import Client, bare_reply
 from sandboxrun.network.destinations import Refusal
 from sandboxrun.network.dial import Connect, Dialer, Resolve, resolve_name
 from sandboxrun.network.guard import Guard
@@ -19,12 +19,12 @@ from sandboxrun.network.sockets import OpenSockets
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.threads import start_thread
 
-MAX_CONNECTIONS = 400  # two descriptors each, which leaves the run some under the usual limit of 1,024
-CLOSE_SECONDS = 1.0
+MAX_CONNECTIONS = 400  # two descriptors each, which leaves some free under the usual limit of 1,024
+_CLOSE_SECONDS = 1.0
 
 
 class Egress:
-    """`notify` is called from the connections' threads, perhaps from several at once."""
+    """The proxy and gateways of one run. `notify` is called from the connections' threads, perhaps several at once."""
 
     def __init__(
         self,
@@ -35,8 +35,8 @@ class Egress:
         connect: Connect = socket.socket.connect,
     ) -> None:
         self._plan = plan
-        self._traffic_log = TrafficLog(notify, plan.quiet)
-        self._guard = Guard(plan, self._traffic_log)
+        self._traffic = TrafficLog(notify, plan.quiet)
+        self._guard = Guard(plan, self._traffic)
         self._sessions: set[Session] = set()
         self._sockets = OpenSockets()
         self._dialer = Dialer(plan, self._sockets, resolve, connect)
@@ -44,17 +44,16 @@ class Egress:
         self._threads: list[threading.Thread] = []
 
     def serve(self, connection: socket.socket, port: int) -> None:
-        """Take over a connection that came to `port` inside the sandbox. Returns at once."""
+        """Take over a connection that came to `port` inside the sandbox, and return at once."""
         try:
             self._sockets.adopt(connection)
-        except OSError:  # after close()
+        except OSError:  # the run has ended
             return
         if not self._start(connection, port):
-            self._traffic_log.refuse(
-                Refusal(503, f"refused a connection: too many are open (at most {MAX_CONNECTIONS})")
-            )
+            message = f"refused a connection: too many are open (at most {MAX_CONNECTIONS})"
+            self._traffic.refuse(Refusal(503, message))
             if port not in self._plan.forwards:
-                with suppress(OSError):
+                with suppress(OSError):  # the command has hung up, or is not reading
                     connection.send(bare_reply(503), socket.MSG_DONTWAIT)
             self._sockets.release(connection)
 
@@ -63,10 +62,10 @@ class Egress:
             session.cut_if_locked_out()
 
     def close(self) -> tuple[Contact, ...]:
-        """Cut every connection. Only a thread inside the system's resolver can outlast this; it then dials nothing."""
-        self._traffic_log.silence()
+        """Cut every connection. Only a thread that is resolving a name can outlast this, and it then dials nothing."""
+        self._traffic.silence()
         self._sockets.cut()
-        deadline = time.monotonic() + CLOSE_SECONDS
+        deadline = time.monotonic() + _CLOSE_SECONDS
         with self._lock:
             threads = list(self._threads)
         for thread in threads:
@@ -74,7 +73,7 @@ class Egress:
                 thread.join(0.05)
                 if thread.is_alive():
                     self._sockets.cut()  # a socket that had not begun to connect missed the first cut
-        return self._traffic_log.contacts()
+        return self._traffic.contacts()
 
     def _start(self, connection: socket.socket, port: int) -> bool:
         with self._lock:
@@ -88,13 +87,13 @@ class Egress:
         return True
 
     def _handle(self, connection: socket.socket, port: int) -> None:
-        session = Session(connection, self._plan, self._dialer, self._sockets, self._traffic_log, self._guard)
+        session = Session(Client(connection), self._plan, self._dialer, self._sockets, self._traffic, self._guard)
         self._sessions.add(session)
         try:
             connection.settimeout(None)
             session.run(port)
         except h11.ProtocolError:  # its text could quote a key
-            self._traffic_log.refuse(Refusal(500, "dropped a connection whose messages cannot be relayed as HTTP"))
+            self._traffic.refuse(Refusal(500, "dropped a connection whose messages cannot be relayed as HTTP"))
         finally:
             self._sessions.discard(session)
             self._sockets.release(connection)

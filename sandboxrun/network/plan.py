@@ -9,21 +9,14 @@ from msgspec import Struct, field
 
 from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.judge.findings import Finding
-from sandboxrun.policy.hosts import (
-    Allowlist,
-    Destination,
-    HostRule,
-    bracketed,
-    lists_exactly,
-    parse_destination,
-    parse_rules,
-)
+from sandboxrun.policy import hosts
+from sandboxrun.policy.hosts import Allowlist, Destination, HostRule, parse_rules
 from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Layer, Limit, Rule
 from sandboxrun.policy.schema import GuardSettings, Policy
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
-_FIRST_PORT = 61808  # above the ports that the kernel hands out
+_FIRST_PORT = 61808  # above the kernel's ephemeral port range
 
 
 class Route(Struct, frozen=True):
@@ -31,7 +24,7 @@ class Route(Struct, frozen=True):
 
     port: int
     upstream: str  # an http or https base URL, perhaps with a path
-    secrets: dict[str, str]  # placeholder -> real value
+    secrets: dict[str, str]  # the real value of each placeholder
     is_model: bool = False
     has_turns: bool = False  # its requests count for `limits.turns`
 
@@ -54,12 +47,12 @@ class NetworkPlan(Struct, frozen=True):
     allow: Allowlist
     routes: tuple[Route, ...]
     forwards: tuple[int, ...]  # ports of the host's loopback that appear on the sandbox's
-    environ: Mapping[str, str]  # sandboxrun's own, for a company's proxy and CA bundle
+    environ: Mapping[str, str]  # sandboxrun's own environment, which may name a corporate proxy and a CA bundle
     policy_file: str | None  # None under the default policy
     quiet: tuple[str, ...] = ()  # hosts that the agent always tries: still denied and recorded, but with no warning
     guard: GuardPlan = field(default_factory=GuardPlan)
     local: dict[int, str] = {}  # the allowed ports of the host's loopback, which NO_PROXY keeps from the proxy
-    variables: dict[str, str] = {}  # they tell the command of the proxy and the gateways
+    variables: dict[str, str] = {}  # these point the command to the proxy and the gateways
 
     @property
     def ports(self) -> tuple[int, ...]:
@@ -85,15 +78,7 @@ class Url(Struct, frozen=True):
 
     @property
     def authority(self) -> str:
-        return bracketed(self.to.host) if self.to.port == (443 if self.tls else 80) else str(self.to)
-
-
-def parse_url(text: str) -> Url:
-    match = re.fullmatch(r"(?ai:http(s?))://([^/?#]*)([!-~]*)", text)
-    if not match or "#" in text:
-        raise ValueError("it is not an http:// or https:// URL")
-    secure, authority, path = match.groups()
-    return Url(bool(secure), parse_destination(authority, 443 if secure else 80), "/" + path.removeprefix("/"))
+        return hosts.bracketed(self.to.host) if self.to.port == (443 if self.tls else 80) else str(self.to)
 
 
 class Gateway(Struct, frozen=True):
@@ -106,6 +91,14 @@ class Gateway(Struct, frozen=True):
     placeholders: dict[str, str]  # what the command finds in them instead
     path: str = ""  # what the local URL ends in
     is_model: bool = False
+
+
+def parse_url(text: str) -> Url:
+    match = re.fullmatch(r"(?ai:http(s?))://([^/?#]*)([!-~]*)", text)
+    if not match or "#" in text:
+        raise ValueError("it is not an http:// or https:// URL")
+    secure, authority, path = match.groups()
+    return Url(bool(secure), hosts.parse_destination(authority, 443 if secure else 80), "/" + path.removeprefix("/"))
 
 
 def placeholder_for(name: str) -> str:
@@ -121,7 +114,8 @@ def credential_gateways(policy: Policy, environ: Mapping[str, str]) -> Iterator[
         if not environ.get(credential.env, "").strip():
             raise UsageError(f"{where}: {credential.env} is not set", "set it in sandboxrun's own environment")
         placeholders[credential.env] = placeholder_for(credential.env)
-        (group := by_url.setdefault(credential.url_env, [])).append(rule)
+        group = by_url.setdefault(credential.url_env, [])
+        group.append(rule)
         if credential.upstream != group[0].value.upstream or placeholders.keys() & by_url.keys():
             raise PolicyError(f"{where}: one variable is given two jobs", "give each upstream a url_env of its own")
     for url_variable, group in by_url.items():
@@ -147,39 +141,32 @@ def plan_network(
     extra_hosts: Sequence[str] = (),
     login_hosts: Sequence[str] = (),
 ) -> NetworkPlan:
-    """Give each way out a port. `login_hosts` are those that an agent's login needs, which every layer permits."""
+    """Assign a port to the proxy and to each gateway. Every layer permits `login_hosts`, which a login needs."""
     forwards = tuple(dict.fromkeys(rule.value for rule in policy.network.forward))
     listed = allowlist(policy, extra_hosts)
     local = {
         rule.port: rule.host
         for rule in listed[0]
         if rule.host in LOOPBACK and rule.port and rule.port not in forwards
-        if lists_exactly(listed, Destination(rule.host, rule.port))
+        if hosts.lists_exactly(listed, Destination(rule.host, rule.port))
     }
     ports = (port for port in count(_FIRST_PORT) if port not in (*forwards, *local))
     proxy_port, routes = next(ports), []
-    variables = _proxy_variables(proxy_port)
+    url = f"http://127.0.0.1:{proxy_port}"
+    variables = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1,localhost,::1"}
+    variables |= {name.lower(): value for name, value in variables.items()}
     has_model = any(gateway.is_model for gateway in gateways)
     for gateway, port in zip(gateways, ports, strict=False):
         secrets = {gateway.placeholders[key]: environ[key].strip() for key in gateway.keys}
-        routes.append(Route(port, _checked_url(gateway), secrets, gateway.is_model, gateway.is_model or not has_model))
-        variables |= gateway.placeholders | dict.fromkeys(
-            gateway.url_variables, f"http://127.0.0.1:{port}{gateway.path}"
-        )
-    allow = tuple(rules + tuple(rule for entry in login_hosts for rule in parse_rules(entry)) for rules in listed)
+        try:
+            parse_url(gateway.upstream)
+        except ValueError as error:
+            raise UsageError(f"{gateway.source} cannot be used: {error}", "give the API's base URL") from None
+        has_turns = gateway.is_model or not has_model
+        routes.append(Route(port, gateway.upstream, secrets, gateway.is_model, has_turns))
+        url = f"http://127.0.0.1:{port}{gateway.path}"
+        variables |= gateway.placeholders | dict.fromkeys(gateway.url_variables, url)
+    login_rules = tuple(rule for entry in login_hosts for rule in parse_rules(entry))
+    allow = tuple(rules + login_rules for rules in listed)
     guard = GuardPlan(policy.network.guard, policy.limits.turns)
     return NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, None, (), guard, local, variables)
-
-
-def _checked_url(gateway: Gateway) -> str:
-    try:
-        parse_url(gateway.upstream)
-    except ValueError as error:
-        raise UsageError(f"{gateway.source} cannot be used: {error}", "give the API's base URL") from None
-    return gateway.upstream
-
-
-def _proxy_variables(port: int) -> dict[str, str]:
-    url = f"http://127.0.0.1:{port}"
-    variables = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1,localhost,::1"}
-    return variables | {name.lower(): value for name, value in variables.items()}

@@ -1,4 +1,4 @@
-"""One connection from the sandbox, from its first byte to its last."""
+"""Serving one connection from the sandbox, from its first byte to its last."""
 
 import socket
 import time
@@ -7,58 +7,32 @@ from contextlib import suppress
 from functools import partial
 
 import h11
+from msgspec import Struct
 
-from sandboxrun.network import rewriting
+from sandboxrun.network import destinations, rewriting, targets
 from sandboxrun.network.connections import HEAD_SECONDS, IDLE_SECONDS, Client, Upstream
-from sandboxrun.network.destinations import (
-    Permit,
-    Refusal,
-    admit_destination,
-    check_other_protocol,
-    check_server_name,
-    denied,
-    malformed,
-    route_at,
-)
+from sandboxrun.network.destinations import Permit, Refusal, denied, malformed, route_at
 from sandboxrun.network.dial import Dialer, parent_proxy
 from sandboxrun.network.guard import Guard
-from sandboxrun.network.plan import NetworkPlan, Route
-from sandboxrun.network.sockets import OpenSockets, ready, shut, splice
-from sandboxrun.network.targets import (
-    MAX_START_BYTES,
-    Target,
-    TunnelStart,
-    connect_destination,
-    gateway_target,
-    proxy_target,
-    read_tunnel_start,
-    tunnel_target,
-)
+from sandboxrun.network.plan import NetworkPlan
+from sandboxrun.network.sockets import OpenSockets, is_readable_by, ready, relay, shut
+from sandboxrun.network.targets import MAX_START_BYTES, Target, TunnelStart
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import Destination
 
-UNDECIDED_SECONDS = 1.0  # where any protocol may pass, how long its first bytes may look like the start of HTTP
+UNDECIDED_SECONDS = 1.0  # how long to wait on bytes that may be the start of HTTP, where any protocol is allowed
 
 
-class Session:
-    def __init__(
-        self,
-        sock: socket.socket,
-        plan: NetworkPlan,
-        dialer: Dialer,
-        sockets: OpenSockets,
-        traffic_log: TrafficLog,
-        guard: Guard,
-    ):
-        self._client = Client(sock)
-        self._plan = plan
-        self._dialer = dialer
-        self._sockets = sockets
-        self._traffic_log = traffic_log
-        self._guard = guard
-        self._to: Destination | None = None
-        self._upstream: Upstream | None = None  # kept for as long as requests go to the same place
-        self._place: object = None
+class Session(Struct, eq=False):
+    _client: Client
+    _plan: NetworkPlan
+    _dialer: Dialer
+    _sockets: OpenSockets
+    _traffic: TrafficLog
+    _guard: Guard
+    _to: Destination | None = None
+    _upstream: Upstream | None = None
+    _reuse_key: object = None  # the upstream is reused for as long as requests have this key
 
     def run(self, port: int) -> None:
         try:
@@ -69,7 +43,7 @@ class Session:
         self._client.finish()
 
     def cut_if_locked_out(self) -> None:
-        """From another thread."""
+        """Shut the connection down if lockdown forbids its destination. Another thread calls this."""
         if self._to and self._guard.is_locked_out(self._to):
             shut(self._client.sock)
             if upstream := self._upstream:
@@ -81,48 +55,49 @@ class Session:
             if port == self._plan.proxy_port:
                 self._serve_proxy()
             elif route := route_at(self._plan, here):
-                self._serve_gateway(route)
+                self._serve_http(partial(targets.gateway_target, self._plan, route))
             elif port in self._plan.forwards:
-                self._forward(Permit(Destination("localhost", port), any_address=True, any_protocol=True))
+                self._serve_forward(Permit(Destination("localhost", port), any_address=True, any_protocol=True))
             elif port in self._plan.local:
-                self._carry(Destination(self._plan.local[port], port), None)
+                self._serve_tunnel(Destination(self._plan.local[port], port), None)
         except Refusal as refusal:
-            self._traffic_log.refuse(refusal)
-            self._guard.refused(refusal)
-            if port not in self._plan.forwards:  # whose protocol is unknown
+            self._traffic.refuse(refusal)
+            self._guard.count_refusal(refusal)
+            if port not in self._plan.forwards:  # a forwarded port may not speak HTTP
                 self._client.refuse(refusal.status)
 
     def _serve_proxy(self) -> None:
         while request := self._client.next_request():
             if request.method == b"CONNECT":
-                self._tunnel(connect_destination(request))
+                self._serve_connect(targets.connect_destination(request))
                 return
-            self._exchange(proxy_target(self._plan, request), request)
+            self._exchange(targets.proxy_target(self._plan, request), request)
 
-    def _serve_gateway(self, route: Route) -> None:
-        self._serve_http(partial(gateway_target, self._plan, route))
-
-    def _serve_http(self, aim: Callable[[h11.Request], Target]) -> None:
+    def _serve_http(self, target_of: Callable[[h11.Request], Target]) -> None:
         while request := self._client.next_request():
-            self._exchange(aim(request), request)
+            self._exchange(target_of(request), request)
 
-    def _forward(self, permit: Permit) -> None:
-        self._guard.connection(permit.to)
+    def _serve_forward(self, permit: Permit) -> None:
+        self._guard.check_connection(permit.to)
         self._to = permit.to
-        upstream = self._keep(self._dialer.dial(permit, None, tunnel=True), permit.to, None)
-        self._traffic_log.count(permit.to, requests=1)
-        self._splice(upstream, permit.to, b"")
+        upstream = self._set_upstream(self._dialer.dial(permit, None, tunnel=True), permit.to, None)
+        self._traffic.count(permit.to, requests=1)
+        self._relay(upstream, b"")
 
     def _exchange(self, target: Target, asked: h11.Request) -> None:
-        request, request_body = rewriting.outbound(target, asked, self._client.body())
-        request_body = self._guard.outbound(target, asked, request_body)
-        self._to = target.url.to
-        upstream = self._upstream_for(target)
-        head = upstream.ask(request, request_body)
-        if isinstance(head, h11.InformationalResponse):  # h11 accepts 101 only where the rewriting let Upgrade by
+        request = rewriting.outbound(target, asked)
+        request_body = self._guard.outbound(target, asked, self._client.body())
+        url, upstream = target.url, self._upstream
+        self._to = url.to
+        key = (url.to, url.tls, target.plain_proxy)
+        if not (upstream and self._reuse_key == key and upstream.reuse()):
+            sock = self._dialer.dial(target.permit, target.proxy, tunnel=not target.plain_proxy, tls=url.tls)
+            upstream = self._set_upstream(sock, url.to, key)
+        head = upstream.send_request(request, request_body)
+        if isinstance(head, h11.InformationalResponse):  # h11 accepts 101 only if the request kept its Upgrade header
             self._client.send(rewriting.switched(head))
             self._client.sock.sendall(upstream.unread())
-            self._splice(upstream, target.url.to, self._client.unread())
+            self._relay(upstream, self._client.unread())
             return
         reply, body = rewriting.inbound(target, head, upstream.body())
         body = self._guard.inbound(target, reply, body)
@@ -131,78 +106,70 @@ class Session:
             self._client.send(h11.Data(data=chunk))
         self._client.send(h11.EndOfMessage())
 
-    def _tunnel(self, to: Destination) -> None:
+    def _serve_connect(self, to: Destination) -> None:
         if any(self._client.body()):
             raise malformed("CONNECT has a body")
         established = h11.Response(status_code=200, reason="Connection established", headers=[])
         if route := route_at(self._plan, to):
             self._client.send(established)
             self._client.restart(self._client.unread())
-            self._serve_gateway(route)
-            return
-        self._carry(to, established)
+            self._serve_http(partial(targets.gateway_target, self._plan, route))
+        else:
+            self._serve_tunnel(to, established)
 
-    def _carry(self, to: Destination, established: h11.Response | None) -> None:
-        """What a tunnel carries. A client that came straight to the port is told nothing."""
-        permit = admit_destination(self._plan, to)
-        self._guard.connection(to)
+    def _serve_tunnel(self, to: Destination, established: h11.Response | None) -> None:
+        """Open a tunnel and check what it carries. `established` is the reply to CONNECT, if the client sent one."""
+        permit = destinations.admit_destination(self._plan, to)
+        self._guard.check_connection(to)
         self._to = to
         proxy = parent_proxy(self._plan.environ, to, plain_http=False)
-        upstream = self._keep(self._dialer.dial(permit, proxy, tunnel=True), to, (to, False, None))
-        self._traffic_log.count(to)
+        upstream = self._set_upstream(self._dialer.dial(permit, proxy, tunnel=True), to, (to, False, None))
+        self._traffic.count(to)
         if established:
             self._client.send(established)
-        opening, received = self._read_tunnel_start(permit, upstream)
-        if opening.protocol == "http":
-            self._guard.forget_connection()
+        start, received = self._read_tunnel_start(permit, upstream)
+        if start.protocol == "http":
+            self._guard.uncount_connection()
             self._client.restart(received)
-            self._serve_http(partial(tunnel_target, permit, proxy))
+            self._serve_http(partial(targets.tunnel_target, permit, proxy))
             return
-        if opening.protocol == "tls":
-            check_server_name(permit, opening.server_name)
+        if start.protocol == "tls":
+            destinations.check_server_name(permit, start.server_name)
         else:
-            check_other_protocol(self._plan, permit)
-        self._traffic_log.count(to, requests=1)
-        self._splice(upstream, to, received)
+            destinations.check_other_protocol(self._plan, permit)
+        self._traffic.count(to, requests=1)
+        self._relay(upstream, received)
 
     def _read_tunnel_start(self, permit: Permit, upstream: Upstream) -> tuple[TunnelStart, bytes]:
-        """Nothing goes to the server until the first bytes have shown what the tunnel carries."""
+        """Read until the first bytes show what the tunnel carries. Nothing goes to the server before that."""
         client, received = self._client.sock, self._client.unread()
         if not received:
             if permit.any_protocol and client not in ready(client, upstream.sock, timeout=None):
                 return TunnelStart("other"), b""  # the server speaks first, as with ssh and most databases
             if not ready(client, timeout=IDLE_SECONDS) or not (received := client.recv(MAX_START_BYTES)):
                 raise ConnectionAbortedError
-        hurried = permit.any_protocol and received[:1].isalpha()
-        deadline = time.monotonic() + (UNDECIDED_SECONDS if hurried else HEAD_SECONDS)
+        may_be_other = permit.any_protocol and received[:1].isalpha()
+        deadline = time.monotonic() + (UNDECIDED_SECONDS if may_be_other else HEAD_SECONDS)
         try:
-            while (opening := read_tunnel_start(received)) is None:
-                left = deadline - time.monotonic()
-                if not (left > 0 and ready(client, timeout=left) and (more := client.recv(MAX_START_BYTES))):
+            while (start := targets.read_tunnel_start(received)) is None:
+                if not (is_readable_by(client, deadline) and (more := client.recv(MAX_START_BYTES))):
                     if received.startswith(b"\x16\x03"):
                         raise ValueError("its hello is cut short")
                     return TunnelStart("other"), received
                 received += more
         except ValueError as error:
             raise denied(permit.to, f"its tunnel carries TLS, but {error}") from None
-        return opening, received
+        return start, received
 
-    def _splice(self, upstream: Upstream, to: Destination, received: bytes) -> None:
-        self._traffic_log.count(to, sent=len(received))
+    def _relay(self, upstream: Upstream, received: bytes) -> None:
+        self._traffic.count(upstream.to, sent=len(received))
         upstream.sock.sendall(received)
-        splice(self._client.sock, upstream.sock, partial(self._traffic_log.count, to))
+        relay(self._client.sock, upstream.sock, partial(self._traffic.count, upstream.to))
 
-    def _upstream_for(self, target: Target) -> Upstream:
-        url = target.url
-        place = (url.to, url.tls, target.handed_to)
-        if self._upstream and self._place == place and self._upstream.reuse():
-            return self._upstream
-        sock = self._dialer.dial(target.permit, target.proxy, tunnel=not target.handed_to, tls=url.tls)
-        return self._keep(sock, url.to, place)
-
-    def _keep(self, sock: socket.socket, to: Destination, place: object) -> Upstream:
+    def _set_upstream(self, sock: socket.socket, to: Destination, reuse_key: object) -> Upstream:
         self._drop_upstream()
-        self._upstream, self._place = Upstream(sock, to, self._traffic_log, self._client.has_hung_up), place
+        self._upstream = Upstream(sock, to, self._traffic, self._client)
+        self._reuse_key = reuse_key
         return self._upstream
 
     def _drop_upstream(self) -> None:

@@ -1,30 +1,32 @@
-"""Every open socket of a run, so that one call can cut them all."""
+"""Tracking a run's open sockets so that one call can cut them all, waiting on sockets, and relaying between them."""
 
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
 from sandboxrun.threads import start_thread
 
-CHUNK = 256 * 1024
+if TYPE_CHECKING:
+    from ssl import SSLContext, SSLSocket
 
-Wrapped = TypeVar("Wrapped", bound=socket.socket)
+CHUNK = 256 * 1024
 
 
 class OpenSockets:
-    """Only the thread that uses a socket closes it. Others shut it down, which wakes that thread."""
+    """A run's open sockets. Only the thread that uses one closes it; others shut it down, which wakes that thread."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # or a cut could land on a descriptor that was closed and reused
+        self._lock = threading.Lock()  # keeps `cut` from a descriptor that was closed and reused
         self._open: set[socket.socket] = set()
-        self._cut = False
+        self._is_cut = False
 
     def adopt(self, sock: socket.socket) -> socket.socket:
         with self._lock:
-            if self._cut:
+            if self._is_cut:
                 sock.close()
                 raise ConnectionAbortedError("the run has ended")
             self._open.add(sock)
@@ -32,10 +34,10 @@ class OpenSockets:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return sock
 
-    def wrap(self, sock: socket.socket, wrapper: Callable[[socket.socket], Wrapped]) -> Wrapped:
-        """Hand a socket's descriptor to a new object, as TLS does."""
+    def wrap_in_tls(self, sock: socket.socket, context: "SSLContext", host: str) -> "SSLSocket":
+        """Replace a socket with a TLS socket that takes over its descriptor. The caller does the handshake."""
         with self._lock:
-            wrapped = wrapper(sock)
+            wrapped = context.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False)
             self._open.discard(sock)
             self._open.add(wrapped)
         return wrapped
@@ -47,13 +49,13 @@ class OpenSockets:
 
     def cut(self) -> None:
         with self._lock:
-            self._cut = True
+            self._is_cut = True
             for sock in self._open:
                 shut(sock)
 
 
 def shut(sock: socket.socket, how: int = socket.SHUT_RDWR) -> None:
-    with suppress(OSError):
+    with suppress(OSError):  # the socket is not connected, or is closed already
         socket.socket.shutdown(sock, how)  # SSLSocket's own method would drop TLS under the thread that uses it
 
 
@@ -65,15 +67,20 @@ def ready(*socks: socket.socket, timeout: float | None, event: int = select.POLL
     return [sock for sock in socks if sock.fileno() in woken]
 
 
-def splice(client: socket.socket, upstream: socket.socket, count: Callable[[int, int], None]) -> None:
-    """Carry bytes both ways until both sides have finished. `count` takes the bytes sent and received."""
+def is_readable_by(sock: socket.socket, deadline: float) -> bool:
+    left = deadline - time.monotonic()
+    return left > 0 and bool(ready(sock, timeout=left))
+
+
+def relay(client: socket.socket, upstream: socket.socket, count: Callable[[int, int], None]) -> None:
+    """Copy bytes both ways until both sides have finished. `count` is called with the bytes sent and received."""
     upstream.settimeout(None)
-    back = start_thread("tunnel", lambda: _pump(upstream, client, lambda size: count(0, size)))
-    _pump(client, upstream, lambda size: count(size, 0))
+    back = start_thread("tunnel", lambda: _copy(upstream, client, lambda size: count(0, size)))
+    _copy(client, upstream, lambda size: count(size, 0))
     back.join()
 
 
-def _pump(source: socket.socket, sink: socket.socket, count: Callable[[int], None]) -> None:
+def _copy(source: socket.socket, sink: socket.socket, count: Callable[[int], None]) -> None:
     try:
         while data := source.recv(CHUNK):
             count(len(data))

@@ -1,4 +1,4 @@
-"""What a run contacted and what it was refused, in bounded memory."""
+"""The record of the hosts that a run contacted and the requests that were refused, kept in bounded memory."""
 
 import threading
 from collections import Counter
@@ -11,7 +11,7 @@ from sandboxrun.network.plan import Contact
 from sandboxrun.policy.hosts import Destination
 
 # Each kind has a bound of its own, so that a flood of one cannot hide another.
-MAX_CONTACTS = 1000  # allowed; denied
+MAX_CONTACTS = 1000  # for allowed hosts, and again for denied ones
 MAX_FINDINGS = 50  # for each rule
 
 
@@ -20,7 +20,7 @@ class TrafficLog:
         self._notify, self._quiet = notify, quiet
         self._lock = threading.Lock()
         self._contacts: dict[bool, dict[Destination, Counter[str]]] = {True: {}, False: {}}
-        self._told: dict[tuple[str, Action], set[object]] = {}
+        self._reported: dict[tuple[str, Action], set[object]] = {}
         self._silent = False
 
     def count(self, to: Destination, sent: int = 0, received: int = 0, requests: int = 0, allowed: bool = True) -> None:
@@ -32,20 +32,19 @@ class TrafficLog:
             if to in contacts:
                 contacts[to].update(requests=requests, sent=sent, received=received)
                 return
-        self.tell("builtin.network.report", "full", f"more than {MAX_CONTACTS} hosts; the report lists the first")
+        self.report("builtin.network.report", "full", f"more than {MAX_CONTACTS} hosts; the report lists the first")
 
     def refuse(self, refusal: Refusal) -> None:
         if refusal.to:
             denied = refusal.status != 502
             self.count(refusal.to, requests=int(denied), allowed=not denied)
-        if not (
-            refusal.to and refusal.to.host in self._quiet and (refusal.status, refusal.rule) == (403, "network.allow")
-        ):
+        is_unlisted = (refusal.status, refusal.rule) == (403, "network.allow")
+        if not (is_unlisted and refusal.to and refusal.to.host in self._quiet):
             subject = (refusal.status, refusal.to or refusal.message)
-            self.tell(refusal.rule, subject, refusal.message, refusal.action)
+            self.report(refusal.rule, subject, refusal.message, refusal.action)
 
     def silence(self) -> None:
-        """What fails from now on fails because the run has ended."""
+        """Stop reporting all but the guard's findings, since what fails from now on fails because the run has ended."""
         self._silent = True
 
     def contacts(self) -> tuple[Contact, ...]:
@@ -56,12 +55,13 @@ class TrafficLog:
                 for to, totals in contacts.items()
             )
 
-    def tell(self, rule: str, subject: object, message: str, action: Action = "warn") -> None:
+    def report(self, rule: str, subject: object, message: str, action: Action = "warn") -> None:
+        """Report a finding, but only once for each rule, action and subject."""
         with self._lock:
-            told = self._told.setdefault((rule, action), set())
-            if (self._silent and not rule.startswith("network.guard")) or subject in told or len(told) > MAX_FINDINGS:
+            seen = self._reported.setdefault((rule, action), set())
+            if (self._silent and not rule.startswith("network.guard")) or subject in seen or len(seen) > MAX_FINDINGS:
                 return
-            told.add(subject)
-            if len(told) > MAX_FINDINGS:
+            seen.add(subject)
+            if len(seen) > MAX_FINDINGS:
                 message = f"more than {MAX_FINDINGS} findings under this rule; the rest are not shown"
         self._notify(Finding(rule=rule, action=action, message=message))

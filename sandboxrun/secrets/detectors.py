@@ -1,6 +1,6 @@
 """Finding secrets in bytes: values that are known, and the shapes of well-known keys.
 
-`re` is slow to compile and to search, so a pattern is used only after `bytes.find` has met its literal.
+`re` is slow to compile and to search, so a pattern is used only after `bytes.find` has found its literal.
 """
 
 import re
@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from sandboxrun.secrets.encodings import ALPHANUMERIC, BASE64_LINES, byte_classes, decoded_stretches, spellings
 
-_LONG_WORD = 20
+_LONG_WORD = b"a" * 20  # as it looks after `translate(_WORDS)`
+_WORDS = byte_classes(ALPHANUMERIC + b"_-+/")
 
-# What it is, the literal that it starts with, and the rest. Each starts with a long word: see `_long_words`.
+# Each key's description, its prefixes, and a pattern for the rest. Every key starts a long word: see `_long_words`.
 _SHAPES = (
     ("an AWS access key", (b"AKIA", b"ASIA"), rb"[A-Z2-7]{16}(?![A-Za-z0-9+])"),
     ("a GitHub token", (b"ghp_", b"gho_", b"ghu_", b"ghs_", b"ghr_"), rb"[A-Za-z0-9]{36,255}"),
@@ -38,13 +39,6 @@ _PRIVATE_KEY = (
 _SAMPLE_MARKS = (b"example", b"placeholder", b"xxxxxx", b"000000000", b"redacted", b"your_", b"your-")
 
 
-class Hit(Struct, frozen=True, gc=False):
-    start: int
-    end: int
-    what: str  # fit to be shown: never the text itself
-    secret: "Secret | None" = None
-
-
 class Secret(Struct, frozen=True):
     value: bytes
     name: str  # such as "TOKEN in .env"
@@ -52,8 +46,15 @@ class Secret(Struct, frozen=True):
     is_login_token: bool = False  # the agent holds it, and must send it to its model
 
 
+class Hit(Struct, frozen=True, gc=False):
+    start: int
+    end: int
+    what: str  # a description that is safe to show, never the matched text
+    secret: Secret | None = None
+
+
 class KnownSecrets:
-    """Exact values, as they are and in the usual encodings."""
+    """A set of secret values, which are found both as they are and in the usual encodings."""
 
     def __init__(self, secrets: Iterable[Secret] = ()) -> None:
         self._spellings: dict[bytes, Secret] = {}
@@ -95,20 +96,18 @@ def occurrences(data: bytes, literal: bytes) -> Iterator[int]:
         start = data.find(literal, start + len(literal))
 
 
-_WORDS = byte_classes(ALPHANUMERIC + b"_-+/")
-
-
 def _long_words(data: bytes) -> bytes:
-    """Each after a space. They are a few percent of source code, so many literals can be tried on them."""
-    mask, word, words, end = data.translate(_WORDS) + b" ", b"a" * _LONG_WORD, [b""], 0
-    while (start := mask.find(word, end)) >= 0:
+    """Return the long words, each after a space. They are a few percent of source code, so searching them is cheap."""
+    mask = data.translate(_WORDS) + b" "
+    words, end = [b""], 0
+    while (start := mask.find(_LONG_WORD, end)) >= 0:
         end = mask.find(32, start)
         words.append(data[start:end])
     return b" ".join(words)
 
 
 def _follows_escape(words: bytes, start: bytes) -> bool:
-    """Whether it may follow a separator or an escape, which counts as part of a long word."""
+    """Tell whether the prefix may come after a separator or an escape, which count as part of a long word."""
     return any(
         not words[at - 1 : at].isalnum() or b" " in words[max(at - 3, 0) : at] for at in occurrences(words, start)
     )

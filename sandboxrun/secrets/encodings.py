@@ -14,7 +14,7 @@ _WRAPPED_LINE = b"a" * 60
 def spellings(value: bytes) -> set[bytes]:
     """Return the value as it is, in a URL and in JSON, and each of those as a part of some base64."""
     texts = {value}
-    if value.translate(None, ALPHANUMERIC + b"_.-~"):  # most keys need no escaping, and then these imports are saved
+    if value.translate(None, ALPHANUMERIC + b"_.-~"):  # most keys need no escaping, which saves these imports
         import json
         from urllib.parse import quote, quote_plus
 
@@ -23,13 +23,6 @@ def spellings(value: bytes) -> set[bytes]:
             in_json = os.fsencode(json.dumps(os.fsdecode(value), ensure_ascii=is_ascii)[1:-1])
             texts.update((in_json, in_json.replace(b"/", rb"\/")))
     return texts.union(*(_in_base64(text) for text in texts if len(value) >= _SHORTEST_IN_BASE64))
-
-
-def _in_base64(text: bytes) -> Iterator[bytes]:
-    """Yield only the characters that do not depend on what stands before and after the text."""
-    for offset, skipped in enumerate((0, 2, 3)):
-        encoded = binascii.b2a_base64(bytes(offset) + text)[skipped : (offset + len(text)) * 4 // 3]
-        yield from (encoded, encoded.translate(_URL_SAFE))
 
 
 def decoded_stretches(data: bytes) -> Iterator[tuple[int, int, bytes]]:
@@ -58,5 +51,13 @@ def byte_classes(kept: bytes, others: bytes = b"") -> bytes:
     return bytes(ord("a") if byte in kept else byte if byte in others else ord(" ") for byte in range(256))
 
 
+def _in_base64(text: bytes) -> Iterator[bytes]:
+    """Yield only the characters that do not depend on what stands before and after the text."""
+    for offset, skipped in enumerate((0, 2, 3)):
+        encoded = binascii.b2a_base64(bytes(offset) + text)[skipped : (offset + len(text)) * 4 // 3]
+        yield from (encoded, encoded.translate(_URL_SAFE))
+
+
+# These tables come last because `byte_classes` builds them.
 BASE64_LINES = byte_classes(ALPHANUMERIC + b"+/=\r", b"\n")
 _URL_WORDS = byte_classes(bytes(range(ord("!"), ord("~") + 1)).replace(b'"', b""))

@@ -3,7 +3,7 @@
 import os
 import re
 
-# A secret's name, with what editors and people put around it for a backup.
+# The name of a secret file, with the prefixes and suffixes that editors and people give to backups.
 _SECRET = re.compile(
     r"[.#]*(?:.*\.env|\.env[-_.].*|\.envrc(?:\..*)?|[._]netrc|\.pypirc|\.pgpass|\.git-credentials|\.vault-token"
     r"|id_(?:rsa|dsa|ecdsa|ed25519)(?:[-_][^.]*)?|\.ssh|\.aws|\.gnupg)"
@@ -12,9 +12,9 @@ _SECRET = re.compile(
     re.DOTALL,
 )
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", "-example", "-sample", "_example", "_sample")
-# Hidden in advance, in case the host creates them during a run.
+# These are hidden in advance, in case the host creates them during a run.
 USUAL_SECRETS = (".env", ".env~", ".env.local", ".env.development", ".env.production", ".env.swp", ".envrc")
-# Harmless as often as not, so hidden only when the content says so.
+# Files with these endings are often harmless, so they are hidden only if their content holds a secret.
 _SUSPECT_ENDINGS = (".pem", ".key", "_key", "_rsa", "_ed25519", ".ppk", ".npmrc", ".yarnrc.yml")
 _SECRET_CONTENT = rb"PRIVATE KEY-----|PuTTY-User-Key-File|(?:_authToken|_auth|_password|npmAuthToken) *[=:] *[\"']?\w"
 # Tests and installed packages ship sample keys.

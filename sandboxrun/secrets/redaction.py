@@ -22,7 +22,7 @@ def _redact(known: KnownSecrets, value: Any) -> Any:
     if isinstance(value, str):
         data = value.encode(errors="surrogateescape")
         hits = known.find(data) + find_shapes(data)
-        return _without(data, hits).decode(errors="surrogateescape") if hits else value
+        return _replace_hits(data, hits).decode(errors="surrogateescape") if hits else value
     if not value or _is_clean(known, value):
         return value
     if isinstance(value, Struct):
@@ -38,16 +38,16 @@ def _redact(known: KnownSecrets, value: Any) -> Any:
 
 
 def _is_clean(known: KnownSecrets, value: object) -> bool:
-    """Search all the texts in the value at once."""
+    """Tell whether the value holds no secret, by searching all its texts at once."""
     try:
         data = json.encode(value)
-    except UnicodeEncodeError:
+    except UnicodeEncodeError:  # a name that is not UTF-8, so each text must be searched by itself
         return False
     views = (data, data.replace(b"\\n", b"\n").replace(b"\\r", b"\r")) if b"\\" in data else (data,)
     return not any(known.find(view) or find_shapes(view) for view in views)
 
 
-def _without(data: bytes, hits: Iterable[Hit]) -> bytes:
+def _replace_hits(data: bytes, hits: Iterable[Hit]) -> bytes:
     parts, done = [], 0
     for hit in sorted(hits, key=lambda hit: hit.start):
         if hit.start >= done:

@@ -27,7 +27,7 @@ _SETTING_ENDINGS = (
     "_ID", "_SHA", "_COMMIT", "_VERSION", "_FILE", "_PATH", "_DIR", "_SOCK", "_NAME", "_USER", "_USERNAME", "_EMAIL",
     "_HOST", "_DOMAIN", "_TYPE", "_REGION", "_ALGORITHM", "_ADDRESS", "_TTL", "_TIMEOUT", "_MANAGER", "PUBLIC_KEY",
 )  # fmt: skip
-_STOCK_WORDS = frozenset(
+_COMMON_VALUES = frozenset(
     """
     password passwd secret postgres postgresql mysql mariadb mongodb rabbitmq minioadmin default disabled enabled
     required optional development production staging testing undefined localhost ollama lm-studio not-needed
@@ -42,7 +42,7 @@ KEY_ENDINGS = ("_API_KEY", "AUTH_TOKEN")
 
 class EnvText(Struct, frozen=True):
     entries: list[tuple[str, str]]
-    unread: list[tuple[int, str]]  # what is not NAME=value, by the line that it starts on
+    unparsed: list[tuple[int, str]]  # each text that is not NAME=value, with the number of its first line
 
 
 class EnvEntry(Struct, frozen=True):
@@ -51,20 +51,10 @@ class EnvEntry(Struct, frozen=True):
     value: str
 
 
-@cache
-def _dotenv_parser() -> Any:
-    """Load dotenv.parser without its package, which would import logging, pathlib and more. That saves 6 ms a run."""
-    package = PathFinder.find_spec("dotenv")
-    spec = PathFinder.find_spec("dotenv.parser", package.submodule_search_locations if package else None)
-    assert spec and spec.loader
-    spec.loader.exec_module(parser := ModuleType(spec.name))
-    return parser
-
-
 def parse_env(data: bytes) -> EnvText:
     encoding = encoding_of(data)
     text = data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
-    text = io.StringIO(text, newline=None).read().replace("\n\ufeff", "\n")  # files that were joined keep their marks
+    text = io.StringIO(text, newline=None).read().replace("\n\ufeff", "\n")  # joined files keep their BOMs
     found = EnvText([], [])
     for binding in _dotenv_parser().parse_stream(io.StringIO(text)):
         source = binding.original.string
@@ -73,15 +63,15 @@ def parse_env(data: bytes) -> EnvText:
             found.entries.append((binding.key, binding.value))
         elif binding.error or binding.key:
             blank = source.removesuffix(source.lstrip())
-            found.unread.append((binding.original.line + blank.count("\n"), source.strip()))
+            found.unparsed.append((binding.original.line + blank.count("\n"), source.strip()))
     return found
 
 
 def env_entries(data: bytes) -> Iterator[tuple[str, str]]:
-    """Names and values. A line that is not quite NAME=value may hold a secret all the same."""
+    """Yield each name and value, also from lines that are not quite NAME=value, since those may hold a secret too."""
     found = parse_env(data)
     yield from found.entries
-    for _, text in found.unread:
+    for _, text in found.unparsed:
         for name, value in re.findall(r"(?m)^[^#=\n]*?\b(\w+)[ \t]*[=:](.*)", text.replace("\0", "")):
             yield name, value.partition(" #")[0].strip(" \t;,'\"`" + CURLY_QUOTES)
 
@@ -101,8 +91,8 @@ def entries_in(repo: str, paths: Iterable[str]) -> list[EnvEntry]:
 def read_env_file(path: str, name: str) -> dict[str, str]:
     """Read the file of `--env-file`, in which a line that cannot be parsed is an error. `name` is for messages."""
     found = parse_env(read_file(path))
-    if found.unread:
-        number, line = found.unread[0]  # the line may hold a secret, so it is not quoted
+    if found.unparsed:
+        number, line = found.unparsed[0]  # the line may hold a secret, so it is not quoted
         if "\0" in line:
             raise UsageError(f"{name} is not UTF-8 text; it may be UTF-16", "save it as UTF-8")
         hint = typo_hint(line, takes_tabs=True) or "check its quotes, or start it with #"
@@ -111,25 +101,24 @@ def read_env_file(path: str, name: str) -> dict[str, str]:
 
 
 def could_be_secret(value: str) -> bool:
-    """Whether it is too particular to turn up in honest work."""
+    """Tell whether the value is distinctive enough that it would not turn up in ordinary work by chance."""
     lower = value.lower()
     if len(value) < (8 if value.isalpha() or value.isdigit() else _SHORTEST) or len(set(value)) < 4:
         return False
-    is_reference = value.startswith(("${", "$(", "{{")) or (
-        value[0] == "$" and value[1:].isidentifier() and value.isupper()
-    )
-    if is_reference or value[0] + value[-1] == "<>" or lower in _STOCK_WORDS:
+    is_variable = value[0] == "$" and value[1:].isidentifier() and value.isupper()
+    is_reference = is_variable or value.startswith(("${", "$(", "{{"))
+    if is_reference or value[0] + value[-1] == "<>" or lower in _COMMON_VALUES:
         return False
     return _looks_random(value) or not any(mark in lower for mark in _PLACEHOLDER_MARKS)
 
 
 def credentials_in(name: str, value: str, *, any_name: bool) -> Iterator[str]:
-    """The value, or the parts of a URL, that are credentials. With `any_name`, looking random is enough."""
+    """Yield the value if it is a credential, or the credentials in a URL. With `any_name`, looking random is enough."""
     if len(value) < _SHORTEST:
         return
     name = name.upper()
     if "://" in value:
-        parts = _in_url(value, has_token=any_name or looks_secret(name))
+        parts = _credentials_in_url(value, has_token=any_name or looks_secret(name))
         yield from filter(could_be_secret, parts)
     elif _is_credential(name, value, any_name) and could_be_secret(value):
         yield value
@@ -137,45 +126,8 @@ def credentials_in(name: str, value: str, *, any_name: bool) -> Iterator[str]:
             yield token
 
 
-def _is_credential(name: str, value: str, any_name: bool) -> bool:
-    is_path = value.startswith(("/", "./", "../", "~/")) and not (
-        name.endswith(_SECRET_ENDINGS) and _looks_random(value)
-    )
-    if is_path or name.endswith(_SETTING_ENDINGS):
-        return False
-    if not looks_secret(name):
-        return any_name and "PUBLIC" not in name and _looks_random(value)
-    if name.endswith(_SECRET_ENDINGS) or "PASSWORD" in name or _looks_random(value):
-        return True
-    return len(value) >= 12 and any(map(str.isdigit, value)) and any(map(str.isalpha, value))
-
-
-def _looks_random(value: str) -> bool:
-    """Whether it has a long word that keeps changing between letters and digits."""
-    words = "".join(letter if letter.isalnum() else " " for letter in value).split()
-    return any(sum(a.isdigit() != b.isdigit() for a, b in pairwise(word)) >= 4 for word in words if len(word) >= 16)
-
-
-def _in_url(url: str, *, has_token: bool) -> Iterator[str]:
-    authority, _, rest = url.partition("://")[2].partition("/")
-    user, _, password = authority.rpartition("@")[0].partition(":")
-    yield password
-    if "%" in password:
-        from urllib.parse import unquote
-
-        yield unquote(password)
-    if _looks_random(user):
-        yield user
-    path, _, query = rest.partition("?")
-    if has_token:
-        yield from filter(_looks_random, path.split("/")[-1:])
-    for name, _, value in (pair.partition("=") for pair in query.split("&")):
-        if value and _is_credential(name.upper(), value, False):
-            yield value
-
-
 def looks_secret(variable: str) -> bool:
-    """Whether an environment variable's name suggests a credential."""
+    """Tell whether an environment variable's name suggests a credential."""
     anywhere = "KEY|TOKEN|SECRET|PASS|CRED|AUTH(?!OR(?!IZ))|PRIVATE|COOKIE|SESSION|SALT|WEBHOOK|_PWD"
     return re.search(f"{anywhere}|(?:^|_)(?:DSN|PAT|PW|JWT|SK)(?:_|$)", variable.upper()) is not None
 
@@ -195,3 +147,50 @@ def secrets_in_entries(entries: Iterable[EnvEntry]) -> Iterator[Secret]:
     for entry in entries:
         for part in credentials_in(entry.name, entry.value.strip(), any_name=True):
             yield Secret(os.fsencode(part), f"{entry.name} in {entry.file}")
+
+
+@cache
+def _dotenv_parser() -> Any:
+    """Load dotenv.parser without its package, which would import logging, pathlib and more. That saves 6 ms a run."""
+    package = PathFinder.find_spec("dotenv")
+    spec = PathFinder.find_spec("dotenv.parser", package.submodule_search_locations if package else None)
+    assert spec and spec.loader
+    spec.loader.exec_module(parser := ModuleType(spec.name))
+    return parser
+
+
+def _is_credential(name: str, value: str, any_name: bool) -> bool:
+    is_path = value.startswith(("/", "./", "../", "~/"))
+    if is_path and not (name.endswith(_SECRET_ENDINGS) and _looks_random(value)):
+        return False
+    if name.endswith(_SETTING_ENDINGS):
+        return False
+    if not looks_secret(name):
+        return any_name and "PUBLIC" not in name and _looks_random(value)
+    if name.endswith(_SECRET_ENDINGS) or "PASSWORD" in name or _looks_random(value):
+        return True
+    return len(value) >= 12 and any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+
+
+def _looks_random(value: str) -> bool:
+    """Tell whether the value has a long word that keeps changing between letters and digits."""
+    words = "".join(letter if letter.isalnum() else " " for letter in value).split()
+    return any(sum(a.isdigit() != b.isdigit() for a, b in pairwise(word)) >= 4 for word in words if len(word) >= 16)
+
+
+def _credentials_in_url(url: str, *, has_token: bool) -> Iterator[str]:
+    authority, _, rest = url.partition("://")[2].partition("/")
+    user, _, password = authority.rpartition("@")[0].partition(":")
+    yield password
+    if "%" in password:
+        from urllib.parse import unquote
+
+        yield unquote(password)
+    if _looks_random(user):
+        yield user
+    path, _, query = rest.partition("?")
+    if has_token:
+        yield from filter(_looks_random, path.split("/")[-1:])
+    for name, _, value in (pair.partition("=") for pair in query.split("&")):
+        if value and _is_credential(name.upper(), value, False):
+            yield value
