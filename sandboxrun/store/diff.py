@@ -1,27 +1,30 @@
 """The two sides of each of a run's changes: what `apply` would do now, or what it did."""
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 
 from sandboxrun.caller import Caller
 from sandboxrun.errors import PolicyError
+from sandboxrun.fs.host import trusted_program
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.judge.findings import Finding, rule_info
 from sandboxrun.policy.load import Source, named_path, read_sources
 from sandboxrun.promotion.landed import locate
 from sandboxrun.store.kept import KeptRun
-from sandboxrun.store.patch import FileDiff, FileVersion, split_retyped
+from sandboxrun.store.patch import FileDiff, FileVersion
 from sandboxrun.workspace.states import entry_at
 
 
 def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
-    """Each can be read until the next is asked for. The caller is told of those that cannot be shown."""
+    """Yield each changed file, readable until the next is asked for. Warn of those that cannot be shown."""
     landed = {change.path: change for change in kept.landed}
     shown = landed.keys() | {change.path for change in kept.report.changes}
     hidden = {finding.path for finding in kept.report.findings if rule_info(finding.rule).is_hidden_path}
+    git = trusted_program("git", caller.environ, kept.start.repo)
     with ExitStack() as stack:
         survey = stack.enter_context(kept.repository(caller, _with_present_policy(caller, kept))).survey
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
@@ -29,11 +32,10 @@ def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
             change = landed.get(saved.path, saved)
             if change.path not in shown:
                 continue
-            old, new = (
-                place and (tree_at(place[0]), place[1]) for place in locate(kept.site, change, saved.path in landed)
-            )
+            places = locate(kept.site, change, saved.path in landed)
+            old, new = (place and (tree_at(place[0]), place[1]) for place in places)
             if change.path not in landed and change.path not in hidden:
-                old = (tree_at(kept.start.repo), change.path)  # also where the repository has moved on
+                old = (tree_at(kept.start.repo), change.path)  # someone may have created it since the run
             try:
                 if (change.path in hidden and change.before) or (old and survey.is_hidden(change.path)):
                     raise LookupError("it is hidden")
@@ -41,19 +43,24 @@ def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
                     _check_still_there(change, old, new)
                 elif change.after and change.kind == "file" and not (new and entry_at(*new)):
                     raise LookupError("it is missing from the run's folder")
-                sides = _version(old, None), _version(new, change.after)
+                before, after = _version(old, None), _version(new, change.after)
             except (LookupError, PermissionError) as reason:
                 caller.notify(Finding("builtin.diff", "warn", f"not shown: {reason}", change.path))
-            else:
-                yield from split_retyped(FileDiff(change.path, *sides)) if any(sides) else ()
+                continue
+            if before and after and stat.S_IFMT(before.mode) != stat.S_IFMT(after.mode):
+                yield FileDiff(change.path, before, None)  # to git, a file that becomes a link is deleted and added
+                yield FileDiff(change.path, None, after)
+            elif before or after:
+                yield FileDiff(change.path, before, after, git)
 
 
 def _with_present_policy(caller: Caller, kept: KeptRun) -> tuple[Source, ...]:
-    """Its files may hide more by now."""
+    """Return the run's policy layers and the present ones, which may hide more by now."""
     sources = kept.start.sources
     for name in (named_path(sources), None):
-        with suppress(PolicyError):
-            sources += read_sources(name, caller.cwd, caller.environ, kept.start.repo)[-1 if name is None else 0 :]
+        with suppress(PolicyError):  # the run's own layers still apply; not logged, since the error may quote the file
+            found = read_sources(name, caller.cwd, caller.environ, kept.start.repo)
+            sources += found[-1:] if name is None else found
     return sources
 
 
@@ -66,12 +73,12 @@ def _check_still_there(change: Change, old: tuple[Tree, str] | None, new: tuple[
             raise LookupError("it has been changed again since")
 
 
-def _version(place: tuple[Tree, str] | None, meant: Entry | None) -> FileVersion | None:
+def _version(place: tuple[Tree, str] | None, recorded: Entry | None) -> FileVersion | None:
     if not place or not (entry := entry_at(*place)) or entry.kind in ("dir", "special"):
         return None
     if entry.kind == "symlink":
         target = os.fsencode(entry.content)
         return FileVersion(0o120000, len(target), lambda: [target])
-    os.close(place[0].open(place[1]))
-    mode = 0o100755 if (meant or entry).mode & 0o100 else 0o100644
+    os.close(place[0].open(place[1]))  # raises now if the file cannot be read
+    mode = 0o100755 if (recorded or entry).mode & 0o100 else 0o100644
     return FileVersion(mode, entry.size, partial(place[0].chunks, place[1]))

@@ -1,19 +1,26 @@
-"""Changes in git's patch format. No git runs, so no configuration or attribute that a run wrote has any say."""
+"""Changes in git's patch format. No git setting or attribute, of the user or of a run, has any effect on them."""
 
 import base64
 import difflib
 import hashlib
 import os
 import re
+import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
-MAX_TEXT_BYTES = 1 << 24  # beyond this a file is treated as binary, and streamed
-_MAX_MATCHED_LINES = 20_000  # matching can take quadratic time
-_CONTEXT = 3
-_BINARY_LINE = 52
+from sandboxrun.repo.git import Git, GitError, write_files
+
+_MAX_TEXT_BYTES = 1 << 24  # beyond this a file is treated as binary, and streamed
+# difflib can take quadratic time, so these bound the product of the two sides' line counts.
+_MAX_PAIRS_WITH_GIT = 199**2  # from 200 lines on, difflib also ignores repeated lines and so reports too much
+_MAX_PAIRS_WITHOUT_GIT = 20_000**2
+_BINARY_LINE = 52  # the bytes that one line of a binary patch encodes
+_LINE = re.compile(rb"[^\n]*\n|[^\n]+")  # unlike splitlines, this does not break at a carriage return
+_NO_NEWLINE = b"\n\\ No newline at end of file\n"
+_NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_ATTR_NOSYSTEM": "1"}
 
 
 class FileVersion(Struct, frozen=True):
@@ -26,13 +33,7 @@ class FileDiff(Struct, frozen=True):
     path: str
     old: FileVersion | None
     new: FileVersion | None
-
-
-def split_retyped(diff: FileDiff) -> list[FileDiff]:
-    """To git, a file that becomes a link is deleted and added."""
-    if diff.old and diff.new and diff.old.mode >> 12 != diff.new.mode >> 12:
-        return [FileDiff(diff.path, diff.old, None), FileDiff(diff.path, None, diff.new)]
-    return [diff]
+    git: str | None = None  # a trusted git program, for comparing large files
 
 
 def patch_lines(diff: FileDiff, *, with_binary: bool = True) -> Iterator[bytes]:
@@ -42,13 +43,16 @@ def patch_lines(diff: FileDiff, *, with_binary: bool = True) -> Iterator[bytes]:
     if old and new and (old.mode, ids[0]) == (new.mode, ids[1]):
         return
     yield b"diff --git %s %s\n" % names
-    if not (old and new):
-        yield b"deleted file mode %o\n" % old.mode if old else b"new file mode %o\n" % (new.mode if new else 0)
-    elif old.mode != new.mode:
+    if old and not new:
+        yield b"deleted file mode %o\n" % old.mode
+    elif new and not old:
+        yield b"new file mode %o\n" % new.mode
+    elif old and new and old.mode != new.mode:
         yield from (b"old mode %o\n" % old.mode, b"new mode %o\n" % new.mode)
     if ids[0] == ids[1]:
         return
-    yield b"index %s..%s%s\n" % (*ids, b" %o" % old.mode if old and new and old.mode == new.mode else b"")
+    mode = b" %o" % old.mode if old and new and old.mode == new.mode else b""
+    yield b"index %s..%s%s\n" % (*ids, mode)
     lines = hunks(diff)
     if lines is None:
         yield from _binary(new) if with_binary else [b"Binary files differ\n"]
@@ -60,61 +64,41 @@ def patch_lines(diff: FileDiff, *, with_binary: bool = True) -> Iterator[bytes]:
 
 
 def hunks(diff: FileDiff) -> list[bytes] | None:
-    """None for a binary file."""
+    """Return the lines of a file's hunks, or None for a binary file."""
     old, new = _text(diff.old), _text(diff.new)
     if old is None or new is None:
         return None
-    lines = []
-    for group in _groups(old, new):
-        (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = group[0], group[-1]
-        lines.append(b"@@ -%s +%s @@\n" % (_span(old_start, old_end), _span(new_start, new_end)))
-        for tag, *bounds in group:
-            gone, come = old[bounds[0] : bounds[1]], new[bounds[2] : bounds[3]]
-            for mark, part in ((b" ", gone),) if tag == "equal" else ((b"-", gone), (b"+", come)):
-                for line in part:
-                    ends = line.endswith(b"\n")
-                    lines += [mark + line] if ends else [mark + line + b"\n", b"\\ No newline at end of file\n"]
-    return lines
+    if old == new:
+        return []
+    pairs = len(old) * len(new)
+    if diff.git and pairs > _MAX_PAIRS_WITH_GIT:
+        return _hunks_from_git(diff.git, b"".join(old), b"".join(new))
+    if pairs > _MAX_PAIRS_WITHOUT_GIT:
+        lines = [b"@@ -1,%d +1,%d @@\n" % (len(old), len(new))]
+        lines += [b"-" + line for line in old] + [b"+" + line for line in new]
+    else:
+        lines = list(difflib.diff_bytes(difflib.unified_diff, old, new))[2:]  # without the two file names
+    ended = (line if line.endswith(b"\n") else line + _NO_NEWLINE for line in lines)
+    return _LINE.findall(b"".join(ended))
 
 
-def _groups(old: list[bytes], new: list[bytes]) -> list[list[tuple[str, int, int, int, int]]]:
-    """difflib's groups, found only in the stretch between the common start and the common end."""
-    start = max(_common(old, new) - _CONTEXT, 0)
-    tail = max(_common(reversed(old[start + _CONTEXT :]), reversed(new[start + _CONTEXT :])) - _CONTEXT, 0)
-    old_end, new_end = len(old) - tail, len(new) - tail
-    if min(old_end, new_end) - start > _MAX_MATCHED_LINES:
-        return [[("replace", 0, len(old), 0, len(new))]]
-    matcher = difflib.SequenceMatcher(None, old[start:old_end], new[start:new_end])
-    groups = [
-        [(str(tag), a + start, b + start, c + start, d + start) for tag, a, b, c, d in group]
-        for group in matcher.get_grouped_opcodes(_CONTEXT)
-    ]
-    # git takes a hunk with no context after it to be at the file's end. Among repeated lines, that can happen here.
-    if groups and ((tail and groups[-1][-1][0] != "equal") or (start and groups[0][0][0] != "equal")):
-        head, foot = start + _CONTEXT * bool(start), _CONTEXT * bool(tail)
-        middle = ("replace", head, old_end - foot, head, new_end - foot)
-        return [[("equal", start, head, start, head), middle, ("equal", middle[2], old_end, middle[4], new_end)]]
-    return groups
-
-
-def _common(old: Iterable[bytes], new: Iterable[bytes]) -> int:
-    count = 0
-    for one, other in zip(old, new, strict=False):
-        if one != other:
-            break
-        count += 1
-    return count
-
-
-def _span(start: int, end: int) -> bytes:
-    return b"%d" % end if end - start == 1 else b"%d,%d" % (start + (end > start), end - start)
+def _hunks_from_git(program: str, old: bytes, new: bytes) -> list[bytes]:
+    """Compare two texts that differ, as files with names of ours in a folder that holds nothing else."""
+    with tempfile.TemporaryDirectory(prefix="sandboxrun-diff-") as folder:
+        write_files(folder, {"old": old, "new": new})
+        git = Git(program, folder, f"{folder}/none", {})  # naming a git folder stops the search for one above
+        output = git.git("diff", "--no-index", "--text", "old", "new", codes=(1,), variables=_NO_SETTINGS)
+    if b"\n@@ " not in output:  # git also exits with 1 when it cannot read a file
+        raise GitError("diff", folder, "it printed no hunk")
+    output = output[output.index(b"\n@@ ") + 1 :]
+    return _LINE.findall(re.sub(rb"(?m)^(@@ .*? @@).*", rb"\1", output))  # without git's guess at a function name
 
 
 def _text(version: FileVersion | None) -> list[bytes] | None:
-    if version and version.size > MAX_TEXT_BYTES:
+    if version and version.size > _MAX_TEXT_BYTES:
         return None
     content = b"".join(version.chunks()) if version else b""
-    return None if b"\0" in content else re.findall(rb"[^\n]*\n|[^\n]+", content)
+    return None if b"\0" in content else _LINE.findall(content)
 
 
 def _blob_id(version: FileVersion | None) -> bytes:
