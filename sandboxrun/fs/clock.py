@@ -1,4 +1,4 @@
-"""The filesystem's own time. The system clock runs ahead of it, so ctimes are compared with a file's."""
+"""The filesystem's own time. The system clock runs ahead of it, so a ctime is only compared with another ctime."""
 
 import os
 
@@ -6,7 +6,7 @@ _SECOND = 1_000_000_000
 
 
 def stamp(folder: str) -> int:
-    """A moment that every earlier change is at or before, and every later change after."""
+    """Return a time that is no earlier than any change so far, and earlier than any change to come."""
     os.utime(folder)
     moment = os.stat(folder).st_ctime_ns
     while os.stat(folder).st_ctime_ns == moment and moment % _SECOND:
@@ -15,5 +15,5 @@ def stamp(folder: str) -> int:
 
 
 def is_after(ctime_ns: int, moment: int) -> bool:
-    """Errs towards yes on a filesystem that keeps only whole seconds."""
+    """Tell whether a ctime is later than the moment. Where times are in whole seconds, a near miss counts as later."""
     return ctime_ns > moment or (ctime_ns % _SECOND == 0 and ctime_ns + 2 * _SECOND > moment)

@@ -5,20 +5,45 @@ import fcntl
 import os
 import stat
 
-FileAt = tuple[int | None, str]
+FileAt = tuple[int | None, str]  # a folder's descriptor, and a name in that folder
 _FICLONE = 0x40049409
-_WORTH_A_CLONE = 1 << 15
+_MIN_REFLINK_BYTES = 1 << 15
 
 
 def copy_content(reader: int, writer: int, status: os.stat_result) -> None:
-    """Into an empty file: a reflink where there are such, else the data alone, so that holes stay holes."""
-    if status.st_size < _WORTH_A_CLONE:
+    """Fill an empty file by a reflink where possible. Otherwise copy only the data, so that holes stay holes."""
+    if status.st_size < _MIN_REFLINK_BYTES:
         copy_range(reader, writer, 0, status.st_size)
         return
     try:
         fcntl.ioctl(writer, _FICLONE, reader)
-    except OSError:
+    except OSError:  # most filesystems have no reflinks
         _copy_sparse(reader, writer, status.st_size)
+
+
+def copy_range(reader: int, writer: int, start: int, end: int) -> None:
+    while start < end and (sent := os.sendfile(writer, reader, start, end - start)):
+        start += sent
+
+
+def copy_file(source: FileAt, target: FileAt, mode: int | None = None, umask: int = 0o777) -> None:
+    """Copy a regular file to a name that does not exist yet. Passing the process's umask can save a chmod."""
+    reader = os.open(source[1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=source[0])
+    try:
+        status = os.fstat(reader)
+        if not stat.S_ISREG(status.st_mode):
+            return
+        mode = status.st_mode & 0o777 if mode is None else mode
+        writer = os.open(target[1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=target[0])
+        try:
+            copy_content(reader, writer, status)
+            if mode & umask:
+                os.fchmod(writer, mode)
+            os.utime(writer, ns=(status.st_atime_ns, status.st_mtime_ns))  # build tools compare mtimes
+        finally:
+            os.close(writer)
+    finally:
+        os.close(reader)
 
 
 def _copy_sparse(reader: int, writer: int, size: int) -> None:
@@ -34,28 +59,3 @@ def _copy_sparse(reader: int, writer: int, size: int) -> None:
         os.lseek(writer, start, os.SEEK_SET)
         copy_range(reader, writer, start, end)
     os.ftruncate(writer, size)
-
-
-def copy_range(reader: int, writer: int, start: int, end: int) -> None:
-    while start < end and (sent := os.sendfile(writer, reader, start, end - start)):
-        start += sent
-
-
-def copy_file(source: FileAt, target: FileAt, mode: int | None = None, umask: int = 0o777) -> None:
-    """Each place is a folder's descriptor and a name. The target must not exist. A known umask saves a call."""
-    reader = os.open(source[1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=source[0])
-    try:
-        status = os.fstat(reader)
-        if not stat.S_ISREG(status.st_mode):
-            return
-        mode = status.st_mode & 0o777 if mode is None else mode
-        writer = os.open(target[1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=target[0])
-        try:
-            copy_content(reader, writer, status)
-            if mode & umask:
-                os.fchmod(writer, mode)
-            os.utime(writer, ns=(status.st_atime_ns, status.st_mtime_ns))  # build tools go by it
-        finally:
-            os.close(writer)
-    finally:
-        os.close(reader)

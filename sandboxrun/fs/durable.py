@@ -4,46 +4,20 @@ import _thread
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Self
 
+from sandboxrun import log
 from sandboxrun.fs.paths import parent_of
-from sandboxrun.fs.tree import Tree
+from sandboxrun.fs.tree import NEW_FILE, Tree, opened
 from sandboxrun.linux import libc
 from sandboxrun.linux.libc import write_all
 
-FEW = 48  # beyond this, one syncfs is cheaper than an fsync each, though it pays for everyone's dirty pages
-
-
-def replace(path: str, data: bytes, *, sync: bool = True) -> None:
-    """Readers see the old content or the new, whole. Without `sync`, a power loss may leave an empty file."""
-    draft = f"{path}.{os.urandom(4).hex()}.tmp"
-    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        write_all(fd, data)
-        if sync:
-            os.fsync(fd)
-        os.rename(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
-    finally:
-        os.close(fd)
-    if sync:
-        sync_folder(os.path.dirname(path))
-
-
-def sync_folder(path: str) -> None:
-    """Make the folder's own entries durable; not their contents."""
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+FEW = 48  # beyond this, one syncfs is cheaper than an fsync each, though it writes everyone's dirty pages
 
 
 class Barrier:
-    """Collects files and folders, and makes them durable when its block ends without an error."""
+    """A set of files and folders that are made durable when the `with` block ends without an error."""
 
     def __init__(self) -> None:
         self._folders: set[tuple[str, str]] = set()
@@ -62,7 +36,7 @@ class Barrier:
                 os.close(fd)
 
     def folder(self, tree: Tree, path: str) -> None:
-        """The folder's own entries and mode."""
+        """Add a folder's names and its mode."""
         if (tree.root, path) not in self._folders:
             self._folders.add((tree.root, path))
             fd = tree.folder(path)
@@ -73,11 +47,11 @@ class Barrier:
         self.folder(tree, parent_of(path))
 
     def file(self, tree: Tree, path: str) -> None:
-        """A regular file's content and mode; not its name."""
+        """Add a regular file's content and mode, but not its name."""
         if len(self._fds) <= FEW:
             self._hold(tree.open(path))
         else:
-            self.parent(tree, path)  # stands for its filesystem
+            self.parent(tree, path)  # syncfs needs only one descriptor on each filesystem
 
     def _hold(self, fd: int) -> None:
         self._fds.append(fd)
@@ -92,11 +66,33 @@ class Barrier:
                 libc.call("syncfs", fd)
 
 
+def replace(path: str, data: bytes, *, sync: bool = True) -> None:
+    """Replace a file's content atomically. Without `sync`, a power loss may leave the file empty."""
+    draft = f"{path}.{os.urandom(4).hex()}.tmp"
+    with opened(draft, NEW_FILE) as fd:
+        try:
+            write_all(fd, data)
+            if sync:
+                os.fsync(fd)
+            os.rename(draft, path)
+        except BaseException:
+            os.unlink(draft)
+            raise
+    if sync:
+        sync_folder(os.path.dirname(path))
+
+
+def sync_folder(path: str) -> None:
+    """Make the names in a folder durable, but not the content of its files."""
+    with opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
+        os.fsync(fd)
+
+
 def sync_in_background(folder: str) -> None:
-    """Begin to sync the folder's filesystem on another thread. It promises nothing, but a later sync is then short."""
+    """Start to sync the folder's filesystem on another thread. This guarantees nothing, but shortens a later sync."""
 
     def sync(fd: int) -> None:
-        with suppress(OSError):
+        with log.best_effort("sync in the background"):
             libc.call("syncfs", fd)
         os.close(fd)
 
@@ -105,13 +101,10 @@ def sync_in_background(folder: str) -> None:
 
 @contextmanager
 def locked(path: str, *, wait: bool = True) -> Iterator[None]:
-    """Hold an existing file or folder against other processes and threads. Without `wait`: BlockingIOError."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
+    """Lock an existing file or folder against processes and threads. Without `wait`, raise BlockingIOError if taken."""
+    with opened(path) as fd:
         fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         try:
             yield
         finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
-    finally:
-        os.close(fd)
+            fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if a child that was forked meanwhile has a copy

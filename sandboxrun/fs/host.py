@@ -4,8 +4,10 @@ import os
 import pwd
 from collections.abc import Iterator, Mapping
 
+from sandboxrun import log
 from sandboxrun.errors import CommandNotFound, CommandNotRunnable
 from sandboxrun.fs.paths import Resolution, resolve
+from sandboxrun.fs.tree import opened
 
 
 def on_path(name: str, environ: Mapping[str, str], cwd: str = "/") -> Iterator[str]:
@@ -16,7 +18,7 @@ def on_path(name: str, environ: Mapping[str, str], cwd: str = "/") -> Iterator[s
 
 
 def trusted_program(name: str, environ: Mapping[str, str], repo: str) -> str | None:
-    """A program to run outside the sandbox. Never one from the repository, where a run could have put it."""
+    """Find a program to run outside the sandbox. Skip those in the repository, where a run could have put them."""
     for path in on_path(name, environ):
         places = (os.path.realpath(path), os.path.realpath(os.path.dirname(path)) + "/")
         if not any(place.startswith(repo + "/") for place in places):
@@ -25,14 +27,11 @@ def trusted_program(name: str, environ: Mapping[str, str], repo: str) -> str | N
 
 
 def head(path: str, size: int) -> bytes:
-    """The start of a regular file; nothing for anything else."""
-    try:
-        if not os.path.isfile(path):
-            return b""
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-            return file.read(size) or b""
-    except OSError:
-        return b""
+    """Return the first bytes of a regular file, or no bytes if the path is anything else or cannot be read."""
+    if os.path.isfile(path):
+        with log.best_effort(f"read {path}"), opened(path, os.O_RDONLY | os.O_NONBLOCK) as fd:
+            return os.read(fd, size)
+    return b""
 
 
 def is_program(path: str) -> bool:
@@ -49,16 +48,15 @@ def find_command(name: str, environ: Mapping[str, str], cwd: str) -> str:
     if not os.path.exists(path):
         raise CommandNotFound(f"{name}: no such file", "check the path")
     if os.path.isdir(path) or not os.access(path, os.X_OK):
-        raise CommandNotRunnable(
-            f"{name}: not an executable file", "give it execute permission, or name its interpreter"
-        )
+        hint = "give it execute permission, or name its interpreter"
+        raise CommandNotRunnable(f"{name}: not an executable file", hint)
     return path
 
 
 def names_in(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
-    except OSError:
+    except OSError:  # callers probe many folders that are missing or private
         return []
 
 

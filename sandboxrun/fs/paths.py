@@ -1,4 +1,4 @@
-"""PathJudge as text, and the one resolver of symbolic links. Nothing here touches a file by itself.
+"""Paths as text, and the one resolver of symbolic links. Nothing here touches a file by itself.
 
 A relative path has no leading or trailing slash, and "" is the top of its tree.
 """
@@ -9,6 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from msgspec import Struct
 
 _MAX_LINKS = 40  # the kernel gives up after this many too
+
+
+class Resolution(Struct, frozen=True):
+    """Where a path leads, and how it gets there. All paths are relative to the root."""
+
+    path: str | None  # None if a link leads out of the root, or the links never end
+    visited: tuple[str, ...]  # every path on the way, in order
+    links: dict[str, str]  # the text of each link among them
+    is_loop: bool = False
 
 
 def join(folder: str, name: str) -> str:
@@ -56,15 +65,6 @@ def relocated(text: str, moves: Mapping[str, str]) -> str:
     return re.sub(rf"(?:(?<![\w./-])|(?<=://))(?:{olds})(?![\w.-])", lambda found: moves[found[0]], text)
 
 
-class Resolution(Struct, frozen=True):
-    """Where a path leads, and how it gets there. All paths are relative to the root."""
-
-    path: str | None  # None if a link leads out of the root, or the links never end
-    visited: tuple[str, ...]  # every path on the way, in order
-    links: dict[str, str]  # the text of each link among them
-    is_loop: bool = False
-
-
 def resolve(path: str, read_link: Callable[[str], str | None], root: str = "", start: str = "") -> Resolution:
     """Follow every link in a path, beginning in the folder `start`. A name that does not exist is passed through.
 
@@ -78,11 +78,14 @@ def resolve(path: str, read_link: Callable[[str], str | None], root: str = "", s
         name = pending.pop()
         if (name == ".." and root and not here) or followed > _MAX_LINKS:
             return Resolution(None, tuple(visited), links, followed > _MAX_LINKS)
-        here = here if name in ("", ".") else parent_of(here) if name == ".." else join(here, name)
-        visited += [here] if here else []
+        if name not in ("", "."):
+            here = parent_of(here) if name == ".." else join(here, name)
+        if here:
+            visited.append(here)
         if name not in ("", ".", "..") and (text := read_link(here)) is not None:
             links[here], here, followed = text, parent_of(here), followed + 1
             if text.startswith("/"):
-                text, here = relative_to(text, root) if is_within(text, root) else "..", ""
+                here = ""
+                text = relative_to(text, root) if is_within(text, root) else ".."
             pending += text.split("/")[::-1]
     return Resolution(here, tuple(visited), links)

@@ -13,8 +13,8 @@ VERSION = 1
 
 
 def encode(value: object) -> bytes:
-    """In ASCII, so that it is safe to print and any name survives. msgspec is ten times faster, but escapes nothing."""
-    with suppress(UnicodeEncodeError):
+    """Encode a value as ASCII JSON, which is safe to print and keeps file names that are not UTF-8."""
+    with suppress(UnicodeEncodeError):  # msgspec is ten times faster than json, but cannot escape to ASCII
         if (data := msgspec.json.encode(value)).isascii() and b"\x7f" not in data:
             return data
     import json

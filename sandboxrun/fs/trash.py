@@ -2,19 +2,20 @@
 
 import fcntl
 import os
-from contextlib import suppress
+from itertools import accumulate
 
-from sandboxrun.fs.tree import FOLDER, remove
+from sandboxrun import log
+from sandboxrun.fs.tree import FOLDER, opened, remove, statuses_below
 from sandboxrun.linux.process import detach
 
 _PREFIX = "trash-"
 _FEW_ENTRIES = 400
-_BYTES_AN_ENTRY = 1 << 13  # freeing this much takes about as long as one unlink
+_BYTES_PER_ENTRY = 1 << 13  # freeing this much takes about as long as one unlink
 _DELETE = 'rm -rf "$1" || { find "$1" -type d ! -perm -700 -exec chmod 700 {} ";"; rm -rf "$1"; }'  # follows no link
 
 
 def delete_tree(folder: str, holder: str) -> None:
-    """The folder is gone on return. A large one moves into `holder`, on the same filesystem, to be deleted there."""
+    """Delete a folder. A large one is moved into `holder`, on the same filesystem, and deleted in the background."""
     if not _is_large(folder):
         remove(folder)
         return
@@ -28,24 +29,12 @@ def trash_in(holder: str) -> list[str]:
 
 
 def delete_later(trash: str) -> None:
-    """By a detached process, which holds a lock on `trash` alone. If it cannot start, the trash stays for later."""
-    with suppress(OSError):
-        fd = os.open(trash, FOLDER)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            detach(["/bin/sh", "-c", _DELETE, "sh", os.path.abspath(trash)], {"PATH": os.defpath}, held=[fd])
-        finally:
-            os.close(fd)
+    """Start a detached process that locks the folder and deletes it. If that fails, a later sweep tries again."""
+    with log.best_effort(f"start to delete {trash}"), opened(trash, FOLDER) as fd:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        detach(["/bin/sh", "-c", _DELETE, "sh", os.path.abspath(trash)], {"PATH": os.defpath}, held=[fd])
 
 
 def _is_large(top: str) -> bool:
-    count, pending = 0, [top]
-    while pending:
-        with suppress(OSError), os.scandir(pending.pop()) as entries:
-            for entry in entries:
-                count += 1 + entry.stat(follow_symlinks=False).st_size // _BYTES_AN_ENTRY
-                if count > _FEW_ENTRIES:
-                    return True
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
-    return False
+    costs = (1 + status.st_size // _BYTES_PER_ENTRY for status in statuses_below(top))
+    return any(total > _FEW_ENTRIES for total in accumulate(costs))

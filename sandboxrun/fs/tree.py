@@ -1,22 +1,24 @@
 """Access to a tree by descriptor. No link is followed, so no path can lead out of it."""
 
 import errno
+import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Self
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 CHUNK = 1 << 20
 _NOT_A_FOLDER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 class Tree:
-    """PathJudge are relative and slash-separated; "" is the top.
+    """A folder and all below it. Paths are relative and slash-separated, and "" is the top.
 
-    The folders above the last path stay open, so visiting paths in tree order opens each folder once. After moving
-    or deleting a folder, call `forget`. One thread at a time.
+    The folders above the last path stay open, so visiting paths in tree order opens each folder once. After moving or
+    deleting a folder, call `forget`. Only one thread may use a tree at a time.
     """
 
     def __init__(self, root: str) -> None:
@@ -39,7 +41,7 @@ class Tree:
         self._path = "/".join(self._names)
 
     def folder(self, path: str, *, create: bool = False) -> int:
-        """The folder's descriptor, valid until the next call. `create` makes missing folders, for the owner alone."""
+        """Return a folder's descriptor, valid until the next call. `create` makes missing folders, with mode 700."""
         if path == self._path:
             return self._fds[-1]
         names = path.split("/") if path else []
@@ -59,12 +61,12 @@ class Tree:
         return self._fds[-1]
 
     def at(self, path: str, *, create: bool = False) -> tuple[int, str]:
-        """The parent's descriptor and the last name, for the `dir_fd` form of a call."""
+        """Return the parent's descriptor and the last name, for the `dir_fd` form of a call."""
         parent, _, name = path.rpartition("/")
         return self._fds[-1] if parent == self._path else self.folder(parent, create=create), name or "."
 
     def stat(self, path: str) -> os.stat_result | None:
-        """None where nothing is, also when a parent is no folder."""
+        """Return the path's status, or None if it does not exist or one of its parents is not a folder."""
         try:
             parent, name = self.at(path)
             return os.stat(name, dir_fd=parent, follow_symlinks=False)
@@ -74,7 +76,7 @@ class Tree:
             raise
 
     def names(self, path: str) -> list[str]:
-        """What the folder holds; nothing where there is no folder."""
+        """List the names in a folder. The list is empty if the path is not a folder."""
         try:
             return os.listdir(self.folder(path))
         except OSError as error:
@@ -82,12 +84,16 @@ class Tree:
                 return []
             raise
 
+    def is_folder(self, path: str) -> bool:
+        status = self.stat(path)
+        return status is not None and stat.S_ISDIR(status.st_mode)
+
     def readlink(self, path: str) -> str:
         parent, name = self.at(path)
         return os.readlink(name, dir_fd=parent)
 
     def open(self, path: str, flags: int = 0) -> int:
-        """Open for reading. A FIFO put in a file's place does not block."""
+        """Open a file for reading. This does not block if a FIFO has taken the file's place."""
         parent, name = self.at(path)
         return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=parent)
 
@@ -100,15 +106,15 @@ class Tree:
             os.close(fd)
 
     def read(self, path: str, limit: int) -> bytes | None:
-        """A regular file's content; None where there is none, or it is larger than `limit`."""
+        """Return a regular file's content, or None if there is no such file or it is larger than `limit`."""
         status = self.stat(path)
         if status is None or not stat.S_ISREG(status.st_mode) or status.st_size > limit:
             return None
         return b"".join(self.chunks(path))
 
     def read_small(self, path: str, size: int) -> bytes:
-        """In one call, for a file of our own that nobody is changing."""
-        fd = self.open(path, os.O_NOATIME)  # noting the access would double the cost
+        """Read a file of a known size in one call. It must be our own, and nobody may be changing it."""
+        fd = self.open(path, os.O_NOATIME)  # updating the atime would double the cost
         try:
             data = os.read(fd, size + 1)
         finally:
@@ -116,8 +122,6 @@ class Tree:
         return data if len(data) == size else b"".join(self.chunks(path))
 
     def digest(self, path: str) -> str:
-        import hashlib
-
         digest = hashlib.sha256()
         for chunk in self.chunks(path):
             digest.update(chunk)
@@ -149,6 +153,34 @@ def remove(path: str, dir_fd: int | None = None) -> None:
     os.rmdir(path, dir_fd=dir_fd)
 
 
+def space_used(top: str, counts: Callable[[os.stat_result], bool] = bool) -> int:
+    """Estimate the bytes that a tree's files take on disk. The tree may be changing, so the result is not exact."""
+    files = (status for status in statuses_below(top) if not stat.S_ISDIR(status.st_mode) and counts(status))
+    return sum(status.st_blocks * 512 // (status.st_nlink or 1) for status in files)
+
+
+def statuses_below(top: str) -> Iterator[os.stat_result]:
+    """Yield the status of everything below a folder, as far as it can be read."""
+    pending = [top]
+    while pending:
+        with suppress(OSError), os.scandir(pending.pop()) as entries:  # a running command may delete or chmod anything
+            for entry in entries:
+                status = entry.stat(follow_symlinks=False)
+                yield status
+                if stat.S_ISDIR(status.st_mode):
+                    pending.append(entry.path)
+
+
+@contextmanager
+def opened(path: str, flags: int = os.O_RDONLY, dir_fd: int | None = None) -> Iterator[int]:
+    """Hold a descriptor open for the block. A file that this creates has mode 600."""
+    fd = os.open(path, flags, 0o600, dir_fd=dir_fd)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
 def _enter(name: str, dir_fd: int | None) -> int:
     if name != ".." and os.stat(name, dir_fd=dir_fd, follow_symlinks=False).st_mode & 0o700 != 0o700:
         os.chmod(name, 0o700, dir_fd=dir_fd)
@@ -156,7 +188,7 @@ def _enter(name: str, dir_fd: int | None) -> int:
 
 
 def _delete_files(fd: int) -> list[str]:
-    """Returns the folders that remain."""
+    """Delete everything in a folder except its subfolders, and return their names."""
     folders = []
     for name in os.listdir(fd):
         try:
@@ -164,17 +196,3 @@ def _delete_files(fd: int) -> list[str]:
         except IsADirectoryError:
             folders.append(name)
     return folders
-
-
-def space_used(top: str, counts: Callable[[os.stat_result], bool] = bool) -> int:
-    """In bytes, as far as it can be seen. The tree may be changing, so this is a measure and never a judgement."""
-    total, pending = 0, [top]
-    while pending:
-        with suppress(OSError), os.scandir(pending.pop()) as entries:
-            for entry in entries:
-                status = entry.stat(follow_symlinks=False)
-                if stat.S_ISDIR(status.st_mode):
-                    pending.append(entry.path)
-                elif counts(status):
-                    total += status.st_blocks * 512 // (status.st_nlink or 1)
-    return total

@@ -36,17 +36,17 @@ class Commit(Struct, frozen=True):
 
 
 class KeptCommits(Struct, frozen=True):
-    path: str  # of the checkout
+    path: str  # the checkout's path in the repository
     folder: str  # the repository of ours that holds the commits, within the run's folder
-    head: str | None  # the user's, at the start
-    stand_in: str | None  # what the command saw in its place
-    hidden: tuple[str, ...]  # what that lacks
-    tips: dict[str, str]  # by a name that is fit for a branch
+    head: str | None  # the user's HEAD when the run started
+    stand_in: str | None  # the one commit that the command saw instead, if the history was cut
+    hidden: tuple[str, ...]  # the paths that were left out of that commit
+    tips: dict[str, str]  # commit ids, by a label that is valid in a branch name
     commits: tuple[Commit, ...]  # parents first
     descends: bool  # whether the last HEAD descends from the first
 
     def parents_of(self, commit: Commit) -> tuple[str, ...]:
-        """Amending the one commit of a cut history makes a root commit, which must not cut the user's history too."""
+        """Return a commit's parents. A root commit, as from amending a cut history, counts as the stand-in's child."""
         return commit.parents or ((self.stand_in,) if self.stand_in else ())
 
     def branches(self, run_id: str) -> dict[str, str]:
@@ -57,47 +57,36 @@ class KeptCommits(Struct, frozen=True):
         }
 
 
-def own_repository(checkout: Checkout, folder: str, stores: list[str]) -> Git:
-    """One that borrows objects, and obeys nobody's settings."""
-    config = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {checkout.object_format}\n"
-    files = {"HEAD": b"ref: refs/heads/none\n", "config": config.encode(), "objects/info/alternates": as_lines(stores)}
-    write_files(folder, files)
-    os.makedirs(f"{folder}/refs", exist_ok=True)
-    if shallow := read_or_empty(f"{checkout.common_dir}/shallow"):
-        write_files(folder, {"shallow": shallow})
-    return Git(checkout.program, folder, folder, {"GIT_CONFIG_NOSYSTEM": "1"})
-
-
 def extract_commits(
     checkout: Checkout, baseline: GitBaseline, git_dir: Tree, ended: refs.RefFiles, folder: str
 ) -> KeptCommits:
-    """Where this fails, the command's objects stay in `folder`, unread."""
+    """Copy the new commits into a repository in `folder`. If this fails, the command's objects stay there, unread."""
     remove(folder)
     stores = [os.path.dirname(baseline.packs), *{index.rsplit("/", 2)[0] for index in baseline.view.shared}]
-    unchecked = own_repository(checkout, f"{folder}/unchecked", stores)
+    unchecked = _own_repository(checkout, f"{folder}/unchecked", stores)
     with Tree(unchecked.git_dir) as target:
         for path in refs.plain_files(git_dir, "objects"):
             if re.fullmatch(_OBJECT, path):
                 (source, name), (parent, _) = git_dir.at(path), target.at(path, create=True)
                 os.link(name, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False)
     known, found = set(refs.tips(baseline.refs).values()), refs.tips(ended)
-    old = [f"^{id_}" for id_ in _commits(unchecked, sorted(known)).values()]
-    peeled = _commits(unchecked, sorted(set(found.values()) - known))
+    old = [f"^{id_}" for id_ in _peel(unchecked, sorted(known)).values()]
+    peeled = _peel(unchecked, sorted(set(found.values()) - known))
     tips = {name: peeled[id_] for name, id_ in sorted(found.items(), key=_rank) if id_ in peeled}
-    git = own_repository(checkout, folder, checkout.stores[:1])
+    git = _own_repository(checkout, folder, checkout.stores[:1])
     new = unchecked.lines("rev-list", "--objects", "--no-object-names", "--stdin", given=[*tips.values(), *old])
     if ids := [*new, *baseline.view.own]:
         pack = unchecked.git("pack-objects", "--quiet", "--stdout", stdin=as_lines(ids))
-        git.git("index-pack", "--stdin", "--strict", stdin=pack)  # trusts no id, and takes no path such as .git
+        git.git("index-pack", "--stdin", "--strict", stdin=pack)  # verifies every id, and refuses paths such as .git
     commits: list[Commit] = []
     named: dict[str, str] = {}
     for name, tip in tips.items():
         label = _label(refs.current_branch(ended) or "detached" if name == "HEAD" else name, named)
-        if listed := _listed(git, [tip, *old, *(f"^{id_}" for id_ in named.values())], label):
+        if listed := _list_span(git, [tip, *old, *(f"^{id_}" for id_ in named.values())], label):
             named[label] = tip
             commits += listed
-    last = found.get("HEAD")
-    descends = not (last and baseline.base) or last == baseline.base or git.descends(str(last), str(baseline.base))
+    first, last = baseline.base, found.get("HEAD")
+    descends = not first or not last or last == first or git.descends(last, first)
     remove(unchecked.git_dir)
     make_durable(folder)
     view, name = baseline.view, os.path.basename(folder)
@@ -105,12 +94,6 @@ def extract_commits(
     if commits:
         stored.save(f"{folder}/{_RECORD}", kept)
     return kept
-
-
-def _load(run: RunFolder) -> list[KeptCommits]:
-    names = filter(str.isdigit, names_in(run.commits))  # the other folders hold what the command wrote
-    files = (f"{run.commits}/{name}/{_RECORD}" for name in sorted(names))
-    return [stored.load(file, KeptCommits) for file in files if os.path.exists(file)]
 
 
 def list_commits(run: RunFolder, *, landed: bool = False) -> tuple[NewCommit, ...]:
@@ -129,11 +112,11 @@ def open_commits(repository: Repository, run: RunFolder) -> Iterator[tuple[KeptC
         if (checkout := checkouts.get(kept.path)) is None:
             place = os.path.join(repository.path, kept.path)
             raise HostError(f"{place} is no longer a git repository", "restore it, or apply without --commits")
-        yield kept, checkout, own_repository(checkout, f"{run.commits}/{kept.folder}", checkout.stores[:1])
+        yield kept, checkout, _own_repository(checkout, f"{run.commits}/{kept.folder}", checkout.stores[:1])
 
 
 def make_durable(folder: str) -> None:
-    """For a folder in the run's `commits`, which holds the only copy once the workspace is gone."""
+    """Sync a folder in the run's `commits`, because it holds the only copy once the workspace is gone."""
     commits, name = os.path.split(folder)
     run, top = os.path.split(commits)
     with Tree(run) as tree, Barrier() as barrier:
@@ -143,8 +126,48 @@ def make_durable(folder: str) -> None:
                 barrier.folder(tree, parent)
 
 
-def _commits(git: Git, ids: list[str]) -> dict[str, str]:
-    """The commit that each id stands for, if any."""
+def replay(git: Git, checkout: Checkout, kept: KeptCommits, branches: Mapping[str, str]) -> None:
+    """Create the branch that `branches` names for each tip. A branch that exists already stays as it is."""
+    wanted = {f"refs/heads/{branches[name]}": tip for name, tip in kept.tips.items()}
+    wanted = {ref: tip for ref, tip in wanted.items() if not checkout.resolve(ref)}
+    if not wanted:
+        return
+    edits = {commit.id: between(git, next(iter(kept.parents_of(commit)), None), commit.id) for commit in kept.commits}
+    onto = _choose_base(checkout, kept, {edit.path for some in edits.values() for edit in some})
+    moved = {kept.stand_in or kept.head: onto} if kept.head and onto else {}
+    for commit in kept.commits:
+        parents = tuple(moved.get(parent, parent) for parent in kept.parents_of(commit))
+        is_same = parents == commit.parents
+        moved[commit.id] = commit.id if is_same else _rewrite(git, commit.id, parents, edits[commit.id])
+    bases = {onto, *(parent for commit in kept.commits for parent in commit.parents)}
+    bases -= {kept.stand_in, *edits}  # this leaves the commits that the user has already
+    span = [moved[tip] for tip in wanted.values()] + [f"^{id_}" for id_ in bases if id_]
+    pack = git.git("pack-objects", "-q", "--revs", "--local", "--stdout", stdin=as_lines(span))
+    checkout.git("unpack-objects", "-q", stdin=pack)
+    checkout.lines("update-ref", "--stdin", given=(f"create {ref} {moved[tip]}" for ref, tip in wanted.items()))
+    if os.geteuid() == 0:
+        _chown_to_owner(checkout.common_dir)
+
+
+def _own_repository(checkout: Checkout, folder: str, stores: list[str]) -> Git:
+    """Make a repository that uses `stores` as alternates, and reads neither the user's nor the system's settings."""
+    config = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {checkout.object_format}\n"
+    files = {"HEAD": b"ref: refs/heads/none\n", "config": config.encode(), "objects/info/alternates": as_lines(stores)}
+    write_files(folder, files)
+    os.makedirs(f"{folder}/refs", exist_ok=True)
+    if shallow := read_or_empty(f"{checkout.common_dir}/shallow"):
+        write_files(folder, {"shallow": shallow})
+    return Git(checkout.program, folder, folder, {"GIT_CONFIG_NOSYSTEM": "1"})
+
+
+def _load(run: RunFolder) -> list[KeptCommits]:
+    names = filter(str.isdigit, names_in(run.commits))  # the other folders hold what the command wrote
+    files = (f"{run.commits}/{name}/{_RECORD}" for name in sorted(names))
+    return [stored.load(file, KeptCommits) for file in files if os.path.exists(file)]
+
+
+def _peel(git: Git, ids: list[str]) -> dict[str, str]:
+    """Map each id to the commit that it names, leaving out the ids that name none."""
     answers = git.lines("cat-file", "--batch-check=%(objectname)", given=(f"{id_}^{{commit}}" for id_ in ids))
     return {id_: answer for id_, answer in zip(ids, answers, strict=True) if " " not in answer}
 
@@ -161,40 +184,17 @@ def _label(name: str, taken: dict[str, str]) -> str:
     return label
 
 
-def _listed(git: Git, span: list[str], tip: str) -> list[Commit]:
+def _list_span(git: Git, span: list[str], tip: str) -> list[Commit]:
     lines = git.lines("rev-list", "--topo-order", "--reverse", "--format=%P%x09%s", "--stdin", given=span)
-    rows = ((header.split()[1], *line.partition("\t")) for header, line in zip(lines[::2], lines[1::2], strict=True))
-    return [Commit(id_, tuple(parents.split()), subject[:200], tip) for id_, parents, _, subject in rows]
+    commits = []
+    for header, line in zip(lines[::2], lines[1::2], strict=True):
+        parents, _, subject = line.partition("\t")
+        commits.append(Commit(header.split()[1], tuple(parents.split()), subject[:200], tip))
+    return commits
 
 
-def replay(git: Git, checkout: Checkout, kept: KeptCommits, branches: Mapping[str, str]) -> None:
-    """`branches` has a name for each tip. One that exists already stays as it is."""
-    wanted = {f"refs/heads/{branches[name]}": tip for name, tip in kept.tips.items()}
-    wanted = {ref: tip for ref, tip in wanted.items() if not checkout.resolve(ref)}
-    if not wanted:
-        return
-    edits = {commit.id: between(git, next(iter(kept.parents_of(commit)), None), commit.id) for commit in kept.commits}
-    onto = _onto(checkout, kept, {edit.path for some in edits.values() for edit in some})
-    moved = {kept.stand_in or kept.head: onto} if kept.head and onto else {}
-    for commit in kept.commits:
-        parents = tuple(moved.get(parent, parent) for parent in kept.parents_of(commit))
-        is_same = parents == commit.parents
-        moved[commit.id] = commit.id if is_same else _rewrite(git, commit.id, parents, edits[commit.id])
-    span = as_lines(moved[tip] for tip in wanted.values())
-    checkout.git(
-        "unpack-objects",
-        "-q",
-        stdin=git.git(
-            "pack-objects", "-q", "--revs", "--local", "--stdout", stdin=span + as_lines(_bounds(kept, onto))
-        ),
-    )
-    checkout.lines("update-ref", "--stdin", given=(f"create {ref} {moved[tip]}" for ref, tip in wanted.items()))
-    if os.geteuid() == 0:
-        _hand_back(checkout.common_dir)
-
-
-def _hand_back(git_dir: str) -> None:
-    """What root's git made in another user's repository becomes theirs, or their next commit could fail."""
+def _chown_to_owner(git_dir: str) -> None:
+    """Give the repository's owner the files that git made as root. Otherwise their next commit could fail."""
     owner = os.stat(git_dir)
     for place in ("objects", "refs", "logs", "reftable") if owner.st_uid else ():
         with suppress(FileNotFoundError):
@@ -205,22 +205,16 @@ def _hand_back(git_dir: str) -> None:
                         os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
 
 
-def _bounds(kept: KeptCommits, onto: str | None) -> list[str]:
-    """Commits that the user has already."""
-    parents = {parent for commit in kept.commits for parent in commit.parents}
-    return [f"^{id_}" for id_ in (parents | {onto}) - {commit.id for commit in kept.commits} - {kept.stand_in} if id_]
-
-
-def _onto(checkout: Checkout, kept: KeptCommits, paths: set[str]) -> str | None:
-    """The user's HEAD; but the commit that the run began on, if they have since left it or changed the same paths."""
+def _choose_base(checkout: Checkout, kept: KeptCommits, paths: set[str]) -> str | None:
+    """Return the user's HEAD, or the one that the run began on if they have left it or changed the same paths."""
     now, then = checkout.resolve("HEAD"), kept.head
     if not now or not then or now == then or not checkout.descends(now, then):
         return then
     theirs = {edit.path for edit in between(checkout, then, now)}
-    clashes = any(
-        not b.isdisjoint((path, *ancestors(path))) for a, b in ((paths, theirs), (theirs, paths)) for path in a
-    )
-    return then if clashes else now
+    for some, others in ((paths, theirs), (theirs, paths)):
+        if any(not others.isdisjoint((path, *ancestors(path))) for path in some):
+            return then
+    return now
 
 
 def _rewrite(git: Git, commit: str, parents: tuple[str, ...], edits: list[Edit]) -> str:
@@ -230,7 +224,8 @@ def _rewrite(git: Git, commit: str, parents: tuple[str, ...], edits: list[Edit])
     git.git("read-tree", parents[0])
     entries = (f"{edit.mode} {edit.id}\t{edit.path}" for edit in sorted(edits, key=lambda edit: edit.mode))
     git.git("update-index", "-z", "--index-info", stdin=as_lines(entries, "\0"))
-    links = as_lines([f"tree {git.lines('write-tree', '--missing-ok')[0]}", *(f"parent {id_}" for id_ in parents)])
+    tree = git.lines("write-tree", "--missing-ok")[0]
+    links = as_lines([f"tree {tree}", *(f"parent {id_}" for id_ in parents)])
     header, _, message = git.git("cat-file", "commit", commit).partition(b"\n\n")
     people = b"".join(re.findall(rb"(?m)^(?:author|committer|encoding) .*\n", header + b"\n"))
     text = links + people + b"\n" + message

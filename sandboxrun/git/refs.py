@@ -8,7 +8,7 @@ from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.builtin import is_too_deep
 from sandboxrun.repo.git import Checkout, as_lines, read_or_empty
 
-RefFiles = dict[str, str]  # by their names in a git folder
+RefFiles = dict[str, str]  # the content of each file, by its path in a git folder
 STASHES = "logs/refs/stash"
 _ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _MAX_BYTES = 1 << 28
@@ -22,31 +22,31 @@ def host_refs(checkout: Checkout) -> RefFiles:
         return {"HEAD": head, "packed-refs": os.fsdecode(packed)}
     common = checkout.common_dir
     names = [f"{folder[len(common) + 1 :]}/{name}" for folder, _, names in os.walk(f"{common}/refs") for name in names]
-    files = {
-        name: read_or_empty(f"{common}/{name}") for name in (*names, "packed-refs", STASHES) if name[-5:] != ".lock"
-    }
+    names += ["packed-refs", STASHES]
+    files = {name: read_or_empty(f"{common}/{name}") for name in names if not name.endswith(".lock")}
     files["HEAD"] = read_or_empty(f"{checkout.git_dir}/HEAD")
     return {name: os.fsdecode(content) for name, content in files.items() if content}
 
 
 def written_refs(git_dir: Tree) -> RefFiles:
-    """With the log of HEAD, which starts empty, and the HEAD of each worktree that the command added."""
+    """Read the references that the command left, with HEAD's reflog and the HEAD of each worktree that it added."""
     names = plain_files(git_dir, "HEAD", "packed-refs", "refs")
     names += (name for name in plain_files(git_dir, "logs", "worktrees") if name == STASHES or name.endswith("/HEAD"))
     return {name: os.fsdecode(git_dir.read(name, _MAX_BYTES) or b"") for name in names}
 
 
 def plain_files(tree: Tree, *tops: str) -> list[str]:
-    """The regular files at or below the paths, made readable."""
+    """List the regular files at or below the paths, and make them readable."""
     found, pending = [], list(tops)
     for path in pending:
         status = None if is_too_deep(path) else tree.stat(path)
-        if status and (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
-            needed = 0o700 if stat.S_ISDIR(status.st_mode) else 0o400
-            if status.st_mode & needed != needed:
+        mode = status.st_mode if status else 0
+        if stat.S_ISDIR(mode) or stat.S_ISREG(mode):
+            needed = 0o700 if stat.S_ISDIR(mode) else 0o400
+            if mode & needed != needed:
                 parent, name = tree.at(path)
                 os.chmod(name, needed, dir_fd=parent)
-            if stat.S_ISDIR(status.st_mode):
+            if stat.S_ISDIR(mode):
                 pending += [f"{path}/{name}" for name in tree.names(path)]
             else:
                 found.append(path)
@@ -59,7 +59,7 @@ def current_branch(files: RefFiles) -> str | None:
 
 
 def tips(files: RefFiles) -> dict[str, str]:
-    """Object ids by name: HEAD, each reference, each stash, and each detached HEAD that was left behind."""
+    """Return the object ids of HEAD, each reference, each stash, and each detached HEAD that was left behind."""
     found = {name: id_ for id_, name in re.findall(f"(?m)^({_ID}) (refs/.+)$", files.get("packed-refs", ""))}
     found |= {name: text.strip() for name, text in files.items() if re.fullmatch(_ID, text.strip())}
     if (branch := current_branch(files)) in found:

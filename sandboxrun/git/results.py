@@ -1,12 +1,11 @@
 """What the command did with git: its new commits are kept with the run, and undoing the user's work becomes a hold."""
 
 import os
-import stat
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 
 from msgspec import Struct
 
+from sandboxrun import log
 from sandboxrun.fs import stored
 from sandboxrun.fs.paths import ancestors, join, name_of, relative_to
 from sandboxrun.fs.tree import Tree
@@ -20,16 +19,9 @@ from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 
 _SHOWN = 3
-_TAKE_A_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace")
-_MAX_NAMED = 200
+_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace")
+_MAX_PATHSPECS = 200
 _MAX_BYTES = 1 << 26
-
-
-class GitUsage(Struct, frozen=True):
-    """What the command did with git."""
-
-    resets: bool = False  # tracked files
-    cleans: bool = False  # untracked ones
 
 
 def collect_git_results(
@@ -42,13 +34,13 @@ def collect_git_results(
     """
     calls, findings, notes = _git_calls(commands or ()), list[Finding](), list[str]()
     checkouts = {checkout.path: checkout for checkout in repository.checkouts}
-    strays = [change.path for change in changes if _is_new_git(change)]
+    new_gits = [c.path for c in changes if name_of(c.path) == ".git" and c.after and c.after.kind == "dir"]
     with Tree(run.files) as files:
         for number, baseline in enumerate(stored.load(run.git_baselines, list[GitBaseline])):
             if not (checkout := checkouts.get(baseline.path)):
                 continue
             ended, was_read = baseline.refs, True
-            if place := _find_scratch(files, baseline, strays):
+            if place := _find_scratch(files, baseline, new_gits):
                 os.chmod(f"{files.root}/{place}", 0o700)
                 with Tree(f"{files.root}/{place}") as git_dir:
                     ended, config = refs.written_refs(git_dir), git_dir.stat("config")
@@ -57,47 +49,47 @@ def collect_git_results(
                         findings += _keep_commits(checkout, baseline, git_dir, ended, f"{run.commits}/{number}")
                     notes += _keep_new_submodules(git_dir, f"{run.commits}/{number}-modules")
             if calls or was_read or ended != baseline.refs:
-                usage = _usage_of(calls, has_stashed=not _stashes(ended) <= _stashes(baseline.refs))
-                worst = GitUsage(resets=True, cleans=True)
-                findings += _uncommitted_holds(repository.path, checkout, files, changes, usage if commands else worst)
-        return findings, [*notes, *_stray_notes(files, strays)]
+                has_stashed = not _stashes(ended) <= _stashes(baseline.refs)  # and has not popped the stash
+                usage = _GitUsage(resets=True, cleans=True) if has_stashed or not commands else _usage_of(calls)
+                findings += _uncommitted_holds(repository.path, checkout, files, changes, usage)
+        return findings, [*notes, *_new_git_notes(files, new_gits)]
 
 
-def _is_new_git(change: Change) -> bool:
-    return name_of(change.path) == ".git" and change.after is not None and change.after.kind == "dir"
+class _GitUsage(Struct, frozen=True):
+    """Which kinds of uncommitted work the command's git calls could have discarded."""
+
+    resets: bool = False  # changes to tracked files
+    cleans: bool = False  # untracked files
 
 
 def _stashes(references: refs.RefFiles) -> set[str]:
     return set(references.get(refs.STASHES, "").splitlines())
 
 
-def _find_scratch(files: Tree, baseline: GitBaseline, strays: list[str]) -> str | None:
-    """Where it ended up. One that was moved is taken off `strays`."""
+def _find_scratch(files: Tree, baseline: GitBaseline, new_gits: list[str]) -> str | None:
+    """Return where a scratch .git is now. If the command moved it, also remove it from `new_gits`."""
     place = join(baseline.path, ".git")
-    for candidate in (place, *strays) if baseline.path else ():
-        with suppress(OSError):
+    for candidate in (place, *new_gits) if baseline.path else ():
+        with log.best_effort(f"read {candidate}/{ORIGIN}"):
             if files.read(f"{candidate}/{ORIGIN}", MAX_PATH_BYTES) == os.fsencode(baseline.path):
                 place = candidate
                 break
-    if place in strays:
-        strays.remove(place)
-    status = files.stat(place)
-    return place if status and stat.S_ISDIR(status.st_mode) else None
+    if place in new_gits:
+        new_gits.remove(place)
+    return place if files.is_folder(place) else None
 
 
-def _stray_notes(files: Tree, strays: list[str]) -> Iterator[str]:
-    """A repository that the run made is discarded as any .git is, and so stays with the run."""
-    for place in strays[:_SHOWN]:
-        is_litter = not LITTER.isdisjoint(place.split("/")) or any(
-            files.stat(join(folder, VIRTUALENV_MARK)) for folder in ancestors(place)
-        )
-        if not is_litter:
+def _new_git_notes(files: Tree, new_gits: list[str]) -> Iterator[str]:
+    """Yield a note for each repository that the run made. Like any .git it is discarded, and stays with the run."""
+    for place in new_gits[:_SHOWN]:
+        marks = (files.stat(join(folder, VIRTUALENV_MARK)) for folder in ancestors(place))
+        if LITTER.isdisjoint(place.split("/")) and not any(marks):
             yield f"a new repository never lands: the commits of {place} stay in {files.root}/{place}"
 
 
 def _keep_new_submodules(git_dir: Tree, kept: str) -> Iterator[str]:
-    """Git puts their repositories inside the scratch .git, which is about to go."""
-    if (status := git_dir.stat("modules")) and stat.S_ISDIR(status.st_mode):
+    """Move the repositories of new submodules out of the scratch .git, which is about to be deleted."""
+    if git_dir.is_folder("modules"):
         from sandboxrun.git.commits import make_durable
 
         os.makedirs(os.path.dirname(kept), exist_ok=True)
@@ -125,21 +117,21 @@ def _keep_commits(
 
 
 def _git_calls(commands: Iterable[Sequence[str]]) -> list[Sequence[str]]:
-    """The subcommand and arguments of each."""
+    """Return the subcommand and arguments of each command that is git."""
     calls = []
     for argv in commands:
         if argv and argv[0].rpartition("/")[2] == "git":
             at = 1
             while at < len(argv) and argv[at].startswith("-"):
-                at += 2 if argv[at] in _TAKE_A_VALUE else 1
+                at += 2 if argv[at] in _OPTIONS_WITH_VALUE else 1
             calls.append(argv[at:] or [""])
     return calls
 
 
-def _usage_of(calls: Sequence[Sequence[str]], *, has_stashed: bool) -> GitUsage:
-    """`has_stashed` is for a stash that was not popped. The calls that git stash itself makes do not count."""
+def _usage_of(calls: Sequence[Sequence[str]]) -> _GitUsage:
+    """Find out what the calls could have discarded. Those that `git stash` itself makes do not count."""
     own = [call for call in calls if "--no-recurse-submodules" not in call and ":/" not in call[3:]]
-    return GitUsage(has_stashed or any(map(_resets, own)), has_stashed or any(call[0] == "clean" for call in own))
+    return _GitUsage(resets=any(map(_resets, own)), cleans=any(call[0] == "clean" for call in own))
 
 
 def _resets(call: Sequence[str]) -> bool:
@@ -149,19 +141,19 @@ def _resets(call: Sequence[str]) -> bool:
     return (name == "checkout" and not words & {"-b", "-B"}) or (name == "restore" and "--staged" not in words)
 
 
-def _undoes(known: bytes | None, mine: bytes | None, result: bytes | None, usage: GitUsage) -> bool:
-    """Whether the result goes back from the user's file to a version that git knows. None is no file."""
+def _undoes(known: bytes | None, mine: bytes | None, result: bytes | None, usage: _GitUsage) -> bool:
+    """Tell whether the result goes back from the user's file to a version that git knows. None means no file."""
     if result is None or known is None:
         return usage.resets and result is None and known is None
     if result == known:
         return mine != known or usage.resets
-    # Reset, and then edited: nothing that the user added is left, and all that they removed is back.
+    # The file was reset and then edited if nothing that the user added is left, and all that they removed is back.
     before, user, after = (set((text or b"").splitlines()) for text in (known, mine, result))
     return usage.resets and before != user and after.isdisjoint(user - before) and before - user <= after
 
 
 def _uncommitted_holds(
-    repo: str, checkout: Checkout, files: Tree, changes: Sequence[Change], usage: GitUsage
+    repo: str, checkout: Checkout, files: Tree, changes: Sequence[Change], usage: _GitUsage
 ) -> Iterator[Finding]:
     """Hold each change of the checkout that would undo the user's work. `files` has what the command wrote."""
     by_path = {
@@ -169,19 +161,22 @@ def _uncommitted_holds(
         for change in changes
         if change.kind != "dir" and not change.stale and change.path.startswith(join(checkout.path, ""))
     }
-    found = checkout.dirty(list(by_path) if len(by_path) <= _MAX_NAMED else ()) if by_path else {}
+    found = checkout.dirty(list(by_path) if len(by_path) <= _MAX_PATHSPECS else ()) if by_path else {}
     dirty = {by_path[path]: ids for path, ids in found.items() if path in by_path}
     contents = iter(checkout.contents([id_ for ids in dirty.values() for id_ in ids]))
     with Tree(repo) as tree:
         for change, ids in dirty.items():
             versions = [next(contents) for _ in ids]
-            if _is_undone(tree, files, change, versions, usage) if ids else usage.cleans and change.after is None:
+            if _is_undone(tree, files, change, versions, usage):
                 yield Finding("builtin.uncommitted", "hold", "would undo your uncommitted work", change.path)
 
 
-def _is_undone(repo: Tree, files: Tree, change: Change, versions: list[bytes | None], usage: GitUsage) -> bool:
+def _is_undone(repo: Tree, files: Tree, change: Change, versions: list[bytes | None], usage: _GitUsage) -> bool:
+    if not versions:  # the file is untracked
+        return usage.cleans and change.after is None
     try:
-        mine, result = _content(repo, change.path, change.before), _content(files, change.path, change.after)
+        mine = _content(repo, change.path, change.before)
+        result = _content(files, change.path, change.after)
     except OSError:  # what cannot be compared counts as undone by any command that resets
         return usage.resets
     return any(_undoes(version, mine, result, usage) for version in versions)

@@ -1,4 +1,4 @@
-"""The command's .git: built from a short list of the user's, with the objects that it may see mounted read-only."""
+"""The command's scratch .git. It copies a few files of the user's, and mounts the visible objects read-only."""
 
 import os
 import zlib
@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from sandboxrun import log
 from sandboxrun.errors import HostError
 from sandboxrun.fs import clock, stored
 from sandboxrun.fs.durable import locked
@@ -25,18 +26,18 @@ from sandboxrun.workspace.overlay import copy_folder_modes
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey
 
-ORIGIN = "info/origin"  # in a nested scratch .git, the path of its checkout, by which it is known after a move
+ORIGIN = "info/origin"  # holds the path of the checkout, to identify a nested scratch .git after a move
 _SHOWN = 3
 
 
 class GitBaseline(Struct, frozen=True):
-    """How one scratch .git began."""
+    """The state of one scratch .git before the command started."""
 
-    path: str  # of its checkout
-    head: str | None  # the user's
+    path: str  # the checkout's path in the repository
+    head: str | None  # the user's HEAD
     refs: refs.RefFiles
     view: HistoryView
-    packs: str  # the folder of our own
+    packs: str  # the folder with the packs that we made
 
     @property
     def base(self) -> str | None:
@@ -70,48 +71,49 @@ def _make(
     repository: Repository, run: RunFolder, checkout: Checkout, packs: str, mounts: list[Bind], moves: Mapping[str, str]
 ) -> GitBaseline:
     scratch = os.path.join(run.files, checkout.path, ".git")
+    index = f"{scratch}/index"
     os.makedirs(f"{scratch}/refs")
-    # These come before the search, which then covers all that they name.
+    # The references and the index are read before the search, so that it covers every object that they name.
     references = refs.host_refs(checkout)
-    copy_index(f"{checkout.git_dir}/index", f"{scratch}/index")
+    copy_index(f"{checkout.git_dir}/index", index)
     head = refs.tips(references).get("HEAD")
-    view = open_view(_request(repository, run, checkout, head, f"{scratch}/index"), packs)
+    view = _open_view(_request(repository, f"{run.repo_folder}/git", checkout, head, index), packs)
     files = {"info/sparse-checkout": read_or_empty(f"{checkout.git_dir}/info/sparse-checkout")}
     if view.is_cut:
         branch = refs.current_branch(references)
-        references = {"HEAD": references["HEAD"]} | ({branch or "HEAD": f"{view.stand_in}\n"} if head else {})
+        references = {"HEAD": references["HEAD"]}
+        if head:
+            references[branch or "HEAD"] = f"{view.stand_in}\n"
     else:
         files["shallow"] = read_or_empty(f"{checkout.common_dir}/shallow")
         for name in os.listdir(checkout.git_dir):
             if name.startswith("sharedindex.") or name == "MERGE_HEAD":
                 files[name] = read_or_empty(f"{checkout.git_dir}/{name}")
-    stores = [f"{OWN}/objects/{len(mounts)}", *([f"{OWN}/objects/{len(mounts)}-host"] if view.shared else [])]
-    mounts.append(Bind(packs, f"{stores[0]}/pack"))
-    # One by one, since a pack that the host writes during the run has not been searched.
-    shared = (index.removesuffix(".idx") + ending for index in view.shared for ending in (".idx", ".pack"))
-    mounts += [Bind(file, f"{stores[-1]}/pack/{os.path.basename(file)}") for file in shared]
-    files |= {name: os.fsencode(text) for name, text in references.items()} | rule_files(
-        checkout, repository.caller.environ
-    )
-    files |= {
-        "config": config_text(checkout, repository.caller.environ),
-        ORIGIN: os.fsencode(checkout.path),
-        "objects/info/alternates": as_lines(relocated(store, moves) for store in stores),
-    }
+    own = f"{OWN}/objects/{len(mounts)}"
+    stores = [own, f"{own}-host"] if view.shared else [own]
+    mounts.append(Bind(packs, f"{own}/pack"))
+    # Packs are mounted one by one, because a pack that the host writes during the run has not been searched.
+    shared = (idx.removesuffix(".idx") + ending for idx in view.shared for ending in (".idx", ".pack"))
+    mounts += [Bind(file, f"{own}-host/pack/{os.path.basename(file)}") for file in shared]
+    files |= {name: os.fsencode(text) for name, text in references.items()}
+    files |= rule_files(checkout, repository.caller.environ)
+    files["config"] = config_text(checkout, repository.caller.environ)
+    files[ORIGIN] = os.fsencode(checkout.path)
+    files["objects/info/alternates"] = as_lines(relocated(store, moves) for store in stores)
     write_files(scratch, {name: content for name, content in files.items() if content})
-    os.utime(f"{scratch}/config", (0, 0))  # so that it shows whether git was used at all
+    os.utime(f"{scratch}/config", (0, 0))  # its atime then shows whether git was used at all
     return GitBaseline(checkout.path, head, references, view, packs)
 
 
-def _request(
-    repository: Repository, run: RunFolder, checkout: Checkout, head: str | None, index: str
-) -> HistoryRequest:
-    survey = repository.survey
+def _request(repository: Repository, cache: str, checkout: Checkout, head: str | None, index: str) -> HistoryRequest:
+    survey, rules = repository.survey, repository.rules
     sharing = [other for other in repository.checkouts if other.stores[0] in checkout.stores]
     is_withheld = any(_is_hidden(survey, c) for c in sharing) or any(_lies_hidden(survey, s) for s in checkout.stores)
     withheld = "it shares its objects with a hidden repository" if is_withheld else ""
-    places, folder = sorted(c.path for c in sharing), cache_folder(run.repo_folder, checkout, repository.rules)
-    return HistoryRequest(checkout, repository.rules, survey, head, index, places, withheld, folder)
+    # Each set of rules has its own cache, so that switching between policies stays fast.
+    folder = f"{cache}/{zlib.crc32(ascii((checkout.path, _patterns(rules))).encode()):08x}"
+    places = sorted(other.path for other in sharing)
+    return HistoryRequest(checkout, rules, survey, head, index, places, withheld, folder)
 
 
 def _why_cut(rules: Rules, baseline: GitBaseline) -> str:
@@ -119,45 +121,40 @@ def _why_cut(rules: Rules, baseline: GitBaseline) -> str:
     if baseline.view.cause:
         return note + baseline.view.cause
     paths = [join(baseline.path, path) for path in baseline.view.hidden]
-    note += f"the index or the history holds the hidden {', '.join(paths[:_SHOWN])}{', …' * (len(paths) > _SHOWN)}"
+    note += f"the index or the history holds the hidden {', '.join(paths[:_SHOWN])}"
+    if len(paths) > _SHOWN:
+        note += ", …"
     if fixtures := [path for path in paths if not rules.hide.match(path)][: 4 * _SHOWN]:
-        listed = (
-            path if path.replace("/", "").replace(".", "").isalnum() else stored.to_json(path) for path in fixtures
-        )
+        listed = (p if p.replace("/", "").replace(".", "").isalnum() else stored.to_json(p) for p in fixtures)
         note += f". For a harmless fixture, add to the policy: reveal: [{', '.join(listed)}]"
     return note
 
 
-def open_view(request: HistoryRequest, packs: str) -> HistoryView:
-    """Links the packs of our own that belong to the view into `packs`, and puts a cut view's index in place."""
+def _open_view(request: HistoryRequest, packs: str) -> HistoryView:
+    """Load or build the view, and link our packs of it into `packs`. For a cut history, also replace the index."""
     folder = request.folder
     os.makedirs(folder, 0o700, exist_ok=True)
     with locked(folder):
         key, state = _key(request), _state(request)
         known_key, known_state, view = None, None, HistoryView()
-        with suppress(FileNotFoundError, HostError):
+        with log.best_effort("load the cached history view", FileNotFoundError, HostError):
             known_key, known_state, view = stored.load(f"{folder}/view.json", tuple[str, str | None, HistoryView])
         if key != known_key or state is None or state != known_state:
-            from sandboxrun.git.vetting import vet
+            from sandboxrun.git.search import build_view
 
-            # Without view.json nothing else here is believed, so a crash from now on leaves no half of a cache.
+            # Without view.json the rest of the cache is not trusted, so a crash cannot leave a partial one in use.
             for name in os.listdir(folder) if key != known_key else ["view.json"]:
                 remove(f"{folder}/{name}")
-            view = vet(request)
+            view = build_view(request)
             stored.save(f"{folder}/view.json", (key, state, view), sync=False)
-        stock = f"{folder}/{'cut' if view.is_cut else 'whole'}"
+        cached = f"{folder}/{'cut' if view.is_cut else 'whole'}"
         os.makedirs(packs)
-        for name in os.listdir(stock):
+        for name in os.listdir(cached):
             if name.startswith("pack-"):
-                os.link(f"{stock}/{name}", f"{packs}/{name}")
+                os.link(f"{cached}/{name}", f"{packs}/{name}")
         if view.is_cut:
             copy_index(f"{folder}/index", request.index)
     return view
-
-
-def cache_folder(repo_folder: str, checkout: Checkout, rules: Rules) -> str:
-    """One for each set of rules, so that taking turns between policies stays fast."""
-    return f"{repo_folder}/git/{zlib.crc32(ascii((checkout.path, _patterns(rules))).encode()):08x}"
 
 
 def _patterns(rules: Rules) -> list[list[str]]:
@@ -165,14 +162,14 @@ def _patterns(rules: Rules) -> list[list[str]]:
 
 
 def _key(request: HistoryRequest) -> str:
-    """All that decides whether a name is hidden."""
+    """Describe everything that decides whether a name is hidden."""
     code = [os.stat(file).st_ctime_ns for file in (__file__, builtin.__file__, secret_files.__file__)]
     virtualenvs = sorted(path for path in request.survey.virtualenvs if request.rules.hides(path, True))
     return ascii((code, request.checkout.git_dir, request.places, _patterns(request.rules), virtualenvs))
 
 
 def _state(request: HistoryRequest) -> str | None:
-    """Changes with every new object, index or HEAD. None while it could change again unnoticed."""
+    """Return text that changes with every new object, index or HEAD, or None while a change could go unnoticed."""
     checkout, stamps = request.checkout, []
     folders = [f"{store}/{name}" for store in checkout.stores for name in sorted(os.listdir(store))]
     for path in (f"{checkout.git_dir}/index", *folders):

@@ -22,7 +22,7 @@ class CommitReader:
         self.git, self.checkout, self.working_tree, self.scratch = git, checkout, working_tree, scratch
 
     def unpack(self, ids: Iterable[str]) -> None:
-        """A blob that git does not have, as in a partial clone, is left out."""
+        """Write each blob to a file in `scratch`. One that git lacks, as in a partial clone, is left out."""
         if not (wanted := [id_ for id_ in dict.fromkeys(ids) if not self.scratch.stat(id_)]):
             return
         with tempfile.TemporaryFile(dir=self.scratch.root) as batch:  # so that a large blob is never held in memory
@@ -37,13 +37,14 @@ class CommitReader:
     def entry(self, mode: str, id_: str) -> Entry | None:
         if mode == LINK:
             self.unpack([id_])
-            return Entry(
-                "symlink", 0o777, content=os.fsdecode(self.scratch.read(id_, builtin.MAX_PATH_BYTES) or b"/")
-            )  # an unusable link is refused
+            target = self.scratch.read(id_, builtin.MAX_PATH_BYTES) or b"/"  # so that an unusable link is refused
+            return Entry("symlink", 0o777, content=os.fsdecode(target))
         if mode == FOLDER_MODE:
             return Entry("dir", 0o755)
-        status = None if mode in (ABSENT, SUBMODULE) else self.scratch.stat(id_)
-        return None if mode == ABSENT else Entry("file", int(mode, 8) & 0o777, status.st_size if status else 0)
+        if mode == ABSENT:
+            return None
+        status = None if mode == SUBMODULE else self.scratch.stat(id_)
+        return Entry("file", int(mode, 8) & 0o777, status.st_size if status else 0)
 
     def patch(self, edits: Sequence[Edit]) -> Patch:
         """Turn edits into changes, with their new content in a folder. A submodule is an empty file."""
@@ -54,17 +55,19 @@ class CommitReader:
                 path = join(self.checkout.path, edit.path)
                 changes.append(Change(path, self.entry(edit.old_mode, edit.old_id), self.entry(edit.mode, edit.id)))
                 if edit.mode not in (ABSENT, LINK):
-                    source = (self.scratch.folder(""), edit.id)
                     parent, name = files.at(path, create=True)
-                    copy_file(source, (parent, name)) if edit.has_blob else os.mknod(name, dir_fd=parent)
+                    if edit.has_blob:
+                        copy_file(self.scratch.at(edit.id), (parent, name))
+                    else:
+                        os.mknod(name, dir_fd=parent)
             return Patch(sorted(changes, key=tree_order), files.root)
 
 
 class CommitTree:
-    """The repository as a commit has it. Outside the commit's checkout, and in its submodules, this is the host's."""
+    """The repository as a commit has it. Paths outside the checkout, or in its submodules, come from the host."""
 
     def __init__(self, reader: CommitReader, commit: str | None) -> None:
-        """With None for the commit, the checkout is empty."""
+        """If `commit` is None, the checkout is empty."""
         self.root, self._reader, self._commit = reader.working_tree.root, reader, commit
 
     @cached_property
@@ -72,7 +75,9 @@ class CommitTree:
         """The mode and the id of each name in each folder."""
         top = self._reader.checkout.path
         folders: dict[str, dict[str, tuple[str, str]]] = {top: {}}
-        for row in fields(self._reader.git.git("ls-tree", "-r", "-t", "-z", self._commit)) if self._commit else ():
+        if not self._commit:
+            return folders
+        for row in fields(self._reader.git.git("ls-tree", "-r", "-t", "-z", self._commit)):
             details, _, path = row.partition("\t")
             mode, _, id_ = details.split()
             folders.setdefault(parent_of(join(top, path)), {})[name_of(path)] = mode, id_
@@ -105,9 +110,8 @@ class CommitTree:
         paths = {edit.path for edit in between(git, checkout.resolve("HEAD"), self._commit)}.union(checkout.dirty())
         edits = []
         for path in paths:
-            mode, id_ = self._object_at(whole := join(checkout.path, path))
-            if not (
-                path.endswith("/") or mode == SUBMODULE or is_hidden(whole)
-            ):  # git ends a nested clone with a slash
+            whole = join(checkout.path, path)
+            mode, id_ = self._object_at(whole)
+            if not (path.endswith("/") or mode == SUBMODULE or is_hidden(whole)):  # a nested clone ends with a slash
                 edits.append(Edit(path, ABSENT, "", ABSENT if mode == FOLDER_MODE else mode, id_))
         return self._reader.patch(edits)

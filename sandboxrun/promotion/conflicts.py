@@ -1,4 +1,4 @@
-"""Compare a run's changes with the repository as it is now."""
+"""Comparing a run's changes with the repository as it is now."""
 
 import os
 import stat
@@ -14,12 +14,12 @@ from sandboxrun.promotion.journal import FILES, PromotionSite, restored, stamp, 
 CHANGED = "changed in the repository meanwhile"
 CREATED = "created in the repository meanwhile"
 DELETED = "deleted from the repository meanwhile"
-NEW_INSIDE = "is new in a folder that would be removed"
-PARENT_GONE = "its folder was removed or replaced meanwhile"
+_NEW_INSIDE = "is new in a folder that would be removed"
+_PARENT_GONE = "its folder was removed or replaced meanwhile"
 
 
 class Conflict(SandboxrunError):
-    """Going on would overwrite someone's work."""
+    """The error for changes that would overwrite someone's work."""
 
     exit_code = 122
 
@@ -32,86 +32,71 @@ class Conflict(SandboxrunError):
         )
 
 
-def conflict(path: str, message: str) -> Finding:
-    return Finding("builtin.conflict", "refuse", message, path)
-
-
-def find_conflicts(site: PromotionSite, changes: Sequence[Change]) -> list[Finding]:
-    """Changes nothing, so what lies in a folder closed to its owner is left for `promote` to check."""
-    with Tree(site.repo) as repo:
-        comparison = ConflictFinder(site, repo, changes, {})
-        for change in changes:
-            try:
-                comparison.add(change)
-            except PermissionError:
-                continue
-        return comparison.findings
-
-
 class ConflictFinder:
-    """Takes changes in tree order. `effects` is what landing them would really do, were every conflict overridden."""
+    """Compares changes, given in tree order. `effects` is what landing would do if every conflict were overridden."""
 
     def __init__(
-        self, site: PromotionSite, repo: Tree, changes: Sequence[Change], lent: Mapping[str, os.stat_result]
+        self, site: PromotionSite, repo: Tree, changes: Sequence[Change], granted: Mapping[str, os.stat_result]
     ) -> None:
         self.findings: list[Finding] = []
         self.effects: dict[str, Change] = {}
-        self.found: dict[str, os.stat_result] = {}  # what each effect displaces
+        self.found: dict[str, os.stat_result] = {}  # the status of what each effect replaces
         self._site = site
         self._repo = repo
-        self._lent = lent  # how paths were before we lent ourselves access to them
+        self._granted = granted  # the status that paths had before we gave their owner access
         self._named = {change.path for change in changes}
         self._restored = restored(site.run)
-        self._folders = {""}  # there, or to be made
+        self._folders = {""}  # those that exist or will be made
         self._new_folders: set[str] = set()
 
     def add(self, change: Change) -> None:
         path, after = change.path, change.after
-        status = None if parent_of(path) in self._new_folders else self._lent.get(path) or self._repo.stat(path)
+        is_in_new_folder = parent_of(path) in self._new_folders
+        status = None if is_in_new_folder else self._granted.get(path) or self._repo.stat(path)
         expected = not change.stale and self._is_as_before(change, status)
         if not expected and self._is_as_after(change, status):
             return
-        if status is None and after and not self._provide_folder(parent_of(path)):
-            self.findings.append(conflict(path, PARENT_GONE))
+        if status is None and after and not self._ensure_folder(parent_of(path)):
+            self.findings.append(conflict(path, _PARENT_GONE))
         elif not expected:
             reason = DELETED if status is None else CHANGED if change.before else CREATED
             self.findings.append(conflict(path, reason))
-        self._take(change if expected else Change(path, self._entry(path, status), after), status)
-        if status and stat.S_ISDIR(status.st_mode) and not (after and after.kind == "dir"):
+        self._add_effect(change if expected else Change(path, self._entry(path, status), after), status)
+        if _is_folder(status) and not (after and after.kind == "dir"):
             self._clear_folder(path, report=change.before is not None and change.before.kind == "dir")
 
-    def _take(self, effect: Change, status: os.stat_result | None) -> None:
+    def _add_effect(self, effect: Change, status: os.stat_result | None) -> None:
         self.effects[effect.path] = effect
         if status:
             self.found[effect.path] = status
         if effect.after and effect.after.kind == "dir":
             self._folders.add(effect.path)
-            if not (status and stat.S_ISDIR(status.st_mode)):
+            if not _is_folder(status):
                 self._new_folders.add(effect.path)
 
-    def _provide_folder(self, path: str) -> bool:
-        """False where it is gone and no change makes it. It is then made too, with the mode that the run saw."""
+    def _ensure_folder(self, path: str) -> bool:
+        """Tell whether the folder exists or a change makes it. If not, plan to make it with the mode the run saw."""
         if path in self._folders:
             return path in self._named or path not in self._new_folders
         status = self._repo.stat(path)
-        if status and stat.S_ISDIR(status.st_mode):
+        if _is_folder(status):
             self._folders.add(path)
             return True
-        self._provide_folder(parent_of(path))
+        self._ensure_folder(parent_of(path))
         with Tree(self._site.run) as run:
             staged = run.stat(f"{FILES}/{path}")
         folder = Entry("dir", staged.st_mode & 0o777 if staged else 0o700)
-        self._take(Change(path, self._entry(path, status), folder), status)
+        self._add_effect(Change(path, self._entry(path, status), folder), status)
         return False
 
     def _clear_folder(self, folder: str, *, report: bool) -> None:
-        """Whatever no change names would leave with the folder."""
+        """Plan to delete whatever is in the folder and is not named by a change."""
         for path in sorted(f"{folder}/{name}" for name in self._repo.names(folder)):
             if path not in self._named:
                 if report:
-                    self.findings.append(conflict(path, NEW_INSIDE))
+                    self.findings.append(conflict(path, _NEW_INSIDE))
                 for member, status in walk(self._repo, path):
-                    self._take(Change(path + member, self._entry(path + member, status), None), status)
+                    self._add_effect(Change(path + member, self._entry(path + member, status), None), status)
 
     def _entry(self, path: str, status: os.stat_result | None) -> Entry | None:
         if status is None:
@@ -125,15 +110,15 @@ class ConflictFinder:
                 return True
             if self._restored.get(change.path) == (before.ctime_ns, stamp(status)):
                 return True
-        return self._holds(change.path, status, before)
+        return self._matches(change.path, status, before)
 
     def _is_as_after(self, change: Change, status: os.stat_result | None) -> bool:
         before, after = change.before, change.after
         if after and after.kind == "dir" and not (before and before.kind == "dir"):
-            return status is not None and stat.S_ISDIR(status.st_mode)  # any folder will do for a new one
-        return self._holds(change.path, status, after)
+            return _is_folder(status)  # any folder will do for a new one
+        return self._matches(change.path, status, after)
 
-    def _holds(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
+    def _matches(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
         if status is None or entry is None:
             return status is None and entry is None
         now = entry_of(status)
@@ -145,3 +130,11 @@ class ConflictFinder:
             return now.mode == entry.mode
         alike = now.mode == entry.mode and now.size == entry.size
         return alike and bool(entry.content) and self._repo.digest(path) == entry.content
+
+
+def conflict(path: str, message: str) -> Finding:
+    return Finding("builtin.conflict", "refuse", message, path)
+
+
+def _is_folder(status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_ISDIR(status.st_mode)

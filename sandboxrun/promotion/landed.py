@@ -1,4 +1,4 @@
-"""The record of what a run has in the repository. Replacing it is the commit point of every transaction."""
+"""The record of which of a run's changes have landed. Replacing it is the commit point of every transaction."""
 
 import os
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, tree_order
 from sandboxrun.promotion.journal import FILES, UNDO, PromotionSite, is_folder, stamp_tree
 
-ContentPlace = tuple[str, str]  # a root for fs.tree.Tree, and a path in it
+_TreePath = tuple[str, str]  # a root for fs.tree.Tree, and a path in it
 
 
 class LandedRecord(Struct, frozen=True):
@@ -37,7 +37,7 @@ def save(run: str, record: LandedRecord) -> None:
 
 
 def landed(run: str) -> tuple[Change, ...]:
-    """Empty where nothing has landed, or it was undone."""
+    """Return the changes that have landed. There are none after an undo."""
     return load(run).changes
 
 
@@ -46,18 +46,8 @@ def extended(record: LandedRecord, changes: Iterable[Change], effects: Iterable[
     return structs.replace(record, changes=all_changes, actual=None if all_effects == all_changes else all_effects)
 
 
-def _merged(earlier: tuple[Change, ...], later: Iterable[Change]) -> tuple[Change, ...]:
-    if not earlier:
-        return tuple(later)
-    merged = {change.path: change for change in earlier}
-    for change in later:
-        first = merged.get(change.path)
-        merged[change.path] = Change(change.path, first.before, change.after) if first else change
-    return tuple(sorted(merged.values(), key=tree_order))
-
-
-def locate(site: PromotionSite, change: Change, landed: bool) -> tuple[ContentPlace | None, ContentPlace | None]:
-    """Where the old and the new content are. The side in the repository may have been edited since."""
+def locate(site: PromotionSite, change: Change, landed: bool) -> tuple[_TreePath | None, _TreePath | None]:
+    """Return where a change's old and new content are. The side in the repository may have been edited since."""
     in_repo = (site.repo, change.path)
     old = (site.run, f"{UNDO}/{change.path}") if landed else in_repo
     new = in_repo if landed else (site.run, f"{FILES}/{change.path}")
@@ -65,7 +55,7 @@ def locate(site: PromotionSite, change: Change, landed: bool) -> tuple[ContentPl
 
 
 def expire(run: str) -> None:
-    """Free the undo data, except for the files that the run deleted: these are their only copies."""
+    """Free the undo data, but keep the files that the run deleted, because no other copy of them exists."""
     record = load(run)
     if not record.changes:
         return
@@ -83,7 +73,17 @@ def expire(run: str) -> None:
         for member, mark in reversed(stamp_tree(tree, UNDO).items()):
             parent, name = tree.at(UNDO + member)
             if is_folder(mark):
-                with suppress(OSError):  # it holds a deleted file
+                with suppress(OSError):  # ENOTEMPTY has no class of its own; the folder holds a deleted file
                     os.rmdir(name, dir_fd=parent)
             elif member not in deleted:
                 os.unlink(name, dir_fd=parent)
+
+
+def _merged(earlier: tuple[Change, ...], later: Iterable[Change]) -> tuple[Change, ...]:
+    if not earlier:
+        return tuple(later)
+    merged = {change.path: change for change in earlier}
+    for change in later:
+        first = merged.get(change.path)
+        merged[change.path] = Change(change.path, first.before, change.after) if first else change
+    return tuple(sorted(merged.values(), key=tree_order))

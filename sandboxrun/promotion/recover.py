@@ -1,51 +1,42 @@
-"""End a transaction: finish it if it was committed, else roll it back. Either can be interrupted and repeated."""
+"""Ending a transaction: finishing it if it was committed, or else rolling it back. Both can safely be repeated."""
 
 import os
-from contextlib import suppress
 
 from msgspec import Struct, structs
 
+from sandboxrun import log
 from sandboxrun.errors import HostError
+from sandboxrun.fs import stored
 from sandboxrun.fs.durable import Barrier, sync_folder
 from sandboxrun.fs.tree import remove
-from sandboxrun.promotion import journal as journals
 from sandboxrun.promotion import landed, modes
-from sandboxrun.promotion.journal import (
-    SPARED,
-    STAGING,
-    UNDO,
-    Journal,
-    OpenTrees,
-    PromotionSite,
-    Restored,
-    journal_file,
-    note_restored,
-)
+from sandboxrun.promotion.journal import JOURNAL, SPARED, STAGING, UNDO, Journal, OpenTrees, PromotionSite
 from sandboxrun.promotion.swaps import delete, swap_back
 
 
 class Recovery(Struct, frozen=True):
     run: str  # the run's folder
-    undoing: bool  # it was an undo, not a promotion
-    finished: bool  # else it was rolled back
-    spared: tuple[str, ...] = ()  # edited since, and so left as they are
+    undoing: bool  # whether it was an undo rather than a promotion
+    finished: bool  # False if it was rolled back
+    spared: tuple[str, ...] = ()  # the paths that were left alone because someone had edited them
     originals: str | None = None  # the folder with what those paths held before, if they held anything
 
 
 def recover(repo: str, state: str) -> Recovery | None:
-    """The caller holds the lock on `state`."""
-    journal = journals.load(state)
-    if journal is None:
+    """End the interrupted transaction, if there is one. The caller must hold the lock on `state`."""
+    try:
+        journal = stored.load(f"{state}/{JOURNAL}", Journal)
+    except FileNotFoundError:
         return None
     site = PromotionSite(repo, state, journal.run)
     if not os.path.isdir(site.run):
         raise HostError(
             f"a change to {repo} was interrupted, and its run's folder {site.run} is gone",
-            f"restore that folder; or check the repository yourself, then delete {journal_file(state)}",
+            f"restore that folder; or check the repository yourself, then delete {state}/{JOURNAL}",
         )
     try:
         if landed.load(site.run).transaction != journal.id:
-            return roll_back(site, journal)
+            return _roll_back(site, journal)
         sync_folder(site.run)  # the commit may be visible, yet not durable
         finish(site, journal)
     except OSError as error:
@@ -57,40 +48,41 @@ def recover(repo: str, state: str) -> Recovery | None:
 
 
 def finish(site: PromotionSite, journal: Journal) -> None:
-    """Delete the originals of clones, and all that was temporary."""
+    """Delete the run's own copies of what was cloned, the staging folders, and the journal."""
     with OpenTrees(site, journal) as trees:
         for swap in journal.swaps:
             if swap.slot:
                 delete(trees.run, f"{journal.source}/{swap.path}", swap.new)
         if journal.undoing:
             remove(f"{site.run}/{UNDO}")
-            note_restored(site.run, _originals(journal))
+            journal.note_restored()
         if journal.staging_folders:
-            modes.lend(trees.repo, journal.modes)
+            modes.grant_access(trees.repo, journal.modes)
         with Barrier() as barrier:
             _remove_staging(trees, journal, barrier)
             if journal.staging_folders:
                 modes.set_final_modes(trees.repo, journal.modes, barrier, forward=True)
-    journals.close(site.state)
+    os.unlink(site.journal_file)  # no sync: if a power loss brings it back, it has nothing left to do
 
 
-def roll_back(site: PromotionSite, journal: Journal) -> Recovery:
+def _roll_back(site: PromotionSite, journal: Journal) -> Recovery:
     spared: list[str] = []
     with OpenTrees(site, journal) as trees:
-        modes.lend(trees.repo, journal.modes)
-        with Barrier() as barrier:  # before the staging_folders go, nothing may depend on them
+        modes.grant_access(trees.repo, journal.modes)
+        with Barrier() as barrier:  # this must be durable before the staging folders are deleted
             for swap in reversed(journal.swaps):
                 spared += swap_back(trees, journal, swap, barrier)
         trees.forget()
-        with suppress(OSError):  # a full disk must not stop a rollback; at worst, a later try sees false conflicts
+        # A full disk must not stop a rollback. At worst, a later attempt sees false conflicts.
+        with log.best_effort("record the rollback"):
             if not journal.undoing:
-                note_restored(site.run, _originals(journal))
-            if journal.swaps and not spared:  # or a repeat would take a slot that is gone for a swap that happened
-                journals.save(site.state, structs.replace(journal, swaps=()))
+                journal.note_restored()
+            if journal.swaps and not spared:  # or a repeat would mistake a deleted slot for a completed swap
+                stored.save(site.journal_file, structs.replace(journal, swaps=()))
         with Barrier() as barrier:
             _remove_staging(trees, journal, barrier)
             modes.set_final_modes(trees.repo, journal.modes, barrier, forward=False)
-    journals.close(site.state)
+    os.unlink(site.journal_file)
     originals = f"{site.run}/{SPARED}/{journal.id}"
     paths = tuple(sorted(set(spared)))
     return Recovery(site.run, journal.undoing, False, paths, originals if os.path.isdir(originals) else None)
@@ -103,12 +95,3 @@ def _remove_staging(trees: OpenTrees, journal: Journal, barrier: Barrier) -> Non
             barrier.parent(trees.repo, staging)
             parent, name = trees.repo.at(staging)
             remove(name, parent)
-
-
-def _originals(journal: Journal) -> Restored:
-    return {
-        path: (journal.ctimes[path], mark)
-        for swap in journal.swaps
-        for member, mark in (swap.new if journal.undoing else swap.old).items()
-        if (path := swap.path + member) in journal.ctimes
-    }

@@ -1,22 +1,22 @@
-"""Change the repository all at once or not at all. Promotion and undo differ only in their direction."""
+"""Changing the repository all at once or not at all. Promotion and undo differ only in their direction."""
 
 import errno
 import os
 import stat
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from msgspec import Struct, structs
 
+from sandboxrun import log
 from sandboxrun.errors import HostError, SandboxrunError, UsageError
+from sandboxrun.fs import stored
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.tree import remove
 from sandboxrun.judge.changes import Change, tree_order
-from sandboxrun.promotion import journal as journals
 from sandboxrun.promotion import landed, modes
 from sandboxrun.promotion.conflicts import CHANGED, Conflict, ConflictFinder, conflict
 from sandboxrun.promotion.journal import STAGING, UNDO, Journal, ModeChange, OpenTrees, PromotionSite, needs_recovery
-from sandboxrun.promotion.plan import Preparation, plan_modes, plan_moves, without_exchange
+from sandboxrun.promotion.plan import Stager, plan_modes, plan_moves, without_exchange
 from sandboxrun.promotion.recover import Recovery, finish, recover
 from sandboxrun.promotion.swaps import CannotExchange, keep_displaced, swap_in
 
@@ -29,136 +29,6 @@ _REMEDIES = {
     errno.EROFS: "make the filesystem writable",
     errno.EXDEV: "this filesystem cannot rename that folder, so remove it yourself",
 }
-
-
-class TransactionRequest(Struct, frozen=True):
-    site: PromotionSite
-    changes: Sequence[Change]
-    outcome: Callable[[list[Change]], landed.LandedRecord]  # from the effects, before any has happened: what to commit
-    record: Callable[[], None]
-    progress: Progress | None
-    undoing: bool = False
-    overwrite: bool = False
-
-
-def transact(request: TransactionRequest, *, exchange: bool = True) -> None:
-    site = request.site
-    if needs_recovery(site.state):
-        raise HostError(f"an interrupted change to {site.repo} awaits recovery", "run the command again")
-    work = _Transaction(request, exchange)
-    try:
-        work.commit()
-    except BaseException as error:
-        recovery = recover(site.repo, site.state)  # an error takes the same way back as a crash
-        with suppress(OSError):
-            remove(f"{site.run}/{STAGING}")  # it may be older than the journal
-        if isinstance(error, CannotExchange):
-            transact(request, exchange=False)
-        elif not isinstance(error, Exception):
-            raise
-        elif not (recovery and recovery.finished):
-            raise _explained(error, work, recovery)  # noqa: B904 (it may be the same error)
-    else:
-        with suppress(OSError):  # it is committed; the journal stays, so the next command tidies up
-            finish(site, work.journal)
-
-
-class _Transaction:
-    def __init__(self, request: TransactionRequest, exchange: bool) -> None:
-        self.journal = Journal(os.urandom(8).hex(), request.site.run, request.undoing)
-        self.path = ""  # being worked on, for error messages
-        self._request = request
-        self._exchange = exchange
-        self._progress = request.progress or (lambda done, total: None)
-
-    def commit(self) -> None:
-        request = self._request
-        with OpenTrees(request.site, self.journal) as trees:
-            comparison = ConflictFinder(request.site, trees.repo, request.changes, self._enter(trees))
-            for change in request.changes:
-                self.path = change.path
-                comparison.add(change)
-            if comparison.findings and not request.overwrite:
-                raise Conflict(comparison.findings)
-            effects = sorted(comparison.effects.values(), key=tree_order)
-            outcome = request.outcome(effects)
-            self._prepare(trees, effects, comparison.found)
-            self._swap(trees)
-        request.record()
-        landed.save(request.site.run, structs.replace(outcome, transaction=self.journal.id))
-
-    def _declare(self, **intent: object) -> None:
-        self.journal = structs.replace(self.journal, **intent)
-        journals.save(self._request.site.state, self.journal)
-
-    def _enter(self, trees: OpenTrees) -> dict[str, os.stat_result]:
-        """Lend ourselves access to read-only and closed paths. Returns how they were."""
-        paths = modes.paths_to_enter(self._request.changes)
-        lent: dict[str, os.stat_result] = {}
-        while closed := modes.find_closed(trees.repo, (path for path in paths if path not in lent)):
-            lent |= closed
-            kept = [
-                ModeChange(path, was.st_ino, stat.S_IMODE(was.st_mode), stat.S_IMODE(was.st_mode))
-                for path, was in closed.items()
-            ]
-            self._declare(modes=(*self.journal.modes, *kept))
-            modes.lend(trees.repo, kept)
-        return lent
-
-    def _prepare(self, trees: OpenTrees, effects: list[Change], found: dict[str, os.stat_result]) -> None:
-        self.path = ""
-        remove(STAGING, trees.run.folder(""))  # from a crash before any journal
-        moves = plan_moves(trees, effects, self.journal.staging)
-        moves = moves if self._exchange else without_exchange(moves)
-        if staging_folders := {move.staging for move in moves if move.staging}:
-            self._declare(staging_folders=tuple(sorted(staging_folders)))
-        with Barrier() as barrier:
-            preparation = Preparation(trees, self.journal, found, barrier)
-            for done, move in enumerate(moves, 1):
-                self.path = move.path
-                preparation.add(move)
-                self._progress(done, 2 * len(moves))
-            self.path = ""
-        trees.forget()
-        every_mode = (*self.journal.modes, *plan_modes(effects, found), *preparation.modes)
-        found.clear()  # a large set needs the memory to encode its journal
-        moves.clear()
-        originals = ((effect.path, effect.after if self.journal.undoing else effect.before) for effect in effects)
-        self._declare(
-            modes=tuple({(mode.path, mode.inode): mode for mode in every_mode}.values()),
-            swaps=tuple(preparation.swaps),
-            ctimes={path: entry.ctime_ns for path, entry in originals if entry and entry.kind == "file"},
-        )
-
-    def _swap(self, trees: OpenTrees) -> None:
-        swaps, edited = self.journal.swaps, []
-        with Barrier() as barrier:
-            for done, swap in enumerate(swaps, len(swaps) + 1):
-                self.path = swap.path
-                swap_in(trees, swap, barrier)
-                self._progress(done, 2 * len(swaps))
-            for swap in swaps:  # apart, so that the repository is half changed for as short a time as can be
-                if swap.old:
-                    self.path = swap.path
-                    edited += keep_displaced(trees, self.journal, swap, barrier)
-            self.path = ""
-            if edited:
-                raise Conflict(conflict(path, CHANGED) for path in edited)
-            modes.set_final_modes(trees.repo, self.journal.modes, barrier, forward=True)
-
-
-def _explained(error: Exception, work: _Transaction, recovery: Recovery | None) -> SandboxrunError:
-    if not isinstance(error, SandboxrunError):
-        action = "undo" if work.journal.undoing else "land"
-        subject = repr(work.path) if work.path else "the run"
-        code, cause = (error.errno, error.strerror) if isinstance(error, OSError) else (None, None)
-        hint = f"nothing was changed; {_REMEDIES.get(code or 0, 'remove the cause')} and try again"
-        error = HostError(f"cannot {action} {subject}: {cause or error}", hint)
-    if recovery and recovery.spared:
-        error.hint += f"; edited meanwhile, and left so: {', '.join(map(repr, recovery.spared))}"
-        if recovery.originals:
-            error.hint += f" (the earlier content is in {recovery.originals})"
-    return error
 
 
 def promote(
@@ -185,11 +55,11 @@ def promote(
                 raise UsageError(f"this run has changed {effect.path!r} once already", "move that file away first")
         return landed.extended(earlier, remaining, effects)
 
-    transact(TransactionRequest(site, remaining, outcome, record, progress, overwrite=overwrite))
+    _Transaction(site, remaining, outcome, record, progress, overwrite=overwrite).run()
 
 
 def undo(site: PromotionSite, *, record: Callable[[], None], progress: Progress | None = None) -> tuple[Change, ...]:
-    """All or nothing, on the terms of `promote`. Returns the changes that had landed, which can be applied again."""
+    """Take back all of a run or none of it, as `promote` lands it. Return the changes, which can be applied again."""
     current = landed.load(site.run)
     if not current.changes:
         raise UsageError("nothing from this run is in the repository", "`sandboxrun runs` shows which runs have landed")
@@ -198,5 +68,125 @@ def undo(site: PromotionSite, *, record: Callable[[], None], progress: Progress 
         hint = f"the files that it deleted are still in {kept}" if os.path.isdir(kept) else "revert it with git instead"
         raise UsageError("this run's undo data has expired", hint)
     reverse = [Change(effect.path, effect.after, effect.before) for effect in current.effects]
-    transact(TransactionRequest(site, reverse, lambda _: landed.LandedRecord(), record, progress, undoing=True))
+    _Transaction(site, reverse, lambda _: landed.LandedRecord(), record, progress, undoing=True).run()
     return current.changes
+
+
+class _Transaction(Struct):
+    site: PromotionSite
+    changes: Sequence[Change]
+    outcome: Callable[[list[Change]], landed.LandedRecord]  # makes the record to commit from the planned effects
+    record: Callable[[], None]
+    progress: Progress | None
+    undoing: bool = False
+    overwrite: bool = False
+    journal: Journal = Journal("", "", False)  # each attempt starts its own
+    path: str = ""  # the one being worked on, for error messages
+
+    def run(self, *, exchange: bool = True) -> None:
+        site = self.site
+        if needs_recovery(site.state):
+            raise HostError(f"an interrupted change to {site.repo} awaits recovery", "run the command again")
+        self.journal, self.path = Journal(os.urandom(8).hex(), site.run, self.undoing), ""
+        try:
+            self._commit(exchange)
+        except BaseException as error:
+            recovery = recover(site.repo, site.state)  # an error is rolled back in the same way as a crash
+            with log.best_effort("delete the staging folder"):
+                remove(f"{site.run}/{STAGING}")  # it may have been made before the journal was
+            if isinstance(error, CannotExchange):
+                self.run(exchange=False)
+            elif not isinstance(error, Exception):
+                raise
+            elif not (recovery and recovery.finished):
+                raise self._explained(error, recovery)  # noqa: B904 (it may be the same error)
+        else:
+            with log.best_effort("clean up after the commit"):  # the journal stays, so the next command tries again
+                finish(site, self.journal)
+
+    def _commit(self, exchange: bool) -> None:
+        with OpenTrees(self.site, self.journal) as trees:
+            finder = ConflictFinder(self.site, trees.repo, self.changes, self._grant_access(trees))
+            for change in self.changes:
+                self.path = change.path
+                finder.add(change)
+            if finder.findings and not self.overwrite:
+                raise Conflict(finder.findings)
+            effects = sorted(finder.effects.values(), key=tree_order)
+            outcome = self.outcome(effects)
+            self._stage(trees, effects, finder.found, exchange)
+            self._swap(trees)
+        self.record()
+        landed.save(self.site.run, structs.replace(outcome, transaction=self.journal.id))
+
+    def _write_journal(self, **fields: object) -> None:
+        self.journal = structs.replace(self.journal, **fields)
+        stored.save(self.site.journal_file, self.journal)
+
+    def _grant_access(self, trees: OpenTrees) -> dict[str, os.stat_result]:
+        """Give ourselves access to read-only and unreadable paths. Return the status that each had before."""
+        paths = modes.paths_to_enter(self.changes)
+        granted: dict[str, os.stat_result] = {}
+        while denied := modes.find_denied(trees.repo, (path for path in paths if path not in granted)):
+            granted |= denied
+            old_modes = {path: stat.S_IMODE(status.st_mode) for path, status in denied.items()}
+            kept = [ModeChange(path, denied[path].st_ino, mode, mode) for path, mode in old_modes.items()]
+            self._write_journal(modes=(*self.journal.modes, *kept))
+            modes.grant_access(trees.repo, kept)
+        return granted
+
+    def _stage(self, trees: OpenTrees, effects: list[Change], found: dict[str, os.stat_result], exchange: bool) -> None:
+        self.path = ""
+        remove(STAGING, trees.run.folder(""))  # a crash before the journal was written may have left it
+        moves = plan_moves(trees, effects, f".sandboxrun-{self.journal.id}")
+        moves = moves if exchange else without_exchange(moves)
+        if staging_folders := {move.staging for move in moves if move.staging}:
+            self._write_journal(staging_folders=tuple(sorted(staging_folders)))
+        with Barrier() as barrier:
+            stager = Stager(trees, self.journal, found, barrier)
+            for done, move in enumerate(moves, 1):
+                self.path = move.path
+                stager.add(move)
+                if self.progress:
+                    self.progress(done, 2 * len(moves))
+            self.path = ""
+        trees.forget()
+        every_mode = (*self.journal.modes, *plan_modes(effects, found), *stager.modes)
+        found.clear()  # encoding the journal of a large run needs this memory
+        moves.clear()
+        originals = ((effect.path, effect.after if self.undoing else effect.before) for effect in effects)
+        self._write_journal(
+            modes=tuple({(mode.path, mode.inode): mode for mode in every_mode}.values()),
+            swaps=tuple(stager.swaps),
+            ctimes={path: entry.ctime_ns for path, entry in originals if entry and entry.kind == "file"},
+        )
+
+    def _swap(self, trees: OpenTrees) -> None:
+        swaps, edited = self.journal.swaps, []
+        with Barrier() as barrier:
+            for done, swap in enumerate(swaps, len(swaps) + 1):
+                self.path = swap.path
+                swap_in(trees, swap, barrier)
+                if self.progress:
+                    self.progress(done, 2 * len(swaps))
+            for swap in swaps:  # a second pass, so that the repository is half changed as briefly as possible
+                if swap.old:
+                    self.path = swap.path
+                    edited += keep_displaced(trees, self.journal, swap, barrier)
+            self.path = ""
+            if edited:
+                raise Conflict(conflict(path, CHANGED) for path in edited)
+            modes.set_final_modes(trees.repo, self.journal.modes, barrier, forward=True)
+
+    def _explained(self, error: Exception, recovery: Recovery | None) -> SandboxrunError:
+        if not isinstance(error, SandboxrunError):
+            action = "undo" if self.undoing else "land"
+            subject = repr(self.path) if self.path else "the run"
+            code, cause = (error.errno, error.strerror) if isinstance(error, OSError) else (None, None)
+            hint = f"nothing was changed; {_REMEDIES.get(code or 0, 'remove the cause')} and try again"
+            error = HostError(f"cannot {action} {subject}: {cause or error}", hint)
+        if recovery and recovery.spared:
+            error.hint += f"; edited meanwhile, and left so: {', '.join(map(repr, recovery.spared))}"
+            if recovery.originals:
+                error.hint += f" (the earlier content is in {recovery.originals})"
+        return error

@@ -1,1 +1,1 @@
-"""The user's repository as it lies on the host: where it is, where its state is kept, and what git says of it."""
+"""The user's repository on the host: where it is, where its state is kept, and what git reports about it."""

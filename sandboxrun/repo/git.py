@@ -1,4 +1,4 @@
-"""Git on the user's own repositories, and on ours. Never point this at a .git that a run could write."""
+"""The one way to run git, on the user's repositories and on ours. Never point it at a .git that a run could write."""
 
 import io
 import os
@@ -13,14 +13,14 @@ from sandboxrun.fs.host import trusted_program
 from sandboxrun.fs.paths import is_within
 from sandboxrun.linux.process import output_of
 
-_PASSED = ("PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+_PASSED_VARIABLES = ("PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 _OFFLINE = {
     "GIT_OPTIONAL_LOCKS": "0",
     "GIT_NO_LAZY_FETCH": "1",
     "GIT_ALLOW_PROTOCOL": "",
     "GIT_NO_REPLACE_OBJECTS": "1",
 }
-_INERT = ("core.fsmonitor=", "core.hooksPath=/dev/null", "core.splitIndex=false", "index.sparse=false")
+_SAFE_SETTINGS = ("core.fsmonitor=", "core.hooksPath=/dev/null", "core.splitIndex=false", "index.sparse=false")
 RAW = ("-r", "--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
 ABSENT, FOLDER_MODE, LINK, SUBMODULE = "000000", "040000", "120000", "160000"
 
@@ -32,11 +32,11 @@ class GitError(HostError):
 
 
 class Git:
-    """Git on one git folder. It runs no hook and fetches nothing."""
+    """A runner of git commands on one git folder. It runs no hook and fetches nothing."""
 
     def __init__(self, program: str, root: str, git_dir: str, environ: Mapping[str, str]) -> None:
         self.program, self.root, self.git_dir = program, root, git_dir
-        self._environ = {name: environ[name] for name in _PASSED if name in environ} | _OFFLINE
+        self._environ = {name: environ[name] for name in _PASSED_VARIABLES if name in environ} | _OFFLINE
 
     def git(
         self,
@@ -48,15 +48,19 @@ class Git:
     ) -> bytes:
         """Run one git command and return its output. An exit code that is not among `codes` is an error."""
         argv = [self.program, "-C", self.root, f"--git-dir={self.git_dir}", f"--work-tree={self.root}"]
-        argv += [word for setting in _INERT if arguments[0] != "config" for word in ("-c", setting)]
+        if arguments[0] != "config":  # it must list the user's settings, not ours
+            for setting in _SAFE_SETTINGS:
+                argv += ["-c", setting]
         log.debug(f"running git {arguments[0]} in {self.root}")
-        code, output, errors = output_of([*argv, *arguments], {**self._environ, **(variables or {})}, stdin, stdout)
+        environ = {**self._environ, **(variables or {})}
+        code, output, errors = output_of([*argv, *arguments], environ, stdin, stdout)
         if code not in codes:
             raise GitError(arguments[0], self.root, os.fsdecode(errors).strip().partition("\n")[0])
         return output
 
     def lines(self, *arguments: str, given: Iterable[str] = (), **variables: str) -> list[str]:
-        return os.fsdecode(self.git(*arguments, stdin=as_lines(given), variables=variables)).split("\n")[:-1]
+        output = self.git(*arguments, stdin=as_lines(given), variables=variables)
+        return os.fsdecode(output).split("\n")[:-1]
 
     def resolve(self, name: str) -> str | None:
         return self.git("rev-parse", "--quiet", "--verify", name, codes=(0, 1)).decode().strip() or None
@@ -65,7 +69,7 @@ class Git:
         return not self.lines("rev-list", "-1", ancestor, f"^{commit}")
 
     def contents(self, ids: Sequence[str]) -> list[bytes | None]:
-        """None for an object that is not there."""
+        """Return the content of each object, or None for one that is missing."""
         if not ids:
             return []
         answer = io.BytesIO(self.git("cat-file", "--batch", stdin=as_lines(ids)))
@@ -78,7 +82,7 @@ class Checkout(Git):
 
     def __init__(self, repo: str, path: str, git_dir: str, program: str, environ: Mapping[str, str]) -> None:
         super().__init__(program, os.path.join(repo, path).rstrip("/"), git_dir, environ)
-        self.path = path  # from the repository's top
+        self.path = path  # relative to the repository's top
         self.common_dir = _pointer(f"{git_dir}/commondir", git_dir) or git_dir
 
     @property
@@ -87,7 +91,7 @@ class Checkout(Git):
 
     @cached_property
     def stores(self) -> list[str]:
-        """Its object folder, and those that it borrows from."""
+        """The checkout's own object folder, followed by its alternates."""
         stores = [os.path.realpath(f"{self.common_dir}/objects")]
         for store in stores:
             lines = os.fsdecode(read_or_empty(f"{store}/info/alternates")).splitlines()
@@ -106,9 +110,9 @@ class Checkout(Git):
         return frozenset(fields(self.git("ls-files", "-z")))
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
-        """Those of the paths that the ignore rules match. Give a folder with a slash at its end."""
-        question = os.fsencode("".join(f"./{path}\0" for path in paths))  # ./ keeps a leading colon from being magic
-        answer = self.git("check-ignore", "--no-index", "--stdin", "-z", stdin=question, codes=(0, 1))
+        """Return the paths that the ignore rules match. A folder must be given with a trailing slash."""
+        request = os.fsencode("".join(f"./{path}\0" for path in paths))  # ./ keeps a leading colon from being magic
+        answer = self.git("check-ignore", "--no-index", "--stdin", "-z", stdin=request, codes=(0, 1))
         return {path[2:].rstrip("/") for path in fields(answer)}
 
     def dirty(self, paths: Sequence[str] = ()) -> dict[str, list[str]]:
@@ -122,7 +126,7 @@ class Checkout(Git):
         return {row[-1]: [] if row[0] == "?" else row[-3:-1] for row in rows}
 
     def run_by_host(self) -> set[str]:
-        """Real paths that git takes hooks or settings from."""
+        """Return the real paths that the user's git takes hooks or settings from."""
         places = [f"{self.common_dir}/hooks"]
         for key, value in self.config:
             path = self._environ.get("HOME", "") + value[1:] if value.startswith("~/") else value
@@ -135,14 +139,27 @@ class Checkout(Git):
         return {os.path.realpath(place) for place in places}
 
 
+class Edit(Struct, frozen=True, gc=False):
+    path: str
+    old_mode: str
+    old_id: str
+    mode: str
+    id: str
+
+    @property
+    def has_blob(self) -> bool:
+        return self.mode not in (ABSENT, SUBMODULE)
+
+
 def open_checkouts(repo: str, paths: Iterable[str], environ: Mapping[str, str]) -> list[Checkout]:
-    """Those of the folders whose .git is a repository. None at all on a machine without git."""
-    program = trusted_program("git", environ, repo)
+    """Open each of the folders whose .git is a repository. On a machine without git, there are none."""
+    if not (program := trusted_program("git", environ, repo)):
+        return []
     checkouts = []
-    for path in paths if program else ():
+    for path in paths:
         dot_git = os.path.join(repo, path, ".git")
         git_dir = os.path.realpath(dot_git) if os.path.isdir(dot_git) else _pointer(dot_git, os.path.dirname(dot_git))
-        if program and git_dir and os.path.exists(f"{git_dir}/HEAD"):
+        if git_dir and os.path.exists(f"{git_dir}/HEAD"):
             checkouts.append(Checkout(repo, path, git_dir, program, environ))
     return checkouts
 
@@ -150,15 +167,6 @@ def open_checkouts(repo: str, paths: Iterable[str], environ: Mapping[str, str]) 
 def nearest_checkout(checkouts: Iterable[Checkout], path: str) -> Checkout | None:
     above = (checkout for checkout in checkouts if is_within(path, checkout.path))
     return max(above, key=lambda checkout: len(checkout.path), default=None)
-
-
-def _pointer(file: str, base: str) -> str | None:
-    try:
-        with open(file, "rb") as pointer:
-            text = os.fsdecode(pointer.readline(4096))
-    except OSError:
-        return None
-    return os.path.realpath(os.path.join(base, text.removeprefix("gitdir: ").rstrip("\r\n\0")))
 
 
 def fields(output: bytes) -> list[str]:
@@ -170,7 +178,7 @@ def as_lines(lines: Iterable[str], end: str = "\n") -> bytes:
 
 
 def read_or_empty(path: str) -> bytes:
-    """One of the host's; empty where there is none."""
+    """Read a file of the host, following links. A missing file counts as empty."""
     try:
         with open(path, "rb") as file:
             return file.read()
@@ -184,18 +192,6 @@ def write_files(folder: str, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         with open(f"{folder}/{name}", "wb") as file:
             file.write(content)
-
-
-class Edit(Struct, frozen=True, gc=False):
-    path: str
-    old_mode: str
-    old_id: str
-    mode: str
-    id: str
-
-    @property
-    def has_blob(self) -> bool:
-        return self.mode not in (ABSENT, SUBMODULE)
 
 
 def parse_edits(output: bytes) -> list[Edit]:
@@ -214,6 +210,16 @@ def between(git: Git, old: str | None, new: str | None) -> list[Edit]:
 def staged(checkout: Checkout, head: str | None, index: str) -> list[Edit]:
     base = head or _empty_tree(checkout)
     return parse_edits(checkout.git("diff-index", "--cached", *RAW, base, variables={"GIT_INDEX_FILE": index}))
+
+
+def _pointer(file: str, base: str) -> str | None:
+    """Return the folder that a .git file or a commondir file names, or None if the file cannot be read."""
+    try:
+        with open(file, "rb") as pointer:
+            text = os.fsdecode(pointer.readline(4096))
+    except OSError:
+        return None
+    return os.path.realpath(os.path.join(base, text.removeprefix("gitdir: ").rstrip("\r\n\0")))
 
 
 def _empty_tree(git: Git) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -15,6 +16,44 @@ from sandboxrun.fs.tree import remove
 from sandboxrun.linux.mounts import MARKER, SYSTEM
 
 _ADVICE = "set SANDBOXRUN_STATE_DIR to a folder of your own, outside the repository"
+
+
+class Location(Struct, frozen=True):
+    """A repository, and the state folder that keeps its runs."""
+
+    repo: str
+    state: str
+
+    @property
+    def folder(self) -> str:
+        """The repository's own part of the state folder."""
+        return os.path.join(self.state, "repos", hashlib.sha256(os.fsencode(self.repo)).hexdigest()[:20])
+
+    @property
+    def policy_cache(self) -> str:
+        return f"{self.state}/policy-trees"
+
+
+class RunFolder:
+    """The paths of what one run keeps in the state folder."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder  # named by start time and id, so that a sorted listing gives the order of the runs
+        self.id = folder.rpartition("-")[2]
+        self.repo_folder = os.path.dirname(os.path.dirname(folder))
+        self.state = os.path.dirname(os.path.dirname(self.repo_folder))
+        self.files = f"{folder}/files"  # what the command wrote, each file at its own path
+        self.commits = f"{folder}/commits"  # exists only if the command changed a git reference
+        self.commit_secrets = f"{folder}/commit-secrets.json"
+        self.scratch = f"{folder}/scratch"  # deleted once the run has its report
+        self.home = f"{self.scratch}/home"  # unless the policy keeps the home
+        self.listing = f"{self.scratch}/listing"
+        self.baseline = f"{self.scratch}/baseline.json"
+        self.git_baselines = f"{self.scratch}/outsets.json"
+
+    def has_begun(self) -> bool:
+        """Tell whether the command was allowed to start. This is known until the scratch folder is deleted."""
+        return os.path.exists(self.baseline)
 
 
 def find_repository(cwd: str, named: str | None) -> str:
@@ -34,10 +73,6 @@ def is_project(repo: str, environ: Mapping[str, str]) -> bool:
     return not (repo == "/" or repo in SYSTEM or is_within(os.path.realpath(home_folder(environ)), repo))
 
 
-def _is_top_level(folder: str) -> bool:
-    return os.path.isfile(f"{folder}/.git") or os.path.exists(f"{folder}/.git/HEAD")
-
-
 def refuse_nesting() -> None:
     if os.path.exists(MARKER) or "SANDBOXRUN_RUN" in os.environ:
         raise UsageError("sandboxrun cannot run inside sandboxrun", "narrow the outer run with --profile instead")
@@ -45,7 +80,8 @@ def refuse_nesting() -> None:
 
 def state_path(environ: Mapping[str, str], cwd: str) -> str:
     base = environ.get("XDG_STATE_HOME") or os.path.join(home_folder(environ), ".local/state")
-    return os.path.realpath(os.path.join(cwd, environ.get("SANDBOXRUN_STATE_DIR") or os.path.join(base, "sandboxrun")))
+    path = environ.get("SANDBOXRUN_STATE_DIR") or os.path.join(base, "sandboxrun")
+    return os.path.realpath(os.path.join(cwd, path))
 
 
 def open_state(path: str, repo: str | None = None) -> str:
@@ -54,7 +90,7 @@ def open_state(path: str, repo: str | None = None) -> str:
     try:
         os.makedirs(path, 0o700, exist_ok=True)
         status = os.stat(path)
-        if status.st_uid != os.geteuid() or status.st_mode & 0o1000:
+        if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
             raise HostError(f"the state folder {path} is not yours alone", _ADVICE)
         if status.st_mode & 0o777 != 0o700:
             os.chmod(path, 0o700)
@@ -63,59 +99,18 @@ def open_state(path: str, repo: str | None = None) -> str:
     return path
 
 
-def repository_folder(state: str, repo: str) -> str:
-    return os.path.join(state, "repos", hashlib.sha256(os.fsencode(repo)).hexdigest()[:20])
-
-
 def repository_folders(state: str) -> list[str]:
     parent = os.path.join(state, "repos")
     return [os.path.join(parent, name) for name in os.listdir(parent)] if os.path.isdir(parent) else []
 
 
 def config_folder(environ: Mapping[str, str]) -> str:
-    return os.path.join(environ.get("XDG_CONFIG_HOME") or os.path.join(home_folder(environ), ".config"), "sandboxrun")
+    base = environ.get("XDG_CONFIG_HOME") or os.path.join(home_folder(environ), ".config")
+    return os.path.join(base, "sandboxrun")
 
 
 def home_folder(environ: Mapping[str, str]) -> str:
     return os.path.abspath(environ.get("HOME") or os.path.expanduser("~"))
-
-
-class Location(Struct, frozen=True):
-    """A repository, and the state folder that keeps its runs."""
-
-    repo: str
-    state: str
-
-    @property
-    def folder(self) -> str:
-        """The repository's own part of the state folder."""
-        return repository_folder(self.state, self.repo)
-
-    @property
-    def policy_cache(self) -> str:
-        return f"{self.state}/policy-trees"
-
-
-class RunFolder:
-    """The paths of what one run keeps in the state folder."""
-
-    def __init__(self, folder: str) -> None:
-        self.folder = folder  # named by start time and id, so that a sorted listing gives the order of the runs
-        self.id = folder.rpartition("-")[2]
-        self.repo_folder = os.path.dirname(os.path.dirname(folder))
-        self.state = os.path.dirname(os.path.dirname(self.repo_folder))
-        self.files = f"{folder}/files"  # what the command wrote, each file at its own path
-        self.commits = f"{folder}/commits"  # exists only if the command changed a git reference
-        self.commit_secrets = f"{folder}/commit-secrets.json"
-        self.scratch = f"{folder}/scratch"  # is deleted once the run has its report
-        self.home = f"{self.scratch}/home"  # unless the policy keeps the home
-        self.listing = f"{self.scratch}/listing"
-        self.baseline = f"{self.scratch}/baseline.json"
-        self.git_baselines = f"{self.scratch}/outsets.json"
-
-    def has_begun(self) -> bool:
-        """Tell whether the command was allowed to start. This is known until the scratch folder is deleted."""
-        return os.path.exists(self.baseline)
 
 
 def new_id() -> str:
@@ -133,3 +128,7 @@ def temporary_run(location: Location) -> Iterator[RunFolder]:
     finally:
         with log.best_effort(f"delete {run.folder}"):
             remove(run.folder)
+
+
+def _is_top_level(folder: str) -> bool:
+    return os.path.isfile(f"{folder}/.git") or os.path.exists(f"{folder}/.git/HEAD")

@@ -1,6 +1,6 @@
 """A run's changes as a tar archive: manifest.json, then the new content of each file as files/NUMBER.
 
-A bundle that is read is hostile. No name in the archive is ever used as a path, and every claim is checked.
+A bundle that we read may be hostile. No name in the archive is ever used as a path, and the manifest is checked.
 """
 
 import io
@@ -21,8 +21,8 @@ from sandboxrun.fs.tree import CHUNK
 from sandboxrun.judge import builtin
 
 VERSION = 1
-MAX_BYTES = 4 << 30
-MAX_MANIFEST_BYTES = 64 << 20
+_MAX_BYTES = 4 << 30
+_MAX_MANIFEST_BYTES = 64 << 20
 _MANIFEST = "manifest.json"
 
 
@@ -45,6 +45,52 @@ class Manifest(Struct, frozen=True):
     items: tuple[BundleItem, ...]  # parents first
 
 
+class BundleReader:
+    """A reader of plain tar headers, in the order that `write` uses. It refuses long names, holes and compression."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name, self._size = file, name, 0
+        with self._explaining_errors():
+            document = json.loads(b"".join(self._read_member(_MANIFEST, _MAX_MANIFEST_BYTES)))
+            version = document.get("version") if isinstance(document, dict) else None
+            if isinstance(version, int) and version > VERSION:
+                raise UsageError(f"{name} was written by a later sandboxrun", "upgrade sandboxrun to import it")
+            self.manifest = msgspec.convert(document, Manifest)
+            _check(self.manifest)
+
+    def contents(self) -> Iterator[tuple[BundleItem, Iterator[bytes]]]:
+        """Yield each new file with its bytes, which must be read before the next file is asked for."""
+        for number, item in _with_content(self.manifest.items):
+            yield item, self._read_content(f"files/{number}")
+
+    def _read_content(self, name: str) -> Iterator[bytes]:
+        with self._explaining_errors():
+            yield from self._read_member(name, _MAX_BYTES)
+
+    def _read_member(self, name: str, limit: int) -> Iterator[bytes]:
+        member = tarfile.TarInfo.frombuf(self._file.read(tarfile.BLOCKSIZE), "utf-8", "replace")
+        if member.name != name or member.type != tarfile.REGTYPE:
+            raise ValueError(f"{name} is not where it belongs")
+        self._size += member.size + tarfile.BLOCKSIZE
+        if not 0 <= member.size <= limit or self._size > _MAX_BYTES:
+            raise ValueError(f"{name} is past the limit on size")
+        for start in range(0, member.size, CHUNK):
+            wanted = min(CHUNK, member.size - start)
+            chunk = self._file.read(wanted)
+            if len(chunk) < wanted:
+                raise ValueError("it is cut short")
+            yield chunk
+        self._file.read(-member.size % tarfile.BLOCKSIZE)
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (tarfile.TarError, ValueError, RecursionError, IndexError) as error:
+            problem = f"{self._name} is not a usable bundle: {str(error)[:200]}"
+            raise UsageError(problem, "pass the file that `sandboxrun export` wrote, unchanged and unzipped") from None
+
+
 def write(output: IO[bytes], manifest: Manifest, open_content: Callable[[BundleItem], int]) -> None:
     text = stored.to_json(manifest).encode()
     with tarfile.open(fileobj=output, mode="w|", format=tarfile.USTAR_FORMAT) as archive:
@@ -52,7 +98,7 @@ def write(output: IO[bytes], manifest: Manifest, open_content: Callable[[BundleI
         for number, item in _with_content(manifest.items):
             with open(open_content(item), "rb") as content:
                 size = os.fstat(content.fileno()).st_size
-                if archive.offset + size > MAX_BYTES - tarfile.RECORDSIZE or len(text) > MAX_MANIFEST_BYTES:
+                if archive.offset + size > _MAX_BYTES - tarfile.RECORDSIZE or len(text) > _MAX_MANIFEST_BYTES:
                     raise UsageError("this run is too large for a bundle, which holds 4 GiB", "apply it here instead")
                 archive.addfile(_member(f"files/{number}", size), content)
 
@@ -67,56 +113,13 @@ def _with_content(items: Sequence[BundleItem]) -> Iterator[tuple[int, BundleItem
     return ((number, item) for number, item in enumerate(items) if item.after and item.after.kind == "file")
 
 
-class BundleReader:
-    """Takes plain headers only, in the one order that `write` gives: no long names, sparse files or compression."""
-
-    def __init__(self, file: IO[bytes], name: str) -> None:
-        self._file, self._name, self._size = file, name, 0
-        with self._understood():
-            document = json.loads(b"".join(self._next(_MANIFEST, MAX_MANIFEST_BYTES)))
-            if isinstance(document, dict) and isinstance(version := document.get("version"), int) and version > VERSION:
-                raise UsageError(f"{name} was written by a later sandboxrun", "upgrade sandboxrun to import it")
-            self.manifest = msgspec.convert(document, Manifest)
-            _check(self.manifest)
-
-    def contents(self) -> Iterator[tuple[BundleItem, Iterator[bytes]]]:
-        """Each new file, with its bytes. Read those before asking for the next."""
-        for number, item in _with_content(self.manifest.items):
-            yield item, self._content(f"files/{number}")
-
-    def _content(self, name: str) -> Iterator[bytes]:
-        with self._understood():
-            yield from self._next(name, MAX_BYTES)
-
-    def _next(self, name: str, limit: int) -> Iterator[bytes]:
-        member = tarfile.TarInfo.frombuf(self._file.read(tarfile.BLOCKSIZE), "utf-8", "replace")
-        if member.name != name or member.type != tarfile.REGTYPE:
-            raise ValueError(f"{name} is not where it belongs")
-        self._size += member.size + tarfile.BLOCKSIZE
-        if not 0 <= member.size <= limit or self._size > MAX_BYTES:
-            raise ValueError(f"{name} is past the limit on size")
-        for start in range(0, member.size, CHUNK):
-            if len(chunk := self._file.read(wanted := min(CHUNK, member.size - start))) < wanted:
-                raise ValueError("it is cut short")
-            yield chunk
-        self._file.read(-member.size % tarfile.BLOCKSIZE)
-
-    @contextmanager
-    def _understood(self) -> Iterator[None]:
-        try:
-            yield
-        except (tarfile.TarError, ValueError, RecursionError, IndexError) as error:
-            problem = f"{self._name} is not a usable bundle: {str(error)[:200]}"
-            raise UsageError(problem, "pass the file that `sandboxrun export` wrote, unchanged and unzipped") from None
-
-
 def _check(manifest: Manifest) -> None:
-    """The items must describe one tree, inside the repository."""
+    """Raise ValueError unless the items describe one tree inside the repository."""
     if manifest.version != VERSION:
         raise ValueError("its version is unknown")
-    os.fsencode("".join((manifest.run, *manifest.argv)))
+    os.fsencode("".join((manifest.run, *manifest.argv)))  # raises for text that cannot be encoded
     seen: dict[str, BundleItem] = {}
-    folders: set[str] = set()  # that something lies in
+    folders: set[str] = set()  # the ancestors of the items so far
     for item in manifest.items:
         path, names = item.path, item.path.split("/")
         is_plain = os.fsdecode(os.fsencode(path)) == path and "\0" not in path and {"", ".", ".."}.isdisjoint(names)
@@ -129,6 +132,7 @@ def _check(manifest: Manifest) -> None:
             raise ValueError(f"{path!r} is a link with no usable target")
         for folder in ancestors(path):
             folders.add(folder)
-            if item.after and (above := seen.get(folder)) and not (above.after and above.after.kind == "dir"):
+            above = seen.get(folder)
+            if item.after and above and not (above.after and above.after.kind == "dir"):
                 raise ValueError(f"{path!r} lies in something that is no folder")
         seen[path] = item

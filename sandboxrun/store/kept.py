@@ -1,13 +1,14 @@
-"""Kept runs: reducing a stopped workspace to the work that is worth keeping, and what has become of it since."""
+"""Kept runs: reducing a workspace to the changes worth keeping, and finding out what has become of them since."""
 
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sandboxrun import log
 from sandboxrun.caller import Caller
 from sandboxrun.errors import HostError, SandboxrunError, UsageError
 from sandboxrun.fs.durable import Barrier
@@ -24,13 +25,13 @@ from sandboxrun.promotion.landed import landed
 from sandboxrun.store.runs import ChangedPath, Report, Run, Start, with_outcome
 from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
 
-_MAX_REMEMBERED_BYTES = 1 << 28
+_MAX_HASHED_BYTES = 1 << 28
 
 
 class KeptRun(Struct, frozen=True):
     run: Run
     start: Start
-    report: Report  # as the run ended
+    report: Report  # as it was when the run ended
     landed: tuple[Change, ...]
 
     @property
@@ -50,12 +51,13 @@ class KeptRun(Struct, frozen=True):
     @property
     def current_report(self) -> Report:
         status, report = self.status, self.report
-        if status == "promoted":  # `apply --only` may have fetched what was left behind
-            changes = {c.path: c for c in (*report.changes, *self.landed_paths)}
+        if status == "promoted":  # `apply --only` may have landed discarded files too
+            changes = {change.path: change for change in report.changes}
+            changes |= {change.path: ChangedPath(change.path, change.op, change.kind) for change in self.landed}
             left = tuple(path for path in report.discarded if path not in changes)
             report = replace(report, changes=tuple(changes.values()), discarded=left)
             return replace(with_outcome(report, "promoted"), error=None)
-        return with_outcome(report, "held") if status != self.report.outcome == "promoted" else report
+        return with_outcome(report, "held") if report.outcome == "promoted" else report
 
     def waiting_changes(self) -> ChangeSet:
         """Load the changes that have not landed."""
@@ -70,10 +72,6 @@ class KeptRun(Struct, frozen=True):
             yield open_repository(caller, self.start.repo, rules, self.run)
         finally:
             remove(self.run.scratch)
-
-    @property
-    def landed_paths(self) -> tuple[ChangedPath, ...]:
-        return tuple(ChangedPath(change.path, change.op, change.kind) for change in self.landed)
 
 
 class RunSummary(Struct, frozen=True):
@@ -118,13 +116,16 @@ def save_changes(repository: Repository, run: Run, change_set: ChangeSet, verdic
 
     A secret that was found stays a finding, since a later `apply` may no longer know its value.
     """
-    changes = sorted((*verdict.changes, *verdict.discarded), key=tree_order) if verdict.discarded else verdict.changes
+    changes: Sequence[Change] = verdict.changes
+    if verdict.discarded:
+        changes = sorted((*changes, *verdict.discarded), key=tree_order)
     if for_later:
         with Tree(repository.path) as repo:
             changes = [_with_base_digest(repo, change) for change in repository.caller.counted("keeping", changes)]
     changed = {change.path for change in change_set.changes}
     touches = tuple(touch for touch in change_set.touches if touch.path not in changed)
-    findings = dict.fromkeys((*change_set.findings, *(f for f in verdict.findings if f.rule == SECRET_RULE)))
+    secrets = [f for f in verdict.findings if f.rule == SECRET_RULE]
+    findings = dict.fromkeys((*change_set.findings, *secrets))
     run.save_changes(ChangeSet(tuple(changes), touches, tuple(findings), change_set.gaps))
 
 
@@ -137,11 +138,11 @@ def tidy(run: Run, kept: Sequence[Change]) -> None:
 
 
 def _with_base_digest(repo: Tree, change: Change) -> Change:
-    """With a digest of the repository's file, so that saving it again unchanged is no conflict days later."""
+    """Add the digest of the repository's file, so that saving it again unchanged does not cause a conflict later."""
     before = change.before
-    if change.stale or not before or before.kind != "file" or before.content or before.size > _MAX_REMEMBERED_BYTES:
+    if change.stale or not before or before.kind != "file" or before.content or before.size > _MAX_HASHED_BYTES:
         return change
-    with suppress(OSError):
+    with log.best_effort("hash a file of the repository"):
         digest, status = repo.digest(change.path), repo.stat(change.path)
         if status and (status.st_ino, status.st_ctime_ns) == (before.inode, before.ctime_ns):
             return replace(change, before=replace(before, content=digest))
@@ -149,7 +150,7 @@ def _with_base_digest(repo: Tree, change: Change) -> Change:
 
 
 def _keep_only(files: Tree, changes: Iterable[Change], trash: str) -> None:
-    """Move all else to `trash`, and make the rest durable: the overlay was mounted volatile."""
+    """Move everything but the changes to `trash`. Sync the changes, because the overlay was mounted volatile."""
     kept = {change.path: change.kind for change in changes if change.after}
     folders = {"", *(folder for path in kept for folder in ancestors(path))}
     folders.update(path for path, kind in kept.items() if kind == "dir" and not is_git(name_of(path)))

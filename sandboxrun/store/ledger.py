@@ -15,7 +15,7 @@ def open_ledger(state: str, environ: Mapping[str, str]) -> Ledger:
 
 def open_shared(state: str, environ: Mapping[str, str]) -> Ledger:
     url = environ[VARIABLE].strip()
-    if not url.startswith(("postgresql://", "postgres://")):  # it may hold a password, so it is not quoted
+    if not url.startswith(("postgresql://", "postgres://")):  # it may hold a password, so the error does not show it
         raise BadLedger(f"{VARIABLE} must start with postgresql://", "correct it, or unset it to use SQLite")
     from sandboxrun.store.postgres_ledger import SharedLedger
 

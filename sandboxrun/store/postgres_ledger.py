@@ -19,26 +19,24 @@ except ImportError:
 _RECORDS = "CREATE TABLE IF NOT EXISTS sandboxrun_records (number BIGINT PRIMARY KEY, hash TEXT, line TEXT)"
 _DEFAULTS = {"connect_timeout": "3", "application_name": "sandboxrun"}
 _ANSWER_SECONDS = 30
-_BEGIN = (
-    "BEGIN ISOLATION LEVEL READ COMMITTED;"  # so that we see what the lock's last holder wrote
-    " SET LOCAL idle_in_transaction_session_timeout = '10s';"  # a frozen machine must not stop the others
-    f" SELECT pg_advisory_xact_lock({int.from_bytes(b'sandboxr')})"
-)
 
 
 class SharedLedger(Ledger):
-    """Locks that were set on this machine alone hold too."""
+    """The ledger in PostgreSQL. Locks in this machine's own ledger apply as well."""
+
+    _BEGIN = (
+        "BEGIN ISOLATION LEVEL READ COMMITTED;"  # so that we see what the lock's last holder wrote
+        " SET LOCAL idle_in_transaction_session_timeout = '10s';"  # a frozen machine must not stop the others
+        f" SELECT pg_advisory_xact_lock({int.from_bytes(b'sandboxr')})"
+    )
 
     def __init__(self, state: str, url: str) -> None:
         super().__init__(state)
         self._state = state
         self._settings: dict[str, Any] = _DEFAULTS | _parse(url) | {"client_encoding": "utf8"}
 
-    def _begin(self) -> None:
-        self.execute(_BEGIN)
-
     def _create_tables(self) -> None:
-        if not self.execute("SELECT to_regclass('sandboxrun_records')")[0][0]:  # or only their owner could go on
+        if not self.execute("SELECT to_regclass('sandboxrun_records')")[0][0]:  # only their owner may run these again
             for statement in (*TABLES, _RECORDS):
                 self.execute(statement)
 
@@ -59,7 +57,7 @@ class SharedLedger(Ledger):
             raise Unreachable(f"cannot use the shared ledger: {cause}", f"check {VARIABLE} and its server") from None
 
     def read(self, query: str, *values: object) -> list[Any]:
-        """Once the format is checked, readers keep no writer waiting."""
+        """Run a query. Once the format has been checked this takes no lock, so that it keeps no writer waiting."""
         return self.execute(query, *values) if self._connection else super().read(query, *values)
 
     def now(self) -> float:
@@ -87,8 +85,8 @@ class SharedLedger(Ledger):
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """libpq's complaints quote the URL, and a stray @ or / makes it take part of a password for a host or a port."""
-    with suppress(psycopg.Error, UnicodeError):
+    """Parse the URL without ever showing it. A stray @ or / would make libpq take a password for a host or port."""
+    with suppress(psycopg.Error, UnicodeError):  # not logged, because libpq's messages quote the URL
         if re.fullmatch(r"\w+://([^@/]*@)?[^@\0]*", url):
             return conninfo_to_dict(url)
     hint = "write postgresql://USER:PASSWORD@HOST/DATABASE, with @ / % and spaces in a password as %40 %2F %25 %20"
@@ -97,10 +95,10 @@ def _parse(url: str) -> dict[str, Any]:
 
 @contextmanager
 def _deadline(fd: int) -> Iterator[None]:
-    """libpq would wait for ever on a server that has stopped answering."""
+    """Shut the connection down if the block takes too long. libpq would wait for ever on a silent server."""
 
     def hang_up() -> None:
-        with suppress(OSError):
+        with suppress(OSError):  # ENOTCONN, if the server has hung up already
             connection.shutdown(socket.SHUT_RDWR)
 
     with socket.socket(fileno=os.dup(fd)) as connection:

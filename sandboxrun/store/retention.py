@@ -1,4 +1,4 @@
-"""Freeing space. Work that never landed, and the only copy of a deleted file, go only through `drop`."""
+"""Freeing space. Only `drop` deletes work that never landed, or the only copy of a deleted file."""
 
 import os
 import time
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from sandboxrun import log
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import names_in
@@ -38,22 +39,37 @@ def sweep_if_due(run: Run) -> None:
 
 
 def sweep(state: str, repo_folder: str, freed: Freed, max_age: float, max_bytes: int) -> None:
-    """The oldest undo data goes first. The last promotion's goes only by age."""
+    """Expire undo data that is too old or too large, oldest first. That of the last promotion expires only by age."""
     with locked(repo_folder):
         if needs_recovery(repo_folder):
             return
         times = {run: moment for run in list_runs(state, repo_folder) if (moment := _promoted_at(run))}
         total = 0
         for number, run in enumerate(sorted(times, key=times.__getitem__, reverse=True)):
-            with suppress(BlockingIOError, SandboxrunError), locked(run.folder, wait=False):
+            with log.best_effort(f"sweep {run.id}", BlockingIOError, SandboxrunError), locked(run.folder, wait=False):
                 size = space_used(f"{run.folder}/{UNDO}")
                 total += size
                 if time.time() - times[run] > max_age or (number and total > max_bytes):
                     _expire(run, size, freed)
 
 
+def clear_leftovers(state: str, repo_folder: str, freed: Freed) -> None:
+    """Delete the trash, scratch folders and temporary runs that a crash left behind."""
+    for trash in trash_in(repo_folder):
+        with suppress(FileNotFoundError), locked(trash):  # waits for a process that is still deleting it
+            freed.bytes += space_used(trash)
+            remove(trash)
+    leftovers = [f"{repo_folder}/trash", *(run.scratch for run in list_runs(state, repo_folder) if run.has_report())]
+    temporary = [f"{repo_folder}/temporary/{name}" for name in names_in(f"{repo_folder}/temporary")]
+    for path in (*filter(os.path.isdir, leftovers), *temporary):
+        lock = path if path in temporary else os.path.dirname(path)
+        with suppress(BlockingIOError, FileNotFoundError), locked(lock, wait=False):  # it is in use, or just was
+            freed.bytes += space_used(path)
+            remove(path)
+
+
 def _promoted_at(run: Run) -> float | None:
-    """None where there is no undo data."""
+    """Return when the run landed, or None if it has no undo data."""
     with suppress(FileNotFoundError):
         if os.path.isdir(f"{run.folder}/{UNDO}"):
             return os.stat(f"{run.folder}/landed.json").st_mtime
@@ -66,17 +82,3 @@ def _expire(run: Run, size: int, freed: Freed) -> None:
         landed.expire(run.folder)
         freed.expired.append(run.id)
         freed.bytes += size - space_used(f"{run.folder}/{UNDO}")
-
-
-def clear_leftovers(state: str, repo_folder: str, freed: Freed) -> None:
-    """What a crash left half deleted."""
-    for trash in trash_in(repo_folder):
-        with suppress(FileNotFoundError), locked(trash):  # waits for a process that is still deleting it
-            freed.bytes += space_used(trash)
-            remove(trash)
-    leftovers = [f"{repo_folder}/trash", *(run.scratch for run in list_runs(state, repo_folder) if run.has_report())]
-    temporary = (f"{repo_folder}/temporary/{name}" for name in names_in(f"{repo_folder}/temporary"))
-    for path, lock in (*((p, os.path.dirname(p)) for p in leftovers if os.path.isdir(p)), *((p, p) for p in temporary)):
-        with suppress(BlockingIOError, FileNotFoundError), locked(lock, wait=False):  # it is in use, or just was
-            freed.bytes += space_used(path)
-            remove(path)

@@ -63,13 +63,13 @@ class Report(Struct, frozen=True, kw_only=True):
     parents: tuple[str, ...] = ()  # the nearest first
     required: dict[str, str] = {}  # each file that `requires` froze, with its SHA-256
     attempt: int = 1
-    step: str = "finish"  # what the recovery ladder does next
+    step: str = "finish"  # what the policy's retry steps do next
     isolation: str | None = None
     workspace: str | None = None
     changes: tuple[ChangedPath, ...] = ()
     digest: str | None = None  # of the changes, with their content
     creations: tuple[Creation, ...] = ()
-    touched: tuple[str, ...] = ()  # and undone
+    touched: tuple[str, ...] = ()  # paths that the command changed and then changed back
     discarded: tuple[str, ...] = ()
     commits: tuple[NewCommit, ...] = ()
     findings: tuple[Finding, ...] = ()
@@ -81,12 +81,8 @@ class Report(Struct, frozen=True, kw_only=True):
     error: Problem | None = None
 
 
-def with_outcome(report: Report, outcome: Outcome) -> Report:
-    return replace(report, outcome=outcome, exit_code=EXIT_CODES.get(outcome, report.command.exit_code or 1))
-
-
 class Start(Struct, frozen=True):
-    """All that judging the run again needs to know of its beginning."""
+    """How a run started, with all that is needed to judge it again."""
 
     repo: str
     argv: tuple[str, ...]
@@ -135,16 +131,20 @@ class Run(RunFolder):
         stored.save(f"{self.folder}/report.json", report, sync=has_work)
 
     def save_changes(self, change_set: ChangeSet) -> None:
-        """From here on the run can be applied, also after a power loss."""
+        """Store the changes durably, so that the run can be applied even after a power loss."""
         stored.save(f"{self.folder}/changes.json", change_set)
         with Tree(self.folder) as folder, Barrier() as barrier:
             barrier.file(folder, "start.json")
         sync_folder(os.path.dirname(self.folder))
 
 
+def with_outcome(report: Report, outcome: Outcome) -> Report:
+    return replace(report, outcome=outcome, exit_code=EXIT_CODES.get(outcome, report.command.exit_code or 1))
+
+
 @contextmanager
 def create_run(repo_folder: str) -> Iterator[Run]:
-    """The run counts as live for as long as this is held."""
+    """Make a run's folder and lock it. The run counts as live until the block ends."""
     run = Run(f"{repo_folder}/runs/{time.time_ns():020}-{new_id()}")
     os.makedirs(run.folder, 0o700)
     with locked(run.folder):
@@ -152,24 +152,24 @@ def create_run(repo_folder: str) -> Iterator[Run]:
 
 
 def list_runs(state: str, repo_folder: str | None) -> list[Run]:
-    """Of one repository or of all, the oldest first."""
-    folders = [f"{folder}/runs" for folder in ([repo_folder] if repo_folder else repository_folders(state))]
+    """List the runs of one repository, or with None of all repositories, oldest first."""
+    repos = [repo_folder] if repo_folder else repository_folders(state)
+    folders = [f"{repo}/runs" for repo in repos]
     named = ((name, folder) for folder in filter(os.path.isdir, folders) for name in os.listdir(folder))
     return [Run(f"{folder}/{name}") for name, folder in sorted(named) if name.partition("-")[0].isdecimal()]
 
 
 def find_run(state: str, repo_folder: str, reference: str) -> Run:
-    """`last` is this repository's. An id, or the start of one, is looked for here and then everywhere."""
+    """Find this repository's `last` run, or a run by the start of its id, first here and then everywhere."""
+    runs = list_runs(state, repo_folder)
     if reference == "last":
-        found = list_runs(state, repo_folder)[-1:]
+        found = runs[-1:]
     else:
-        matches = (
-            [run for run in list_runs(state, where) if run.id.startswith(reference)] for where in (repo_folder, None)
-        )
-        found = next(filter(None, matches), []) if reference else []
-    if len(found) > 1:
-        raise UsageError(f"{len(found)} runs start with {reference}", "give more of the id")
-    if not found:
+        found = [run for run in runs if run.id.startswith(reference)]
+        found = found or [run for run in list_runs(state, None) if run.id.startswith(reference)]
+    if not found or not reference:
         problem = "this repository has no runs" if reference == "last" else f"there is no run {reference}"
         raise UsageError(problem, "`sandboxrun runs --all` lists them")
+    if len(found) > 1:
+        raise UsageError(f"{len(found)} runs start with {reference}", "give more of the id")
     return found[0]

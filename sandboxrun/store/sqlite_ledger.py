@@ -1,4 +1,4 @@
-"""What runs must agree on: quota charges, locked tasks and lockdown."""
+"""The ledger of what runs must agree on: quota charges, locked tasks and lockdown."""
 
 import os
 import time
@@ -28,19 +28,13 @@ class Unreachable(HostError):
 
 
 class Ledger:
-    """In SQLite, in the state folder. It opens at first use, and a ledger that was never written is not even loaded."""
+    """The ledger in SQLite, in the state folder. It is opened at first use, and not at all if it was never written."""
+
+    _BEGIN = "BEGIN IMMEDIATE"
 
     def __init__(self, state: str) -> None:
         self._path = os.path.join(state, "ledger.sqlite")
         self._connection: Any = None
-
-    def _connect(self) -> Any:
-        import sqlite3
-
-        return sqlite3.connect(self._path, timeout=60, isolation_level=None)
-
-    def _begin(self) -> None:
-        self.execute("BEGIN IMMEDIATE")
 
     def _create_tables(self) -> None:
         for statement in TABLES:
@@ -53,12 +47,11 @@ class Ledger:
         import sqlite3
 
         try:
-            self._connection = self._connection or self._connect()
+            self._connection = self._connection or sqlite3.connect(self._path, timeout=60, isolation_level=None)
             return list(self._connection.execute(statement, [storable(value) for value in values]))
         except sqlite3.Error as error:
-            raise HostError(
-                f"cannot use the ledger {self._path}: {error}", "restore that file, or free space"
-            ) from None
+            hint = "restore that file, or free space"
+            raise HostError(f"cannot use the ledger {self._path}: {error}", hint) from None
 
     def close(self) -> None:
         if self._connection:
@@ -67,8 +60,8 @@ class Ledger:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """One at a time, among all who share the ledger."""
-        self._begin()
+        """Run the block as a transaction, while everyone else who shares the ledger waits."""
+        self.execute(self._BEGIN)
         try:
             self._create_tables()
             if not (rows := self.execute("SELECT version FROM sandboxrun_format")):
@@ -78,7 +71,7 @@ class Ledger:
             yield
             self.execute("COMMIT")
         except BaseException:
-            self.close()  # which rolls back
+            self.close()  # closing rolls the transaction back
             raise
 
     def read(self, query: str, *values: object) -> list[Any]:
@@ -86,17 +79,17 @@ class Ledger:
             return self.execute(query, *values)
 
     def now(self) -> float:
-        """By the one clock that all who share the ledger go by."""
+        """Return the time by the clock that all users of the ledger share."""
         return time.time()
 
     def charges(self, scope: str, account: str, user: str | None, since: float) -> Sequence[tuple[float, int]]:
-        """Within a transaction. The oldest first; everyone's where `user` is None."""
+        """List a user's charges, or everyone's for None, oldest first. Call this within a transaction."""
         query = "SELECT moment, amount, who FROM sandboxrun_charges WHERE scope = ? AND account = ? AND moment > ?"
         rows = self.execute(query + " ORDER BY moment", scope, account, since)
         return [(moment, amount) for moment, amount, who in rows if user is None or who == storable(user)]
 
     def charge(self, scope: str, account: str, user: str, receipt: str, amount: int) -> None:
-        """Within a transaction."""
+        """Add a charge. Call this within a transaction."""
         row = (scope, account, user, receipt, amount, self.now())
         self.execute("INSERT INTO sandboxrun_charges VALUES (?, ?, ?, ?, ?, ?)", *row)
 
@@ -122,5 +115,5 @@ class Ledger:
 
 
 def storable(value: object) -> object:
-    """Databases take only UTF-8 text, and paths and arguments may be any bytes."""
+    """Escape the bytes of a path or an argument that are not UTF-8, because databases refuse them."""
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

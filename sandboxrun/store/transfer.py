@@ -5,13 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache
-from typing import BinaryIO
 
 from msgspec.structs import replace
 
 from sandboxrun.caller import Caller
 from sandboxrun.errors import SandboxrunError, UsageError
-from sandboxrun.fs.tree import Tree
+from sandboxrun.fs.tree import NEW_FILE, Tree, opened
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, sparing_hidden, tree_order
 from sandboxrun.judge.findings import rule_info
 from sandboxrun.linux.libc import write_all
@@ -26,67 +25,45 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey
 
+_UNKNOWN_BASE = BundleEntry("file", 0, "")  # it matches no file, since we do not know what the command saw
+
 
 class NotExportable(SandboxrunError):
     exit_code = 120
 
 
 def export_run(caller: Caller, kept: KeptRun, output: str) -> Manifest:
-    """What the run would land, or has landed. Its discarded files and its commits stay here."""
+    """Write a bundle of what the run would land, or has landed. Discarded files and commits are left out."""
     with ExitStack() as stack:
         _check_exportable(kept)
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
-        landed, listed = {change.path for change in kept.landed}, {change.path for change in kept.report.changes}
+        landed = {change.path for change in kept.landed}
+        listed = {change.path for change in kept.report.changes}
         changes = {c.path: c for c in kept.run.load_changes().changes if c.path in listed}
         if len(changes) < len(listed):  # the report has the name redacted
             raise NotExportable(f"run {kept.run.id} cannot be exported: a path's name holds a secret", "apply it here")
 
         def item(change: Change) -> BundleItem:
-            before, (old, new) = change.before, locate(kept.site, change, change.path in landed)
+            before, after = change.before, change.after
+            old, new = locate(kept.site, change, change.path in landed)
             if before and old and before.kind == "file" and change.path in landed and not before.content:
                 before = replace(before, content=tree_at(old[0]).digest(old[1]))
-            if (
-                change.after
-                and new
-                and change.kind == "file"
-                and tree_at(new[0]).digest(new[1]) != change.after.content
-            ):
+            if after and new and change.kind == "file" and tree_at(new[0]).digest(new[1]) != after.content:
                 raise UsageError(f"{change.path} has changed since the run", "run the command again, with --review")
-            # With no record of what the command saw, the base can match nothing.
-            return BundleItem(
-                change.path, BundleEntry("file", 0, "") if change.stale else _side(before), _side(change.after)
-            )
+            return BundleItem(change.path, _UNKNOWN_BASE if change.stale else _side(before), _side(after))
 
         def open_content(item: BundleItem) -> int:
             root, path = locate(kept.site, changes[item.path], item.path in landed)[1] or ("", "")
             return tree_at(root).open(path)
 
-        manifest = Manifest(bundle.VERSION, kept.run.id, kept.report.command.argv, tuple(map(item, changes.values())))
-        with _created(caller, output) as file:
-            bundle.write(file, manifest, open_content)
+        items = tuple(map(item, changes.values()))
+        manifest = Manifest(bundle.VERSION, kept.run.id, kept.report.command.argv, items)
+        try:
+            file = stack.enter_context(open(os.path.join(caller.cwd, output), "wb"))
+        except OSError as error:
+            raise UsageError(f"cannot write {output}: {error.strerror}", "give -o another path") from None
+        bundle.write(file, manifest, open_content)
         return manifest
-
-
-def _created(caller: Caller, output: str) -> BinaryIO:
-    try:
-        return open(os.path.join(caller.cwd, output), "wb")
-    except OSError as error:
-        raise UsageError(f"cannot write {output}: {error.strerror}", "give -o another path") from None
-
-
-def _check_exportable(kept: KeptRun) -> None:
-    """The other machine knows neither this one's secrets nor what the scan left out."""
-    changed = {change.path for change in kept.report.changes}
-    for finding in kept.report.findings:
-        if finding.rule == "builtin.limit" or (rule_info(finding.rule).blocks_export and finding.path in changed):
-            problem = f"run {kept.run.id} cannot be exported: {finding.path}: {finding.message}"
-            raise NotExportable(problem, f"take the rest here with `sandboxrun apply {kept.run.id} --only-allowed`")
-
-
-def _side(entry: Entry | None) -> BundleEntry | None:
-    if entry is None or entry.kind == "special":
-        return None
-    return BundleEntry(entry.kind, entry.mode, entry.content)
 
 
 def import_bundle(repository: Repository, run: Run, name: str) -> Execution:
@@ -103,8 +80,23 @@ def import_bundle(repository: Repository, run: Run, name: str) -> Execution:
     return Execution(ending=Ending(0), change_set=replace(change_set, gaps=(gap,)), notes=(note,))
 
 
+def _check_exportable(kept: KeptRun) -> None:
+    """Refuse findings that the other machine could not repeat: it lacks our secrets, and what the scan left out."""
+    changed = {change.path for change in kept.report.changes}
+    for finding in kept.report.findings:
+        if finding.rule == "builtin.limit" or (rule_info(finding.rule).blocks_export and finding.path in changed):
+            problem = f"run {kept.run.id} cannot be exported: {finding.path}: {finding.message}"
+            raise NotExportable(problem, f"take the rest here with `sandboxrun apply {kept.run.id} --only-allowed`")
+
+
+def _side(entry: Entry | None) -> BundleEntry | None:
+    if entry is None or entry.kind == "special":
+        return None
+    return BundleEntry(entry.kind, entry.mode, entry.content)
+
+
 def _unpack(repository: Repository, run: Run, reader: BundleReader) -> ChangeSet:
-    """What is here before each change comes from the repository. Where the bundle says otherwise, it is stale."""
+    """Write the bundle's content into the run. A change is stale if the repository differs from the bundle's base."""
     os.mkdir(run.files, 0o700)
     with Tree(run.files) as files, Tree(repository.path) as repo:
         sizes = {item.path: _write(files, item, chunks) for item, chunks in reader.contents()}
@@ -122,14 +114,11 @@ def _unpack(repository: Repository, run: Run, reader: BundleReader) -> ChangeSet
 def _write(files: Tree, item: BundleItem, chunks: Iterator[bytes]) -> int:
     parent, name = files.at(item.path, create=True)
     digest, size = hashlib.sha256(), 0
-    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-    try:
+    with opened(name, NEW_FILE, parent) as fd:
         for chunk in chunks:
             digest.update(chunk)
             write_all(fd, chunk)
             size += len(chunk)
-    finally:
-        os.close(fd)
     if not item.after or digest.hexdigest() != item.after.content:
         raise UsageError(f"the bundle is damaged: {item.path} is not what its manifest says", "export the run again")
     return size
@@ -141,17 +130,12 @@ def _change(survey: Survey, repo: Tree, item: BundleItem, size: int) -> list[Cha
     after = Entry(side.kind, side.mode, size, "" if side.kind == "dir" else side.content) if side else None
     if before and before.kind == "file" and not survey.is_hidden(item.path):
         before = replace(before, content=repo.digest(item.path))
-    is_base = _is_same(before, item.before)
-    if (
-        is_base
-        and before
-        and after
-        and item.before
-        and (item.before.kind, item.before.mode) == (after.kind, after.mode)
-    ):
+    base = item.before
+    is_base = _is_same(before, base)
+    if is_base and before and after and base and (base.kind, base.mode) == (after.kind, after.mode):
         after = replace(after, mode=before.mode)  # the run left the mode alone, and checkouts differ by their umask
-    # Already so: deleted here too, or a folder that was made here too.
-    if not (before or after) or (before and after and before.kind == after.kind == "dir" and not item.before):
+    # There is nothing to do if the path was deleted here too, or the folder was made here too.
+    if not (before or after) or (before and after and before.kind == after.kind == "dir" and not base):
         return []
     return [Change(item.path, before, after, stale=not is_base)]
 

@@ -5,9 +5,11 @@ import pickle
 import stat
 import subprocess
 import traceback
+from contextlib import suppress
 
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, entry_of, tree_order
+from sandboxrun.promotion.conflicts import ConflictFinder
 from sandboxrun.promotion.journal import PromotionSite
 from sandboxrun.promotion.recover import recover
 from sandboxrun.promotion.transaction import promote, undo
@@ -75,6 +77,16 @@ class Fixture:
         self.end = {path: essence(entry) for path, entry in after.items()}
         if litter != ":":
             sh(litter, self.files)
+
+    def conflicts(self, changes=None):
+        """Return the conflicts without changing anything, so without looking into unreadable folders."""
+        changes = self.changes if changes is None else changes
+        with Tree(self.repo) as repo:
+            finder = ConflictFinder(self.site, repo, changes, {})
+            for change in changes:
+                with suppress(PermissionError):
+                    finder.add(change)
+        return finder.findings
 
     def promote(self, changes=None, record=lambda: None, **options):
         promote(self.site, self.changes if changes is None else changes, record=record, **options)

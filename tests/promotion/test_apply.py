@@ -8,7 +8,6 @@ from sandboxrun.errors import HostError, SandboxrunError
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.linux import libc
-from sandboxrun.promotion.conflicts import find_conflicts
 from sandboxrun.promotion.landed import landed
 
 from .faults import intercepted, no_rename_flags
@@ -30,7 +29,7 @@ COMMANDS = {
 
 def round_trip(s):
     for _ in range(2):
-        assert find_conflicts(s.site, s.changes) == []
+        assert s.conflicts() == []
         s.promote()
         assert s.now() == s.end and landed(s.run) == tuple(s.changes)
         assert s.undo() == tuple(s.changes)

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sandboxrun.promotion.conflicts import Conflict, find_conflicts
+from sandboxrun.promotion.conflicts import Conflict
 
 from .faults import intercepted
 from .fixture import entries
@@ -35,7 +35,7 @@ def test_a_conflict_stops_all_and_overwriting_it_can_be_undone(fixture, command,
     s = fixture(START, f"echo z > z; {command}")
     s.host(meanwhile)
     users = s.now()
-    assert paths(find_conflicts(s.site, s.changes)) == expected
+    assert paths(s.conflicts()) == expected
     with pytest.raises(Conflict) as caught:
         s.promote()
     assert paths(caught.value.findings) == expected and caught.value.exit_code == 122 and s.now() == users
@@ -45,7 +45,7 @@ def test_a_conflict_stops_all_and_overwriting_it_can_be_undone(fixture, command,
     assert not any(path.startswith("other/") for path in now)
     s.undo()
     assert s.now() == users
-    assert paths(find_conflicts(s.site, s.changes)) == expected
+    assert paths(s.conflicts()) == expected
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_no_conflict_and_undo_leaves_the_users_part(fixture, command, meanwhile)
     s = fixture(START, command)
     s.host(meanwhile)
     users = s.now()
-    assert find_conflicts(s.site, s.changes) == []
+    assert s.conflicts() == []
     s.promote()
     assert all((change.path in s.now()) == bool(change.after) for change in s.changes)
     s.undo()
@@ -72,16 +72,16 @@ def test_a_file_saved_again_unchanged_is_known_by_its_digest(fixture):
     s = fixture(START, "echo run > a")
     kept = [replace(s.changes[0], before=entries(s.repo)["a"])]
     s.host("cp a tmp; mv tmp a")
-    assert paths(find_conflicts(s.site, s.changes)) == ["a"]
-    assert find_conflicts(s.site, kept) == []
+    assert paths(s.conflicts()) == ["a"]
+    assert s.conflicts(kept) == []
 
 
 def test_stale_is_a_conflict_unless_both_sides_agree(fixture):
     s = fixture(START, "echo run > a")
     stale = [replace(s.changes[0], stale=True)]
-    assert paths(find_conflicts(s.site, stale)) == ["a"]
+    assert paths(s.conflicts(stale)) == ["a"]
     s.host("echo run > a")
-    assert find_conflicts(s.site, stale) == []
+    assert s.conflicts(stale) == []
 
 
 @pytest.mark.parametrize(
@@ -107,6 +107,6 @@ def test_an_edit_just_before_the_rename_is_not_lost(fixture, edit, path):
     with intercepted(hook), pytest.raises(Conflict) as caught:
         s.promote()
     assert paths(caught.value.findings) == [path] and s.now() == users
-    assert paths(find_conflicts(s.site, s.changes)) == [path]
+    assert paths(s.conflicts()) == [path]
     s.promote(overwrite=True)
     assert s.now() == s.end

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 import pytest
 
 from sandboxrun.errors import SandboxrunError
-from sandboxrun.promotion.conflicts import find_conflicts
 from sandboxrun.promotion.journal import needs_recovery
 from sandboxrun.promotion.landed import landed
 
@@ -38,7 +37,7 @@ def assert_whole(s):
         assert s.now() == s.start
     else:
         assert s.now() == s.start
-        assert find_conflicts(s.site, s.changes) == []
+        assert s.conflicts() == []
         s.promote()
         assert s.now() == s.end
 

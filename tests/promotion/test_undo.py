@@ -4,7 +4,7 @@ import pytest
 
 from sandboxrun.errors import UsageError
 from sandboxrun.fs.tree import Tree, remove
-from sandboxrun.promotion.conflicts import Conflict, find_conflicts
+from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.landed import expire, landed, locate
 
 from .fixture import picture
@@ -33,11 +33,11 @@ def test_partial_applies_are_undone_together(fixture):
     s.promote(s.only("d/b", "n", "n/x"))
     assert s.now().keys() == {"a", "d", "d/c", "n", "n/x"}
     rest = s.only("a", "d", "d/c", "n", "n/y")
-    assert find_conflicts(s.site, rest) == []
+    assert s.conflicts(rest) == []
     s.promote(rest)
     assert s.now() == s.end and landed(s.run) == tuple(s.changes)
     s.undo()
-    assert s.now() == s.start and find_conflicts(s.site, s.changes) == []
+    assert s.now() == s.start and s.conflicts() == []
     s.promote()
     assert s.now() == s.end
 

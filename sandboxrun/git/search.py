@@ -1,7 +1,7 @@
-"""Working out a view: the whole history if it names no hidden path, else one commit.
+"""Searching the history for hidden paths. The view is the whole history if there are none, or else one commit.
 
 A blob that no commit names could be anything, such as a secret that was added and reset. So the host's packs are
-shown only if they hold none, and its loose objects never: those that passed are copied into packs of our own.
+shown only if they hold none, and its loose objects never are: the checked ones are copied into packs of our own.
 """
 
 import os
@@ -21,7 +21,16 @@ from sandboxrun.secrets.files import holds_secret, is_judged_by_content
 
 _MAX_PACK_FILES = 100
 _IDENTITY = {"NAME": "sandboxrun", "EMAIL": "sandboxrun@localhost", "DATE": "2000-01-01T00:00:00Z"}
-_COMMITS_AT_ONCE = 5000
+_COMMITS_PER_BATCH = 5000
+
+
+def build_view(request: HistoryRequest) -> HistoryView:
+    try:
+        with closing(sqlite3.connect(f"{request.folder}/seen.db")) as database, database:
+            database.execute("pragma synchronous = off")
+            return _build_view(request, database)
+    except sqlite3.Error as error:
+        raise HostError(f"cannot keep notes in {request.folder}: {error}", "check free space, and try again") from None
 
 
 class _StoredSet:
@@ -32,12 +41,14 @@ class _StoredSet:
         database.execute(f"create table if not exists {table} (name blob primary key) without rowid")
 
     def __contains__(self, name: str) -> bool:
-        return bool(self._database.execute(f"select 1 from {self._table} where name = ?", _row(name)).fetchone())
+        query = f"select 1 from {self._table} where name = ?"
+        return bool(self._database.execute(query, [os.fsencode(name)]).fetchone())
 
     def add(self, names: Iterable[str]) -> None:
-        self._database.executemany(f"insert or ignore into {self._table} values (?)", map(_row, sorted(names)))
+        rows = ([os.fsencode(name)] for name in sorted(names))
+        self._database.executemany(f"insert or ignore into {self._table} values (?)", rows)
 
-    def starting(self, prefix: str = "") -> list[str]:
+    def with_prefix(self, prefix: str = "") -> list[str]:
         start = os.fsencode(prefix)
         query = f"select name from {self._table} where name >= ? and name < ?"
         return [os.fsdecode(name) for (name,) in self._database.execute(query, (start, start + b"\xff" * 4))]
@@ -46,37 +57,35 @@ class _StoredSet:
         self._database.execute(f"delete from {self._table}")
 
 
-def _row(name: str) -> tuple[bytes]:
-    return (os.fsencode(name),)
-
-
 class _HistorySearch:
     def __init__(self, request: HistoryRequest, database: sqlite3.Connection) -> None:
         self._request = request
-        self.vetted = _StoredSet(database, "vetted")  # every object seen, but the blobs whose path nobody knows
+        self.checked = _StoredSet(database, "vetted")  # every object so far, except blobs with no known path
         self._paths = _StoredSet(database, "paths")
         self._hidden = _StoredSet(database, "hidden")
 
-    def take_in(self, ids: Iterable[str]) -> None:
+    def add_objects(self, ids: Iterable[str]) -> None:
         checkout = self._request.checkout
-        new = [id_ for id_ in ids if id_ not in self.vetted]
+        new = [id_ for id_ in ids if id_ not in self.checked]
         kinds = checkout.lines("cat-file", "--batch-check=%(objecttype)", "--buffer", given=new) if new else []
         commits = [id_ for id_, kind in zip(new, kinds, strict=True) if kind == "commit"]
-        for start in range(0, len(commits), _COMMITS_AT_ONCE):
-            batch = as_lines(commits[start : start + _COMMITS_AT_ONCE])
+        for start in range(0, len(commits), _COMMITS_PER_BATCH):
+            batch = as_lines(commits[start : start + _COMMITS_PER_BATCH])
             output = checkout.git("diff-tree", "--stdin", "--root", "-c", "--no-commit-id", *RAW, stdin=batch)
-            self.take_in_edits(parse_edits(output))
-        self.vetted.add(id_ for id_, kind in zip(new, kinds, strict=True) if kind in ("commit", "tree", "tag"))
+            self.add_edits(parse_edits(output))
+        self.checked.add(id_ for id_, kind in zip(new, kinds, strict=True) if kind in ("commit", "tree", "tag"))
 
-    def take_in_edits(self, edits: list[Edit]) -> None:
+    def add_edits(self, edits: list[Edit]) -> None:
         self._hidden.add(self.hidden_among(edits))
         self._paths.add({edit.path for edit in edits})
-        self.vetted.add({edit.id for edit in edits if edit.has_blob})
+        self.checked.add({edit.id for edit in edits if edit.has_blob})
 
     def hidden(self) -> set[str]:
-        found = set(self._hidden.starting())
+        found = set(self._hidden.with_prefix())
         for path in self._request.hidden_here:
-            found.update([path] * (path in self._paths), self._paths.starting(path + "/"))
+            found.update(self._paths.with_prefix(path + "/"))
+            if path in self._paths:
+                found.add(path)
         return found
 
     def hidden_among(self, edits: list[Edit]) -> set[str]:
@@ -89,12 +98,12 @@ class _HistorySearch:
         pairs = zip(suspects, contents, strict=True)
         return found | {edit.path for edit, text in pairs if text is None or holds_secret(text)}
 
-    def _spellings(self, path: str) -> Iterator[str]:
+    def _repo_paths(self, path: str) -> Iterator[str]:
         return (join(place, path) for place in self._request.places)
 
     def _is_hidden(self, path: str) -> bool:
         rules, survey = self._request.rules, self._request.survey
-        for whole in self._spellings(path):
+        for whole in self._repo_paths(path):
             if builtin.is_too_deep(whole) or survey.is_hidden(whole) or rules.hides(whole, False):
                 return True
             for folder in ancestors(whole):
@@ -103,49 +112,46 @@ class _HistorySearch:
         return False
 
     def _is_suspect(self, path: str) -> bool:
-        return any(is_judged_by_content(p) and not self._request.rules.is_revealed(p) for p in self._spellings(path))
+        return any(is_judged_by_content(p) and not self._request.rules.is_revealed(p) for p in self._repo_paths(path))
 
 
-def vet(request: HistoryRequest) -> HistoryView:
-    try:
-        with closing(sqlite3.connect(f"{request.folder}/seen.db")) as database, database:
-            database.execute("pragma synchronous = off")
-            return _vet(request, database)
-    except sqlite3.Error as error:
-        raise HostError(f"cannot keep notes in {request.folder}: {error}", "check free space, and try again") from None
-
-
-def _vet(request: HistoryRequest, database: sqlite3.Connection) -> HistoryView:
-    checkout, search, clean = request.checkout, _HistorySearch(request, database), _StoredSet(database, "clean_packs")
+def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> HistoryView:
+    checkout = request.checkout
+    search = _HistorySearch(request, database)
+    clean = _StoredSet(database, "clean_packs")
     width = 32 if checkout.object_format == "sha256" else 20
-    loose = [id_ for store in checkout.stores for id_ in loose_objects(store)]
+    loose = [id_ for store in checkout.stores for id_ in _loose_objects(store)]
     indexes = [index for store in checkout.stores for index in _pack_indexes(f"{store}/pack")]
-    packs = {index: _packed(index, width) for index in indexes if index not in clean}
+    packs = {index: _ids_in_pack(index, width) for index in indexes if index not in clean}
     cause = request.withheld
     try:
-        search.take_in({*loose, *(id_ for ids in packs.values() for id_ in ids)})
+        search.add_objects({*loose, *(id_ for ids in packs.values() for id_ in ids)})
     except HostError as error:
         cause = f"the history cannot be searched for hidden paths ({error.message})"
-        search.take_in_edits(between(checkout, None, request.head) if request.head else [])
+        search.add_edits(between(checkout, None, request.head) if request.head else [])
     edits = staged(checkout, request.head, request.index)
     if (hidden := search.hidden() | search.hidden_among(edits)) or cause:
         return _cut(request, database, sorted(hidden), edits, cause)
-    search.take_in_edits(edits)
-    clean.add(index for index, ids in packs.items() if all(id_ in search.vetted for id_ in ids))
-    shared = [index for index in indexes if index in clean and _is_in_reach(index)][:_MAX_PACK_FILES]
+    search.add_edits(edits)
+    clean.add(index for index, ids in packs.items() if all(id_ in search.checked for id_ in ids))
+    shared = [index for index in indexes if index in clean and _is_readable_inside(index)][:_MAX_PACK_FILES]
     others = set(indexes).difference(shared)
-    wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or _packed(index, width))}
-    _stock(request, database, "whole", checkout.stores[0], (id_ for id_ in wanted if id_ in search.vetted))
+    wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or _ids_in_pack(index, width))}
+    _pack_missing(request, database, "whole", checkout.stores[0], (id_ for id_ in wanted if id_ in search.checked))
     return HistoryView(shared=tuple(shared))
 
 
-def _is_in_reach(index: str) -> bool:
-    """Inside, root has no privilege to read what another user keeps private."""
+def _is_readable_inside(index: str) -> bool:
+    """Tell whether the command can read a pack. In the sandbox, root cannot read another user's private files."""
+    if os.geteuid() != 0:
+        return True
     files = (index, index.removesuffix(".idx") + ".pack")
     needs = dict.fromkeys(filter(None, ancestors(index)), 0o011) | dict.fromkeys(files, 0o044)
-    return os.geteuid() != 0 or all(
-        (status := os.stat(path)).st_uid == 0 or status.st_mode & bits == bits for path, bits in needs.items()
-    )
+    for path, bits in needs.items():
+        status = os.stat(path)
+        if status.st_uid != 0 and status.st_mode & bits != bits:
+            return False
+    return True
 
 
 def _cut(
@@ -177,30 +183,32 @@ def _cut(
     copy_index(request.index, index)
     drop_hidden()
     known = _StoredSet(database, "cut_without")
-    if any(path not in known for path in hidden):  # an earlier cut may hold it
+    if any(path not in known for path in hidden):  # the packs of an earlier cut may hold that path
         remove(f"{folder}/cut")
         known.clear()
         known.add(hidden)
-    _stock(request, database, "cut", made, wanted)
-    return HistoryView(is_cut=True, cause=cause, hidden=tuple(hidden), stand_in=commit, own=tuple(loose_objects(made)))
+    _pack_missing(request, database, "cut", made, wanted)
+    return HistoryView(is_cut=True, cause=cause, hidden=tuple(hidden), stand_in=commit, own=tuple(_loose_objects(made)))
 
 
-def _stock(request: HistoryRequest, database: sqlite3.Connection, name: str, source: str, ids: Iterable[str]) -> None:
-    """Pack those of the objects that the folder lacks."""
+def _pack_missing(
+    request: HistoryRequest, database: sqlite3.Connection, name: str, source: str, ids: Iterable[str]
+) -> None:
+    """Pack the objects that the named cache folder does not hold yet."""
     folder, held = f"{request.folder}/{name}", _StoredSet(database, name)
     if not os.path.isdir(folder) or len(os.listdir(folder)) > _MAX_PACK_FILES:
         remove(folder)
         os.mkdir(folder)
         held.clear()
     if missing := {id_ for id_ in ids if id_ not in held}:
-        # Git writes a pack in its object folder first, and the user's is not ours to write to.
+        # Git writes a pack in its object folder first, and we must not write to the user's.
         write_files(folder, {"info/alternates": as_lines([source])})
         arguments = ("pack-objects", "--quiet", "--window=0", f"{folder}/pack")
         request.checkout.lines(*arguments, given=missing, GIT_OBJECT_DIRECTORY=folder)
         held.add(missing)
 
 
-def loose_objects(store: str) -> list[str]:
+def _loose_objects(store: str) -> list[str]:
     folders = (name for name in os.listdir(store) if len(name) == 2)
     ids = (folder + name for folder in folders for name in os.listdir(f"{store}/{folder}"))
     return [id_ for id_ in ids if re.fullmatch("[0-9a-f]{40,64}", id_)]
@@ -211,9 +219,10 @@ def _pack_indexes(folder: str) -> list[str]:
     return [f"{folder}/{name}" for name in names if name.endswith(".idx")]
 
 
-def _packed(index: str, width: int) -> list[str]:
-    """A pack index has 256 running counts, then the ids; its first version put an offset before each."""
+def _ids_in_pack(index: str, width: int) -> list[str]:
+    """Read the ids from a pack index. They follow 256 running counts, and in version 1 each follows an offset."""
     data = read_or_empty(index)
     header, gap = (8, 0) if data.startswith(b"\xfftOc") else (0, 4)
-    count, start = int.from_bytes(data[header + 1020 : header + 1024], "big"), header + 1024 + gap
+    count = int.from_bytes(data[header + 1020 : header + 1024], "big")
+    start = header + 1024 + gap
     return [data[at : at + width].hex() for at in range(start, start + count * (width + gap), width + gap)]
