@@ -1,4 +1,4 @@
-"""`sandboxrun explain`: what a policy makes of a path, a host or a variable, and the policy as text for a prompt."""
+"""`sandboxrun explain`: how a policy treats a path, a host or a variable, and the policy as text for a prompt."""
 
 import json
 import os
@@ -29,16 +29,16 @@ from sandboxrun.policy.schema import Limits, Policy
 from sandboxrun.sandbox.contents import passes
 
 SubjectKind = Literal["path", "host", "variable"]
-Ruling = tuple[str, str, str | None, str]  # the last four fields of an Answer
+_Ruling = tuple[str, str, str | None, str]  # the last four fields of an Answer
 _HOST = r"\w+://.*|[^/]+:\d+|[\d.]{7,}|localhost|[\w.-]+\.(com|org|net|io|dev|ai|co|edu|gov|test|example|internal)"
 _FILES = ("README", "LICENSE", "LICENCE", "COPYING", "NOTICE", "AUTHORS", "CHANGELOG", "CODEOWNERS", "VERSION", "BUILD")
-_LEFT = {
+_DISCARD_REASONS = {
     "git": ("builtin.git", ".git is never promoted"),
     "litter": ("builtin.litter", "a cache, deleted when the run ends"),
     "listed": ("write.discard", "kept with the run, never promoted"),
     "ignored": ("write.ignored", "git ignores it; name it in write.allow to let it land"),
 }
-_TESTS = {
+_CHECK_PHRASES = {
     "forbid": "must not set",
     "expect": "must set",
     "schema": "must fit the JSON Schema",
@@ -70,23 +70,55 @@ def answers(caller: Caller, rules: Rules, questions: Sequence[tuple[SubjectKind,
     repository = cache(lambda: repository_for(caller, rules))
     for kind, subject in questions:
         if kind == "host":
-            ruling = _host(rules.policy, subject)
+            ruling = _explain_host(rules.policy, subject)
         elif kind == "variable":
             name = subject.removeprefix("$")
             value = caller.environ.get(name, "")
             is_passed = passes(rules.policy, name, value, lambda: {entry.name for entry in repository().env_entries()})
-            ruling = _variable(rules.policy, name, is_passed)
+            ruling = _explain_variable(rules.policy, name, is_passed)
         elif (path := _in_repository(caller, subject)) is None:
             ruling = ("outside", "builtin.outside", None, "not in the repository, so no change to it can land")
         else:
             is_dir = subject.endswith("/") or os.path.isdir(f"{repository().path}/{path}")
             with Tree(repository().path) as tree:
-                ruling = _path(rules, repository().facts(tree, {path: is_dir}), path, is_dir)
+                ruling = _explain_path(rules, repository().facts(tree, {path: is_dir}), path, is_dir)
         yield Answer(subject, kind, *ruling)
 
 
+def prompt_lines(rules: Rules) -> Iterator[str]:
+    policy = rules.policy
+    yield "You work on a private copy of this repository. Your changes land together, and only if all of this holds:"
+    for lead, allowlists in (
+        ("Create, change or delete only (from the repository's top)", policy.write.allow),
+        ("Beside your own model, reach only", policy.network.allow),
+    ):
+        lists = dict.fromkeys(_listed(each.values) for each in allowlists)
+        yield f"- {lead}: {'; and of those only: '.join(lists)}."
+    for lead, found in (
+        ("Never change", policy.write.deny),
+        ("Hidden from you; do not look for or create", policy.hide),
+        ("A person must approve changes to", policy.write.review),
+        ("Never run", policy.commands.deny),
+    ):
+        if found:
+            yield f"- {lead}: {_listed(rule.value for rule in found)}."
+    if rules.refuses_undone:
+        yield "- Touching any other path counts even if you undo it. Put scratch files in $TMPDIR or /tmp."
+    yield "- Secret files such as .env are absent. Do not create them, or write a secret into any file."
+    yield "- CI workflows, git hooks and editor or agent settings wait for a person, unless they are named above."
+    yield "- Do not stash, reset or otherwise undo work that was uncommitted when you began."
+    yield from (f"- Start only these programs: {_listed(rule.value)}." for rule in policy.commands.allow)
+    for quota in (rule.value for rule in policy.quotas if rule.value.creates):
+        yield f"- New files that match `{quota.creates}` are limited: by default {quota.max} per {quota.per}."
+    yield from (_check_line(rule.value) for rule in policy.checks)
+    limits = {name: getattr(policy.limits, name) for name in Limits.declared_keys()}
+    limits["deleted files"] = policy.write.max_deletes
+    if given := [f"{name} {limit.text}" for name, limit in limits.items() if limit and limit.source]:
+        yield f"- Limits: {', '.join(given)}."
+
+
 def _in_repository(caller: Caller, subject: str) -> str | None:
-    """As the command would reach it: from where it starts, and through links."""
+    """Resolve a path as the command would, from its first folder and through links. Return None if it is outside."""
     repo, cwd = caller.find_repository(), os.path.realpath(caller.cwd)
     path = os.path.realpath(os.path.join(cwd if is_within(cwd, repo) else repo, subject))
     if path == repo or builtin.is_too_deep(path):
@@ -94,16 +126,18 @@ def _in_repository(caller: Caller, subject: str) -> str | None:
     return path[len(repo) + 1 :] if is_within(path, repo) else None
 
 
-def _path(rules: Rules, facts: Facts, path: str, is_dir: bool) -> Ruling:
+def _explain_path(rules: Rules, facts: Facts, path: str, is_dir: bool) -> _Ruling:
     after = Entry("dir" if is_dir else "file", 0o755)
     verdict = judge(rules, facts, ChangeSet((Change(path, facts.lookup(path), after),)))
     status = PathJudge(rules, facts).status(path, is_dir)
     if finding := min(verdict.findings, key=lambda finding: finding.action != "refuse", default=None):
-        answer = "hidden" if status.hidden else "refused" if finding.action == "refuse" else "held"
-        is_partly = is_dir and finding.rule == "write.allow" and rules.may_be_parent(path)
-        return answer, finding.rule, finding.source, finding.message + ", though some paths in it are" * is_partly
+        answer = "refused" if finding.action == "refuse" else "held"
+        reason = finding.message
+        if is_dir and finding.rule == "write.allow" and rules.may_be_parent(path):
+            reason += ", though some paths in it are"
+        return "hidden" if status.hidden else answer, finding.rule, finding.source, reason
     if status.discard:
-        key, reason = _LEFT[status.discard]
+        key, reason = _DISCARD_REASONS[status.discard]
         listed = rules.discard.match(path, is_dir) if status.discard == "listed" else None
         return "discarded", key, listed.source if listed else None, reason
     rule = rules.allow[-1].match(path, is_dir)
@@ -111,7 +145,7 @@ def _path(rules: Rules, facts: Facts, path: str, is_dir: bool) -> Ruling:
     return "allowed", "write.allow", (rule or rules.allow[-1]).source, reason
 
 
-def _host(policy: Policy, subject: str) -> Ruling:
+def _explain_host(policy: Policy, subject: str) -> _Ruling:
     authority = re.split("[/?#]", subject.split("://", 1)[-1])[0]
     try:
         to = hosts.parse_destination(authority, 80 if subject.startswith("http://") else 443)
@@ -120,24 +154,12 @@ def _host(policy: Policy, subject: str) -> Ruling:
     upstreams = [Route(0, rule.value.upstream, {}) for rule in policy.credentials]
     plan = replace(plan_network(policy, {}), routes=tuple(upstreams))
     if not (permit := permit_for(plan, to)):
-        lists = (
-            allow
-            for allow, rules in zip(policy.network.allow, plan.allow, strict=True)
-            if not hosts.permits((rules,), to)
-        )
-        if allow := next(lists, None):
-            return (
-                "refused",
-                "network.allow",
-                allow.source,
-                f"{to} is not in network.allow; only a run's model adds to that",
-            )
-        return (
-            "refused",
-            "network.allow",
-            policy.network.allow[-1].source,
-            "a private address needs its exact host:port",
-        )
+        for allow, rules in zip(policy.network.allow, plan.allow, strict=True):
+            if not hosts.permits((rules,), to):
+                reason = f"{to} is not in network.allow; only a run's model adds to that"
+                return "refused", "network.allow", allow.source, reason
+        reason = "a private address needs its exact host:port"
+        return "refused", "network.allow", policy.network.allow[-1].source, reason
     if permit.key == "network.forward":
         source = next(rule.source for rule in policy.network.forward if rule.value == to.port)
         return "allowed", permit.key, source, "a forwarded port"
@@ -147,7 +169,7 @@ def _host(policy: Policy, subject: str) -> Ruling:
     return "allowed", permit.key, rule.source, f"matches '{rule.value}'"
 
 
-def _variable(policy: Policy, name: str, is_passed: bool) -> Ruling:
+def _explain_variable(policy: Policy, name: str, is_passed: bool) -> _Ruling:
     for credential in policy.credentials:
         if name in (credential.value.env, credential.value.url_env):
             return "replaced", credential.key, credential.source, "the command gets a placeholder and a local URL"
@@ -166,38 +188,6 @@ def _variable(policy: Policy, name: str, is_passed: bool) -> Ruling:
     return "withheld", "env.pass", match.source, "it may be a secret, which no wildcard passes; spell the name out"
 
 
-def prompt_lines(rules: Rules) -> Iterator[str]:
-    policy = rules.policy
-    yield "You work on a private copy of this repository. Your changes land together, and only if all of this holds:"
-    for lead, allowlists in (
-        ("Create, change or delete only (from the repository's top)", policy.write.allow),
-        ("Beside your own model, reach only", policy.network.allow),
-    ):
-        yield f"- {lead}: {'; and of those only: '.join(dict.fromkeys(_listed(each.values) for each in allowlists))}."
-    for lead, found in (
-        ("Never change", policy.write.deny),
-        ("Hidden from you; do not look for or create", policy.hide),
-        ("A person must approve changes to", policy.write.review),
-        ("Never run", policy.commands.deny),
-    ):
-        if found:
-            yield f"- {lead}: {_listed(rule.value for rule in found)}."
-    if rules.refuses_undone:
-        yield "- Touching any other path counts even if you undo it. Put scratch files in $TMPDIR or /tmp."
-    yield "- Secret files such as .env are absent. Do not create them, or write a secret into any file."
-    yield "- CI workflows, git hooks and editor or agent settings wait for a person, unless they are named above."
-    yield "- Do not stash, reset or otherwise undo work that was uncommitted when you began."
-    yield from (f"- Start only these programs: {_listed(rule.value)}." for rule in policy.commands.allow)
-    for quota in (rule.value for rule in policy.quotas if rule.value.creates):
-        yield f"- New files that match `{quota.creates}` are limited: by default {quota.max} per {quota.per}."
-    yield from (_check_line(rule.value) for rule in policy.checks)
-    limits = {name: getattr(policy.limits, name) for name in Limits.declared_keys()} | {
-        "deleted files": policy.write.max_deletes
-    }
-    if given := [f"{name} {limit.text}" for name, limit in limits.items() if limit and limit.source]:
-        yield f"- Limits: {', '.join(given)}."
-
-
 def _listed(items: Iterable[str]) -> str:
     return ", ".join(f"`{item}`" for item in items) or "nothing"
 
@@ -206,6 +196,9 @@ def _check_line(check: Check) -> str:
     subject = _listed(check.patterns) if check.patterns else "any change"
     if check.beside:
         subject = f"`{check.beside}`, which must exist beside {subject}"
-    values = {key: value for key in _TESTS if (value := getattr(check, key))}
-    tests = (f"{_TESTS[key]} `{v if isinstance(v, str) else json.dumps(v, default=str)}`" for key, v in values.items())
+    tests = []
+    for key, phrase in _CHECK_PHRASES.items():
+        if value := getattr(check, key):
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            tests.append(f"{phrase} `{text}`")
     return f"- Check '{check.title}', on {subject}: {'; '.join(tests) or 'no more'}."

@@ -68,18 +68,8 @@ home: keep
 _HEADER = "# Learned from one run. Read it, and widen it where names vary from run to run.\n"
 
 
-def exact_pattern(path: str) -> str | None:
-    """The permitting pattern for this path and no other, if there is one. A folder ends in a slash."""
-    pattern = "/" + path if path.startswith(("!", "~", " ")) else path
-    try:
-        check_pattern(pattern)
-    except ValueError:
-        return None
-    return None if "*" in pattern else pattern
-
-
 def starter(use: str, allow: Iterable[str], names: Collection[str] = ()) -> str:
-    """`names` are those at the repository's top."""
+    """Return the text of a first policy. `names` are the files at the repository's top, which suggest its tools."""
     found = [row for row in _ECOSYSTEMS if row[0] in names]
     return _TEMPLATE.format(
         use=use,
@@ -90,7 +80,7 @@ def starter(use: str, allow: Iterable[str], names: Collection[str] = ()) -> str:
 
 
 def starter_for(caller: Caller, use: str) -> str:
-    """Allow what is at the top now, except dot files and whatever a run would hide, hold or discard."""
+    """Return a policy that allows what is at the top now, except dot files and what a run hides, holds or discards."""
     repository = repository_for(caller, rules_for(caller, [Source("/dev/null/starter", EMPTY_POLICY)]))
     with os.scandir(repository.path) as entries:
         top = {e.name: e.is_dir() for e in entries if not (e.name.startswith(".") or e.is_symlink())}
@@ -99,7 +89,7 @@ def starter_for(caller: Caller, use: str) -> str:
         paths = PathJudge(repository.rules, repository.facts(tree, top))
         statuses = {name: paths.status(name, is_dir) for name, is_dir in sorted(top.items())}
     free = [name for name, status in statuses.items() if not (status.hidden or status.discard or status.held_at)]
-    allow = [pattern for name in free if (pattern := exact_pattern(name + "/" * top[name]))]
+    allow = [pattern for name in free if (pattern := _exact_pattern(name + "/" * top[name]))]
     return starter(use, allow or ["**"], top)
 
 
@@ -111,7 +101,7 @@ def refuse_to_replace(path: str, *, force: bool) -> None:
 
 
 def write_policy(path: str, text: str, *, force: bool) -> None:
-    """Never through a link, which a cloned repository could have put there."""
+    """Write the file, but never through a link, which a cloned repository could have put there."""
     refuse_to_replace(path, force=force)
     if force and os.path.lexists(path):
         os.unlink(path)
@@ -120,7 +110,7 @@ def write_policy(path: str, text: str, *, force: bool) -> None:
 
 
 def learned_policy(request: Request, report: Report, output: str) -> tuple[str, list[str]]:
-    """The policy's text, and the remarks that end it as comments."""
+    """Return the text of a policy that permits what the run did, and the remarks that end it as comments."""
     location = request.caller.open_location()
     kept = find_run(location.state, location.folder, report.run or "")
     policy = parse_policy(kept.load_start().sources)
@@ -130,14 +120,15 @@ def learned_policy(request: Request, report: Report, output: str) -> tuple[str, 
 
     document = _inherited(policy)
     write = document["write"]
-    write["allow"] = sorted({pattern for path in _written(report) if (pattern := exact_pattern(path))})
+    write["allow"] = sorted({pattern for path in _changed_patterns(report) if (pattern := _exact_pattern(path))})
     if any(finding.rule == "write.max_deletes" for finding in report.findings):
         write["max_deletes"] = sum(change.op == "delete" and change.kind != "dir" for change in report.changes)
     document.get("network", {}).pop("allow", None)
-    if reached := sorted(set(_reached(policy, request, report))):
+    if reached := sorted(set(_reached_hosts(policy, request, report))):
         document.setdefault("network", {})["allow"] = reached
 
-    findings = _objections(request.caller, Source(output, _dump(document).encode()), change_set)
+    rules = rules_for(request.caller, [Source(output, _dump(document).encode())])
+    findings = judge_paths(repository_for(request.caller, rules), Proposal(change_set, "")).findings
     changed = {change.path for change in change_set.changes}
     scratch = [finding for finding in findings if finding.rule == "write.allow" and finding.path not in changed]
     remarks = list(_remarks(report, [finding for finding in findings if finding not in scratch]))
@@ -147,8 +138,18 @@ def learned_policy(request: Request, report: Report, output: str) -> tuple[str, 
     return _HEADER + _dump(document) + "".join(f"# {remark}\n" for remark in remarks), remarks
 
 
+def _exact_pattern(path: str) -> str | None:
+    """Return the allow pattern that matches only this path, if there is one. A folder's path ends in a slash."""
+    pattern = "/" + path if path.startswith(("!", "~", " ")) else path
+    try:
+        check_pattern(pattern)
+    except ValueError:
+        return None
+    return None if "*" in pattern else pattern
+
+
 def _inherited(policy: Policy) -> dict[str, Any]:
-    """What the default policy says, with the paths that its later layers forbid."""
+    """Return the first layer of a policy as a document, with the restrictions and checks of its later layers."""
     document: dict[str, Any] = {"version": 1, "write": {}} | _as_written(policy.layers[0].values)
     document.pop("extends", None)
     for section, name, rules in (
@@ -157,7 +158,8 @@ def _inherited(policy: Policy) -> dict[str, Any]:
         (document["write"], "review", policy.write.review),
         (document, "checks", policy.checks),
     ):
-        section.update({name: [_as_written(rule.value) for rule in rules]} if rules else {})
+        if rules:
+            section[name] = [_as_written(rule.value) for rule in rules]
     return document
 
 
@@ -177,8 +179,8 @@ def _dump(document: dict[str, Any]) -> str:
     return text
 
 
-def _written(report: Report) -> Iterator[str]:
-    """Each file, but a folder that came or went as a whole stands for all in it."""
+def _changed_patterns(report: Report) -> Iterator[str]:
+    """Yield each changed path. A folder that was added or deleted as a whole stands for its content."""
     refused = {finding.path for finding in report.findings if finding.action == "refuse"}
     above_held = {f for finding in report.findings if finding.action == "hold" for f in ancestors(finding.path or "")}
     children = defaultdict(list)
@@ -198,7 +200,7 @@ def _written(report: Report) -> Iterator[str]:
             yield path + "/"
 
 
-def _reached(policy: Policy, request: Request, report: Report) -> Iterator[str]:
+def _reached_hosts(policy: Policy, request: Request, report: Report) -> Iterator[str]:
     allow = allowlist(policy, request.allow_hosts)
     for contact in report.network:
         to = hosts.Destination(contact["host"], contact["port"])
@@ -207,20 +209,16 @@ def _reached(policy: Policy, request: Request, report: Report) -> Iterator[str]:
             yield hosts.bracketed(to.host) if is_plain else str(to)
 
 
-def _objections(caller: Caller, source: Source, change_set: ChangeSet) -> tuple[Finding, ...]:
-    return judge_paths(repository_for(caller, rules_for(caller, [source])), Proposal(change_set, "")).findings
-
-
-def _remarks(report: Report, objections: list[Finding]) -> Iterator[str]:
-    """The command chose these names, so each goes through repr, which leaves one printable line."""
+def _remarks(report: Report, remaining: list[Finding]) -> Iterator[str]:
+    """Yield notes for the user. The command chose the names in them, so repr keeps each to one printable line."""
     if report.command.exit_code:
         yield f"the command exited with {report.command.exit_code}, so its work may be incomplete"
     for contact in [contact for contact in report.network if not contact["allowed"]][:50]:
         to = hosts.Destination(contact["host"], contact["port"])
         yield f"denied host, for network.allow if it is needed: {str(to)!r}"
-    blamed = {finding.path for finding in objections}
+    blamed = {finding.path for finding in remaining}
     others = [finding for finding in report.findings if finding.path not in blamed and finding.action != "warn"]
-    for finding in (*objections, *others)[:50]:
+    for finding in (*remaining, *others)[:50]:
         if finding.rule == "builtin.held" and finding in others:
             yield f"allowed by name, though the host or CI runs it unasked: {finding.path!r}"
         elif finding.rule != "write.max_deletes":

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from sandboxrun.caller import Caller
 from sandboxrun.judge.rules import Rules
 from sandboxrun.policy.load import Source, parse_policy, read_sources, with_profile
-from sandboxrun.workspace.listing import ListingFiles
 from sandboxrun.workspace.repository import Repository, compile_rules
 from sandboxrun.workspace.survey import take_survey
 
@@ -22,5 +21,5 @@ def rules_for(caller: Caller, sources: Sequence[Source]) -> Rules:
 
 def repository_for(caller: Caller, rules: Rules) -> Repository:
     with tempfile.TemporaryDirectory() as scratch:
-        files = ListingFiles(f"{scratch}/cache", f"{scratch}/own")
-        return Repository(caller, rules, take_survey(caller.find_repository(), rules, files, 0))
+        survey = take_survey(caller.find_repository(), rules, f"{scratch}/cache", f"{scratch}/own", 0)
+        return Repository(caller, rules, survey)

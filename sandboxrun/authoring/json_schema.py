@@ -6,19 +6,19 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from sandboxrun.policy.document import fields_of
 from sandboxrun.policy.schema import PolicyFile
 
-Schema = dict[str, Any]
+_Schema = dict[str, Any]
 # Text is read as it was typed, so YAML's numbers and booleans are text too.
 _SCALARS = {str: ["string", "number", "boolean"], int: "integer", bool: "boolean"}
 
 
-def policy_schema() -> Schema:
-    definitions: Schema = {}
+def policy_schema() -> _Schema:
+    definitions: _Schema = {}
     top = _struct(PolicyFile, definitions) | {"type": "object"}
     dialect = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": dialect, "title": "sandboxrun policy", **top, "$defs": definitions}
 
 
-def _describe(kind: Any, definitions: Schema) -> Schema:
+def _describe(kind: Any, definitions: _Schema) -> _Schema:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated or (origin in (Union, UnionType) and NoneType in arguments):
         return _describe(arguments[0], definitions)
@@ -35,7 +35,7 @@ def _describe(kind: Any, definitions: Schema) -> Schema:
     return {} if kind is Any else {"type": _SCALARS[kind]}
 
 
-def _struct(kind: Any, definitions: Schema) -> Schema:
+def _struct(kind: Any, definitions: _Schema) -> _Schema:
     fields = fields_of(kind)
     required = [name for name, field in fields.items() if field.is_required]
     return {

@@ -20,8 +20,8 @@ from sandboxrun.policy.patterns import components, patterns_overlap
 from sandboxrun.policy.schema import Policy
 from sandboxrun.secrets.variables import looks_secret
 
-_ANY = "q0z0q"  # stands for a wildcard: a rule that takes this name takes every name
-Doubt = tuple[Rule[Any], str]
+_ANY = "q0z0q"  # stands for a wildcard: a rule that matches this name matches every name
+_Warning = tuple[Rule[Any], str]
 
 
 def check_policy(caller: Caller, sources: tuple[Source, ...]) -> list[Finding]:
@@ -31,7 +31,7 @@ def check_policy(caller: Caller, sources: tuple[Source, ...]) -> list[Finding]:
     for stack in (sources, *(with_profile(sources, name) for name in profiles)):
         rules = rules_for(caller, stack)
         _load_references(caller, rules.policy, stack)
-        for rule, message in _doubts(rules, caller.find_repository()):
+        for rule, message in _warnings(rules, caller.find_repository()):
             value = rule.value.env if isinstance(rule.value, Credential) else rule.value
             findings.append(Finding(rule.key, "warn", f"'{value}' {message}", None, rule.source))
     return list(dict.fromkeys(findings))
@@ -50,10 +50,10 @@ def _load_references(caller: Caller, policy: Policy, sources: tuple[Source, ...]
             raise PolicyError(f"{rule.source}: {rule.key}: {error}", "correct it") from None
 
 
-def _doubts(rules: Rules, repo: str) -> Iterator[Doubt]:
+def _warnings(rules: Rules, repo: str) -> Iterator[_Warning]:
     layers = rules.policy.layers
     for alone in (Policy([layer]) for layer in layers):
-        yield from _dead_paths(rules, alone, repo)
+        yield from _dead_patterns(rules, alone, repo)
         for rule in alone.env.pass_[0].rules:
             if "*" in rule.value and looks_secret(rule.value.replace("*", _ANY)):
                 yield rule, "never matches: a wildcard passes no secret-looking name; spell the name out"
@@ -65,14 +65,14 @@ def _doubts(rules: Rules, repo: str) -> Iterator[Doubt]:
             yield rule, f"has no effect: a later layer can only narrow; grant it in {layers[0].name}"
 
 
-def _dead_paths(rules: Rules, alone: Policy, repo: str) -> Iterator[Doubt]:
+def _dead_patterns(rules: Rules, alone: Policy, repo: str) -> Iterator[_Warning]:
     """Yield the patterns that match nothing. `alone` is one layer of the policy by itself."""
     allow = alone.write.allow[0].rules
     for rule in (*allow, *alone.write.deny, *alone.write.review, *alone.write.discard, *alone.hide):
         if rule.value.startswith(repo + "/") and repo.count("/") > 1:
             yield rule, "never matches: write it from the repository's top, not from the machine's"
     for rule in allow:
-        if reason := _shadow(rules, _sample(rule.value)):
+        if reason := _why_blocked(rules, _sample(rule.value)):
             yield rule, f"never matches: {reason}"
         elif "?" in rule.value:
             yield rule, "matches only a real '?': the wildcards here are * and **"
@@ -86,22 +86,13 @@ def _dead_paths(rules: Rules, alone: Policy, repo: str) -> Iterator[Doubt]:
                 yield rule, "never matches: write.allow permits no such path"
 
 
-def _triggers(policy: Policy) -> Iterator[Rule[str]]:
-    """Yield the patterns of the files that checks and quotas wait for."""
-    for check in policy.checks:
-        yield from (
-            Rule(check.key, pattern, check.source) for pattern in check.value.patterns if not check.value.beside
-        )
-    yield from (Rule(quota.key, quota.value.creates, quota.source) for quota in policy.quotas if quota.value.creates)
-
-
 def _sample(pattern: str) -> str:
-    """A path that stands for all that the pattern permits."""
+    """Return a path that stands for everything that the pattern permits."""
     path = "/".join(components(pattern)) + "/**" * pattern.endswith("/")
     return path.replace("**", f"{_ANY}/{_ANY}").replace("*", _ANY)
 
 
-def _shadow(rules: Rules, path: str) -> str | None:
+def _why_blocked(rules: Rules, path: str) -> str | None:
     if any(map(builtin.is_git, path.split("/"))):
         return ".git is never promoted; see `git: commits`"
     if rule := rules.hide.match(path) or rules.deny.match(path):
@@ -109,3 +100,14 @@ def _shadow(rules: Rules, path: str) -> str | None:
     if any(rules.hides(place, place != path) for place in (path, *ancestors(path))):
         return "it is a built-in secret; list it under reveal if it holds none"
     return None
+
+
+def _triggers(policy: Policy) -> Iterator[Rule[str]]:
+    """Yield the patterns of the files that checks and quotas apply to."""
+    for check in policy.checks:
+        if not check.value.beside:
+            for pattern in check.value.patterns:
+                yield Rule(check.key, pattern, check.source)
+    for quota in policy.quotas:
+        if quota.value.creates:
+            yield Rule(quota.key, quota.value.creates, quota.source)

@@ -28,7 +28,7 @@ _TAIL_LINES = 20
 
 
 class CheckSandbox(Struct, frozen=True):
-    """Where the commands of checks run: in the same kind of sandbox as the run's own command."""
+    """A runner of checks' commands, which uses the same kind of sandbox as the run's own command."""
 
     caller: Caller
     location: Location
@@ -56,7 +56,7 @@ class CheckSandbox(Struct, frozen=True):
     def _launch(self, check: Check, patches: Sequence[Patch], tail: bytearray) -> Execution:
         keys, repo = self.rules.policy.secret_variables, self.location.repo
         environ = {name: text for name, text in self.caller.environ.items() if not (name in keys or looks_secret(name))}
-        with thread_group(), temporary_run(self.location) as run, memory_file() as nothing, _tailed(tail) as output:
+        with thread_group(), temporary_run(self.location) as run, memory_file() as nothing, _tail_pipe(tail) as output:
             job = Job(
                 argv=check.run,
                 program=find_command(check.run[0], environ, repo),
@@ -72,7 +72,7 @@ class CheckSandbox(Struct, frozen=True):
 
 
 @contextmanager
-def _tailed(tail: bytearray) -> Iterator[int]:
+def _tail_pipe(tail: bytearray) -> Iterator[int]:
     """Yield a descriptor to write to, and keep only the end of what is written."""
     reader, writer = os.pipe()
 

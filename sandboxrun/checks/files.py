@@ -1,4 +1,4 @@
-"""Finding the files that a check is about, through every link as their reader would, and checking each."""
+"""Finding the files that a check applies to, following links as a program that reads them would, and checking each."""
 
 from collections.abc import Iterable, Iterator, Sequence, Set
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from sandboxrun.checks.reading import MAX_BYTES, Unreadable, documents_of, has_match, text_of
 from sandboxrun.checks.values import forbidden, line_faults, unexpected
-from sandboxrun.fs.paths import resolve
+from sandboxrun.fs.paths import join, resolve
 from sandboxrun.judge.changes import Change, Entry, link_text
 from sandboxrun.policy.items import Check
 from sandboxrun.policy.patterns import components, matches_wildcards
@@ -21,68 +21,18 @@ class LinkTarget(Struct, frozen=True):
     visited: tuple[str, ...]  # every path on the way
 
 
-def follow(state: TreeState, path: str, start: str = "") -> LinkTarget:
-    """Find what a reader gets at the path. As for the kernel, the way ends at anything that is no folder."""
-    way = resolve(path, lambda step: link_text(state.lookup(step)), state.root, start)
-    for number, step in enumerate(way.visited[:-1], 1):
-        if not (entry := state.lookup(step)) or entry.kind not in ("dir", "symlink"):
-            return LinkTarget(step, None, way.visited[:number])
-    return LinkTarget(way.path, None if way.path is None else state.lookup(way.path), way.visited)
-
-
-def matching(state: TreeState, patterns: Iterable[str], changed: Set[str] = frozenset()) -> set[str]:
-    """The paths that match, by the names under which they match. A way through a changed path counts on its own."""
-    return {path for pattern in patterns for path in _walk(state, _components(state, pattern), changed)}
-
-
-def _components(state: TreeState, pattern: str) -> list[str]:
-    names = components(pattern)
-    entry = None if "*" in pattern else follow(state, pattern).entry
-    if pattern.endswith("/") or (entry and entry.kind == "dir"):
-        names.append("**")
-    return [*names, "*"] if names[-1] == "**" else names
-
-
-def _walk(state: TreeState, names: list[str], changed: Set[str]) -> Iterator[str]:
-    pending, seen = [("", "", 0, False)], set()
-    for prefix, folder, index, is_changed in pending:
-        if (folder, index, is_changed) in seen:  # this is what ends a loop of links
-            continue
-        seen.add((folder, index, is_changed))
-        wanted = names[index]
-        if wanted == "**":
-            pending.append((prefix, folder, index + 1, is_changed))
-        is_exact = "*" not in wanted and wanted.isascii()
-        for name in [wanted] if is_exact else sorted(set(state.names(folder)) - {".git"}):
-            is_wanted = matches_wildcards(wanted, name) or matches_wildcards(nfc(wanted), nfc(name))
-            if not is_wanted or not state.lookup(f"{folder}/{name}".lstrip("/")):
-                continue
-            target = follow(state, name, folder)
-            is_folder = target.entry is not None and target.entry.kind == "dir"
-            is_new_way = not changed.isdisjoint(target.visited)
-            if index == len(names) - 1:
-                yield from () if is_folder and "*" in wanted else [prefix + name]
-            elif is_folder and target.path is not None:
-                pending.append((f"{prefix}{name}/", target.path, index + (wanted != "**"), is_changed or is_new_way))
-            elif target.path is None and is_new_way:
-                yield prefix + name  # anything could lie behind it
-
-
 class BeforeAndAfter:
     def __init__(self, before: TreeState, after: TreeState, changes: Sequence[Change]) -> None:
         self.before, self.after = before, after
-        self._changed = {
-            c.path for c in changes if not (c.before and c.after and c.before.kind == c.after.kind == "dir")
-        }
+        self._changed = {c.path for c in changes if not (c.before and c.after and c.before.kind == c.kind == "dir")}
 
     def matching(self, patterns: Iterable[str]) -> list[str]:
-        """On either side, so that deleting a file dodges nothing."""
-        return sorted(
-            {path for state in {self.before, self.after} for path in matching(state, patterns, self._changed)}
-        )
+        """Return the paths that match before or after the changes, so that deleting a file evades no check."""
+        states = {self.before, self.after}
+        return sorted({path for state in states for path in matching(state, patterns, self._changed)})
 
     def changes_to(self, path: str) -> set[str]:
-        """The changed paths that decide what a reader finds there."""
+        """Return the changed paths that affect what a program finds at this path."""
         return {step for state in (self.before, self.after) for step in follow(state, path).visited} & self._changed
 
     def affected(self, check: Check) -> list[str]:
@@ -90,12 +40,10 @@ class BeforeAndAfter:
         return [path for path in paths if self.changes_to(path) or self.changes_to(judged_path(check, path))]
 
     def faults(self, check: Check, path: str) -> Iterator[str]:
-        """Of the matched file, or of its neighbour. Raises Unreadable."""
+        """Yield what is wrong with the matched file, or with the one that `beside` names. This may raise Unreadable."""
         folder, _, name = path.rpartition("/")
         parent = follow(self.after, folder)
-        is_gone = parent.path is not None and not (
-            parent.entry and self.after.lookup(f"{parent.path}/{name}".lstrip("/"))
-        )
+        is_gone = parent.path is not None and not (parent.entry and self.after.lookup(join(parent.path, name)))
         judged = judged_path(check, path)
         if is_gone and check.beside:
             return
@@ -117,7 +65,7 @@ class BeforeAndAfter:
             yield from forbidden(document, check.forbid)
             yield from unexpected(document, check.expect)
             if check.schema:
-                from sandboxrun.checks.schemas import schema_faults
+                from sandboxrun.checks.schemas import schema_faults  # jsonschema is slow to import
 
                 yield from schema_faults(schema, document)
 
@@ -128,6 +76,20 @@ class BeforeAndAfter:
             return documents_of(path, data)[0]
         except Unreadable as error:
             raise Unreadable(f"its schema {path} is of no use: {error}") from None
+
+
+def follow(state: TreeState, path: str, start: str = "") -> LinkTarget:
+    """Resolve a path through its links. As in the kernel, resolution stops at anything that is not a folder."""
+    way = resolve(path, lambda step: link_text(state.lookup(step)), state.root, start)
+    for number, step in enumerate(way.visited[:-1], 1):
+        if not (entry := state.lookup(step)) or entry.kind not in ("dir", "symlink"):
+            return LinkTarget(step, None, way.visited[:number])
+    return LinkTarget(way.path, None if way.path is None else state.lookup(way.path), way.visited)
+
+
+def matching(state: TreeState, patterns: Iterable[str], changed: Set[str] = frozenset()) -> set[str]:
+    """Return the matching paths, with links unresolved. A folder reached through a changed path is searched again."""
+    return {path for pattern in patterns for path in _walk(state, pattern, changed)}
 
 
 def judged_path(check: Check, path: str) -> str:
@@ -148,6 +110,33 @@ def content(state: TreeState, path: str) -> bytes | None:
     return data
 
 
+def _walk(state: TreeState, pattern: str, changed: Set[str]) -> Iterator[str]:
+    names = _components(state, pattern)
+    pending, seen = [("", "", 0, False)], set()
+    for prefix, folder, index, is_changed in pending:
+        if (folder, index, is_changed) in seen:  # this is what ends a loop of links
+            continue
+        seen.add((folder, index, is_changed))
+        wanted = names[index]
+        if wanted == "**":
+            pending.append((prefix, folder, index + 1, is_changed))
+        is_exact = "*" not in wanted and wanted.isascii()
+        for name in [wanted] if is_exact else sorted(set(state.names(folder)) - {".git"}):
+            is_wanted = matches_wildcards(wanted, name) or matches_wildcards(nfc(wanted), nfc(name))
+            if not is_wanted or not state.lookup(join(folder, name)):
+                continue
+            target = follow(state, name, folder)
+            is_folder = target.entry is not None and target.entry.kind == "dir"
+            passes_change = not changed.isdisjoint(target.visited)
+            if index == len(names) - 1:
+                if not (is_folder and "*" in wanted):
+                    yield prefix + name
+            elif is_folder and target.path is not None:
+                pending.append((f"{prefix}{name}/", target.path, index + (wanted != "**"), is_changed or passes_change))
+            elif target.path is None and passes_change:
+                yield prefix + name  # anything could lie behind it
+
+
 def _has_file(state: TreeState, path: str) -> bool:
     target = follow(state, path)
     if target.path is None:
@@ -155,3 +144,12 @@ def _has_file(state: TreeState, path: str) -> bool:
     if target.entry and target.entry.kind != "file":
         raise Unreadable("it is not a regular file")
     return target.entry is not None
+
+
+def _components(state: TreeState, pattern: str) -> list[str]:
+    """Split a pattern. One that names a folder stands for every file below it."""
+    names = components(pattern)
+    entry = None if "*" in pattern else follow(state, pattern).entry
+    if pattern.endswith("/") or (entry and entry.kind == "dir"):
+        names.append("**")
+    return [*names, "*"] if names[-1] == "**" else names

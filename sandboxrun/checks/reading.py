@@ -1,7 +1,8 @@
-"""A file's bytes as text, and as values. What two readers could take differently is an error."""
+"""Reading a file's bytes as text or as values. Anything that two parsers could read differently is an error."""
 
 import json
 import re
+import tomllib
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +19,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class Unreadable(Exception):
-    """Says why, without quoting the file."""
+    """A file cannot be checked. The message says why, without quoting the file."""
 
 
 def text_of(data: bytes) -> str:
@@ -32,16 +33,16 @@ def text_of(data: bytes) -> str:
 
 
 def has_match(pattern: str, text: str) -> bool:
-    """However the accents of each are stored."""
+    """Search the text for a regular expression, ignoring differences in Unicode normalization."""
     return bool(re.search(pattern, text) or re.search(nfc(pattern), nfc(text)))
 
 
 def documents_of(path: str, data: bytes) -> list[Any]:
-    """At least one. The name decides the format; YAML unless it says otherwise."""
+    """Parse a file into at least one document. Its extension decides the format, and the default is YAML."""
     text, ending = text_of(data), path.rpartition(".")[2].lower()
     try:
         if ending == "json":
-            return [json.loads(text, object_pairs_hook=_unique, parse_constant=_no_constant)]
+            return [json.loads(text, object_pairs_hook=_unique_keys, parse_constant=_no_constant)]
         if ending == "toml":
             return [_toml(text)]
         return _front_matter(text) if ending in _PROSE else _yaml(text)
@@ -57,22 +58,22 @@ def documents_of(path: str, data: bytes) -> list[Any]:
 
 
 def _advice(text: str, ending: str) -> str:
-    """Parsers rarely name what an editor left in a file."""
+    """Return a hint about what an editor may have left in the file, which parsers rarely name."""
     if "\r" in text:
         return "; end its lines with LF or CRLF, not CR"
     if not text.strip():
         return "; it is empty"
     if ending == "json" and re.search(r",\s*[]}]|^[ \t]*/[/*]", text, re.MULTILINE):
         return "; JSON takes no comments, and no comma before a closing bracket"
-    slip = None if ending in _PROSE else typo_hint(text, takes_tabs=ending in ("json", "toml"))
-    return f"; perhaps {slip}" if slip else ""
+    typo = None if ending in _PROSE else typo_hint(text, takes_tabs=ending in ("json", "toml"))
+    return f"; perhaps {typo}" if typo else ""
 
 
 def _no_constant(name: str) -> None:
     raise Unreadable(f"{name} is not JSON")
 
 
-def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for key, value in pairs:
         if key in found:
@@ -82,8 +83,6 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _toml(text: str) -> Any:
-    import tomllib
-
     try:
         return json.loads(json.dumps(tomllib.loads(text), default=lambda moment: moment.isoformat()))
     except tomllib.TOMLDecodeError as error:
@@ -112,7 +111,7 @@ def _yaml(text: str) -> list[Any]:
 
 
 class _YamlBuilder:
-    """Writes aliases out, within a budget. Keys stay as they were typed."""
+    """A converter of YAML nodes to values, which expands aliases up to a limit and keeps keys as they were typed."""
 
     def __init__(self) -> None:
         self._left = _MAX_VALUES
@@ -139,7 +138,7 @@ class _YamlBuilder:
             if not isinstance(key, ScalarNode) or (key.value == "<<") != (key.tag == _TAG + "merge"):
                 raise Unreadable(f"it is ambiguous: the key on line {key.start_mark.line + 1} is not plain")
         found: dict[str, Any] = {}
-        for name, inner in _unique((key.value, value) for key, value in node.value).items():
+        for name, inner in _unique_keys((key.value, value) for key, value in node.value).items():
             value = self.build(inner, depth)
             if name == "<<":
                 _merge(found, value if isinstance(value, list) else [value])
@@ -149,7 +148,7 @@ class _YamlBuilder:
 
 
 def _merge(found: dict[str, Any], sources: list[Any]) -> None:
-    """All readers let a later key override a merged one. They differ on a key that came before."""
+    """Apply a `<<` key. All parsers let a later key override a merged one, but they differ on an earlier key."""
     for source in sources:
         if not isinstance(source, dict):
             raise Unreadable("it merges something that is no mapping")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from msgspec import Struct
@@ -26,10 +26,10 @@ from sandboxrun.policy.load import Source, literal_layer
 from sandboxrun.policy.schema import Policy
 from sandboxrun.workspace.states import TreeState, WorkingTree
 
+CPU_SECONDS = 3  # for each file
 _FIELD_LENGTH = 80
 # Runs a check's command on the repository with these changes, and says why it failed if it did.
 RunCommand = Callable[[Check, Sequence[Change]], str | None]
-CPU_SECONDS = 3  # for each file
 
 
 class CheckResults(Struct):
@@ -55,7 +55,8 @@ def run_checks(
     results, trees = CheckResults(), BeforeAndAfter(before, after, changes)
     for rule in policy.checks:
         check, label = rule.value, f"check '{rule.value.title}'"
-        altered = _altered_scripts(trees, check, changes)
+        altered = {step for path in trees.matching(scripts_of(check)) for step in trees.changes_to(path)}
+        altered -= {change.path for change in changes if change.op == "add" and change.kind == "dir"}
         message = f"{check.title}: the check itself depends on this, so it used the version from before the run"
         results.findings += [Finding("checks", "hold", message, path, rule.source) for path in sorted(altered)]
         if check.if_exists and not trees.matching([check.if_exists]):
@@ -91,7 +92,7 @@ def check_requirements(policy: Policy, repo: str, run_command: Callable[[Check],
             findings += [_finding(rule, "it must exist before the run", pattern) for pattern in missing]
             paths = trees.matching(check.patterns)
             for path in {*paths, *(judged_path(check, path) for path in paths), *trees.matching(scripts_of(check))}:
-                frozen |= _digests(tree, present, path)
+                frozen.update(_digests(tree, present, path))
             findings += _file_findings(trees, rule, paths)
             if check.run and not findings and (fault := run_command(check)):
                 findings.append(_finding(rule, fault))
@@ -99,7 +100,7 @@ def check_requirements(policy: Policy, repo: str, run_command: Callable[[Check],
 
 
 def field_of(state: TreeState, path: str, key: str) -> str | None:
-    """A scalar of a YAML, JSON or TOML file by its dotted key: at the top, or else the shallowest nested."""
+    """Return the least deeply nested scalar with this dotted key in a YAML, JSON or TOML file, if it can be read."""
     try:
         value = find_field(documents_of(path, content(state, path) or b""), key)
     except (Unreadable, RecursionError):
@@ -112,13 +113,8 @@ def _finding(rule: Rule[Check] | Rule[Requirement], fault: str, path: str | None
 
 
 def _file_findings(trees: BeforeAndAfter, rule: Rule[Check] | Rule[Requirement], paths: Sequence[str]) -> list[Finding]:
-    faults = faults_of(paths, partial(trees.faults, rule.value))
+    faults = _faults_in_child(paths, partial(trees.faults, rule.value))
     return [_finding(rule, fault, judged_path(rule.value, path)) for path, fault in faults]
-
-
-def _altered_scripts(trees: BeforeAndAfter, check: Check, changes: Sequence[Change]) -> set[str]:
-    altered = {step for path in trees.matching(scripts_of(check)) for step in trees.changes_to(path)}
-    return altered - {change.path for change in changes if change.op == "add" and change.kind == "dir"}
 
 
 def _excluding(changes: Sequence[Change], paths: set[str]) -> list[Change]:
@@ -127,17 +123,17 @@ def _excluding(changes: Sequence[Change], paths: set[str]) -> list[Change]:
     return [change for change in changes if change.path not in paths and folders.isdisjoint(ancestors(change.path))]
 
 
-def _digests(tree: Tree, present: WorkingTree, path: str) -> dict[str, str]:
-    """Of the file, and of each link on the way to it."""
-    entries = {step: entry for step in follow(present, path).visited if (entry := present.lookup(step))}
-    return {
-        step: tree.digest(step) if entry.kind == "file" else hashlib.sha256(os.fsencode(entry.content)).hexdigest()
-        for step, entry in entries.items()
-        if entry.kind in ("file", "symlink")
-    }
+def _digests(tree: Tree, present: WorkingTree, path: str) -> Iterator[tuple[str, str]]:
+    """Yield the SHA-256 of the file, and of each link on the way to it."""
+    for step in follow(present, path).visited:
+        entry = present.lookup(step)
+        if entry and entry.kind == "file":
+            yield step, tree.digest(step)
+        elif entry and entry.kind == "symlink":
+            yield step, hashlib.sha256(os.fsencode(entry.content)).hexdigest()
 
 
-def faults_of(paths: Sequence[str], check: Callable[[str], Iterable[str]]) -> list[tuple[str, str]]:
+def _faults_in_child(paths: Sequence[str], check: Callable[[str], Iterable[str]]) -> list[tuple[str, str]]:
     """Return each path with each of its faults. A file that takes too long is a fault, and ends the checking."""
     if not paths:
         return []
@@ -160,6 +156,7 @@ def faults_of(paths: Sequence[str], check: Callable[[str], Iterable[str]]) -> li
 
 
 def _answer(paths: Sequence[str], check: Callable[[str], Iterable[str]], answers: int, send: process.Send) -> None:
+    """Check the files in the forked child, with a CPU limit for each, and write one line of JSON for each."""
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGPROF})
     for path in paths:

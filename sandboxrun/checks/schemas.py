@@ -1,4 +1,4 @@
-"""JSON Schema. A reference reaches only into the schema itself: nothing is fetched."""
+"""Validation against a JSON Schema. A reference can only point into the schema itself, so nothing is fetched."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from referencing.exceptions import Unresolvable
 
 from sandboxrun.checks.reading import Unreadable
 
-_SHOWN = 10
+_MAX_ERRORS = 10
 _NAME_ONLY_KEYS = ("required", "additionalProperties", "dependentRequired")  # other messages quote the value
 
 
@@ -23,7 +23,7 @@ def schema_faults(schema: Any, document: Any) -> Iterator[str]:
     try:
         kind = validator_for(schema, Draft202012Validator)
         kind.check_schema(schema)
-        for error in islice(kind(schema, registry=Registry()).iter_errors(document), _SHOWN):
+        for error in islice(kind(schema, registry=Registry()).iter_errors(document), _MAX_ERRORS):
             rule = f"must satisfy {error.validator}: {json.dumps(error.validator_value)}"
             yield f"{error.json_path}: {error.message if error.validator in _NAME_ONLY_KEYS else rule}"[:300]
     except SchemaError as error:

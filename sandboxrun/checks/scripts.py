@@ -1,4 +1,4 @@
-"""The files that a check grades with, as far as its command shows them."""
+"""Finding the scripts and other files that a check depends on, as far as its command line shows them."""
 
 import posixpath
 import re
@@ -15,7 +15,7 @@ _INTERPRETERS = (*_SHELLS, ".", "source", "python", "node", "ruby", "perl", "php
 _WRAPPERS = ("env", "exec", "time", "timeout", "nice", "command", "npx", "if", "then", "else", "do", "!", "{")
 _RUNNERS = ("uv", "poetry", "pipenv", "go", "deno", "bun")  # followed by `run`
 _TAKE_A_VALUE = ("-o", "-eo", "-euo", "-W", "-X")
-_RECIPES = {
+_BUILD_FILES = {
     "make": ("GNUmakefile", "makefile", "Makefile"),
     "just": ("justfile", "Justfile", ".justfile"),
     **dict.fromkeys(("npm", "pnpm", "yarn"), ("package.json", ".npmrc")),
@@ -23,7 +23,7 @@ _RECIPES = {
 
 
 def scripts_of(check: Check) -> list[str]:
-    """As patterns."""
+    """Return the patterns of the files that a check depends on."""
     named = {posixpath.normpath(path) for path in _scripts(check.run)}
     inside = sorted(path for path in named if path != "." and not path.startswith(("/", "..")))
     return [*check.scripts, *inside, *([check.schema] if isinstance(check.schema, str) else [])]
@@ -40,9 +40,9 @@ def _scripts(argv: Sequence[str]) -> Iterator[str]:
     elif program in _RUNNERS and rest and rest[0] == "run":
         yield from _operands(rest[1:])[:1]
         yield from _scripts(rest[1:])
-    elif program in _RECIPES:
+    elif program in _BUILD_FILES:
         options = dict(pairwise(rest))
-        recipes = [options["-f"]] if "-f" in options else _RECIPES[program]
+        recipes = [options["-f"]] if "-f" in options else _BUILD_FILES[program]
         yield from (posixpath.join(options.get("-C", ""), recipe) for recipe in recipes)
     elif program in _INTERPRETERS:
         yield from _interpreted(program, rest)
@@ -59,15 +59,17 @@ def _interpreted(program: str, words: Sequence[str]) -> Iterator[str]:
     if program in _SHELLS and any(re.fullmatch(r"-[a-z]*c[a-z]*", flag) for flag in flags):
         yield from _in_shell(script)
     elif program == "python" and "-m" in flags:
-        yield from (f"{script.replace('.', '/')}.py", f"{script.replace('.', '/')}/", *_shadows(""))
+        yield from (f"{script.replace('.', '/')}.py", f"{script.replace('.', '/')}/", *_shadowing(""))
+    elif program == "python" and "-c" in flags:
+        yield from _shadowing("")
     elif program == "python":
-        yield from _shadows("") if "-c" in flags else (script, *_shadows(posixpath.dirname(script)))
+        yield from (script, *_shadowing(posixpath.dirname(script)))
     elif program in _SHELLS or {"-e", "-p", "--eval"}.isdisjoint(flags):
         yield script
 
 
-def _shadows(folder: str) -> Iterator[str]:
-    """Python would import these in place of its own library."""
+def _shadowing(folder: str) -> Iterator[str]:
+    """Yield the files in a folder that Python would import in place of its standard library."""
     for name in sys.stdlib_module_names:
         yield from (posixpath.join(folder, name + ending) for ending in (".py", ".pyc", "/__init__.py"))
 

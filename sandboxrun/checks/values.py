@@ -1,6 +1,6 @@
-"""The tests on what a file says: its values, and the lines that it gained and lost.
+"""Checks on the values in a file, and on the lines that it gained and lost.
 
-`forbid` finds a value in any spelling that a reader might accept, and `expect` only in one that all would.
+`forbid` finds a value in any spelling that some parser might accept, and `expect` only in one that all would.
 """
 
 import json
@@ -14,114 +14,38 @@ from sandboxrun.policy.items import Check
 from sandboxrun.policy.text import encoding_of, nfc
 
 _MISSING = object()
-_WORDS = dict.fromkeys(("true", "yes", "on", "y", "t"), True) | dict.fromkeys(("false", "no", "off", "n", "f"), False)
-_EXACT_LINES = 2000  # beyond this, a quicker comparison that may count more lines as changed
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "t"), True) | dict.fromkeys(
+    ("false", "no", "off", "n", "f"), False
+)
+_EXACT_LINES = 2000  # longer files get a quicker comparison, which may count more lines as changed
 
 
 def forbidden(document: Any, rules: Mapping[str, Any]) -> Iterator[str]:
     if rules and not isinstance(document, dict | list | None):
         yield "it holds no keys"
     for key, banned in rules.items():
-        found = [item for value in _spellings(document, _names(key)) for item in _items(value)]
+        found = [item for value in _find_loose(document, _names(key)) for item in _items(value)]
         for value in _choices(banned):
             if any(_could_mean(item, value) for item in found):
-                yield f"{key} may not be {_shown(value)}, or anything that could be read so"
+                yield f"{key} may not be {_as_json(value)}, or anything that could be read so"
 
 
 def unexpected(document: Any, rules: Mapping[str, Any]) -> Iterator[str]:
     for key, wanted in rules.items():
-        found = [*_exact(document, key.split(".")), *_spellings(document, _names(key))]
-        if not all(any(_is(item, value) for value in _choices(wanted)) for item in found):
-            yield f"{key} must be {' or '.join(map(_shown, _choices(wanted)))}"
+        found = [*_find_exact(document, key.split(".")), *_find_loose(document, _names(key))]
+        if not all(any(_equals(item, value) for value in _choices(wanted)) for item in found):
+            yield f"{key} must be {' or '.join(map(_as_json, _choices(wanted)))}"
 
 
 def find_field(document: Any, key: str) -> str | None:
-    """A scalar at the top, or else the shallowest nested one."""
+    """Return the least deeply nested scalar that has this dotted key, as text."""
     level = [document]
     while level:
-        for value in _spellings(level, _names(key)):
+        for value in _find_loose(level, _names(key)):
             if isinstance(value, str | int | float):
-                return value if isinstance(value, str) else _shown(value)
+                return value if isinstance(value, str) else _as_json(value)
         level = [child for parent in level for child in _children(parent)]
     return None
-
-
-def _names(key: str) -> list[str]:
-    return nfc(key).casefold().split(".")
-
-
-def _children(value: Any) -> list[Any]:
-    return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
-
-
-def _choices(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else (value,)
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _exact(value: Any, names: list[str]) -> Iterator[Any]:
-    if not names:
-        yield value
-    elif names[0] == "*" and isinstance(value, dict | list):
-        for child in _children(value):
-            yield from _exact(child, names[1:])
-    elif isinstance(value, dict) and names[0] in value:
-        yield from _exact(value[names[0]], names[1:])
-    else:
-        yield _MISSING
-
-
-def _spellings(value: Any, names: list[str]) -> Iterator[Any]:
-    """Whatever the keys' case, however they are split at dots, and through lists."""
-    if not names:
-        yield value
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _spellings(item, names[1:] if names[0] in ("*", str(index)) else names)
-    elif isinstance(value, dict):
-        for key, inner in value.items():
-            parts = _names(key)
-            if len(parts) <= len(names) and all(n in ("*", part) for n, part in zip(names, parts, strict=False)):
-                yield from _spellings(inner, names[len(parts) :])
-            if names[0] == "*" and len(parts) > 1:
-                yield from _spellings(inner, names[1:])
-
-
-def _items(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return [item for inner in value for item in _items(inner)]
-    return [value, *value.split(",")] if isinstance(value, str) and "," in value else [value]
-
-
-def _could_mean(item: Any, banned: Any) -> bool:
-    meaning = _meaning(item)
-    if isinstance(banned, bool):  # to many readers an empty value is false, and an unknown word is true
-        return not isinstance(meaning, int | float) or bool(meaning) == banned
-    return bool(meaning == _meaning(banned))
-
-
-def _is(item: Any, wanted: Any) -> bool:
-    return isinstance(item, bool) == isinstance(wanted, bool) and item in (wanted, _as_typed(wanted))
-
-
-def _as_typed(value: Any) -> Any:
-    """A policy's date is text in a file."""
-    return value if isinstance(value, str | int | float | None) else str(value)
-
-
-def _meaning(value: Any) -> Any:
-    if not isinstance(text := _as_typed(value), str):
-        return value
-    text = nfc(text).strip().casefold()
-    if "/" in text and "://" not in text:
-        return posixpath.normpath("/" + text.lstrip("/") if text.startswith("/") else text)
-    try:
-        return int(text, 0) if text.startswith(("0x", "0o", "0b")) else float(text)
-    except ValueError:
-        return _WORDS.get(text, text)
 
 
 def line_faults(check: Check, before: bytes | None, after: bytes | None) -> Iterator[str]:
@@ -140,18 +64,98 @@ def line_faults(check: Check, before: bytes | None, after: bytes | None) -> Iter
             yield f"{verb} line {wrong[0]}{more} does not match {pattern}"
 
 
+def _names(key: str) -> list[str]:
+    return nfc(key).casefold().split(".")
+
+
+def _children(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
+
+
+def _choices(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _find_exact(value: Any, names: list[str]) -> Iterator[Any]:
+    if not names:
+        yield value
+    elif names[0] == "*" and isinstance(value, dict | list):
+        for child in _children(value):
+            yield from _find_exact(child, names[1:])
+    elif isinstance(value, dict) and names[0] in value:
+        yield from _find_exact(value[names[0]], names[1:])
+    else:
+        yield _MISSING
+
+
+def _find_loose(value: Any, names: list[str]) -> Iterator[Any]:
+    """Yield the values at a key, ignoring case and how the key is split at its dots, and looking inside lists."""
+    if not names:
+        yield value
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _find_loose(item, names[1:] if names[0] in ("*", str(index)) else names)
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            parts = _names(key)
+            if len(parts) <= len(names) and all(n in ("*", part) for n, part in zip(names, parts, strict=False)):
+                yield from _find_loose(inner, names[len(parts) :])
+            if names[0] == "*" and len(parts) > 1:
+                yield from _find_loose(inner, names[1:])
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return [item for inner in value for item in _items(inner)]
+    return [value, *value.split(",")] if isinstance(value, str) and "," in value else [value]
+
+
+def _could_mean(item: Any, banned: Any) -> bool:
+    meaning = _meaning(item)
+    if isinstance(banned, bool):  # to many readers an empty value is false, and an unknown word is true
+        return not isinstance(meaning, int | float) or bool(meaning) == banned
+    return bool(meaning == _meaning(banned))
+
+
+def _equals(item: Any, wanted: Any) -> bool:
+    return isinstance(item, bool) == isinstance(wanted, bool) and item in (wanted, _as_scalar(wanted))
+
+
+def _as_scalar(value: Any) -> Any:
+    """Turn a date from a policy into text, which is how a checked file's dates are read."""
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _meaning(value: Any) -> Any:
+    if not isinstance(text := _as_scalar(value), str):
+        return value
+    text = nfc(text).strip().casefold()
+    if "/" in text and "://" not in text:
+        return posixpath.normpath("/" + text.lstrip("/") if text.startswith("/") else text)
+    try:
+        return int(text, 0) if text.startswith(("0x", "0o", "0b")) else float(text)
+    except ValueError:
+        return _BOOLEANS.get(text, text)
+
+
 def _lines(data: bytes | None) -> list[str]:
     return text_of(data).removesuffix("\n").split("\n") if data else []
 
 
 def _matches(pattern: str, line: str) -> bool:
-    """A lone CR, and its like, ends a line for some readers only: both readings must pass."""
+    """Match a line both whole and in parts, since only some programs end a line at a lone CR or the like."""
     return all(has_match(pattern, part) for part in {line, *line.splitlines()})
 
 
 def _difference(old: list[str], new: list[str]) -> tuple[list[int], list[int]]:
-    start = _shared(old, new)
-    end = _shared(old[start:][::-1], new[start:][::-1])
+    start = _common_prefix(old, new)
+    end = _common_prefix(old[start:][::-1], new[start:][::-1])
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     removed: list[int] = []
     added: list[int] = []
@@ -162,5 +166,8 @@ def _difference(old: list[str], new: list[str]) -> tuple[list[int], list[int]]:
     return removed, added
 
 
-def _shared(old: list[str], new: list[str]) -> int:
-    return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
+def _common_prefix(old: list[str], new: list[str]) -> int:
+    for number, (one, other) in enumerate(zip(old, new, strict=False)):
+        if one != other:
+            return number
+    return min(len(old), len(new))

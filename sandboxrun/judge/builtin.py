@@ -19,8 +19,9 @@ HELD = frozenset(
     """.split()  # noqa: SIM905
 )
 HELD_PARENTS = frozenset(name.partition("/")[0] for name in HELD if "/" in name)
+_LISTED = frozenset(name_of(path) for path in (*LITTER, *HELD))
 
-MOVING = ".sandboxrun-moving-"  # starts the name of a folder that we make, for an instant, in a live workspace
+MOVING = ".sandboxrun-moving-"  # the prefix of the temporary folders that `workspace.live` makes
 
 MAX_DEPTH = 200
 MAX_PATH_BYTES = 4000
@@ -30,20 +31,17 @@ TOO_DEEP = f"past the limit of {MAX_DEPTH} folders or {MAX_PATH_BYTES} bytes"
 
 
 def is_git(name: str) -> bool:
-    """Also the spellings that a case-blind or Windows filesystem takes for .git."""
+    """Tell whether the name is .git, or one that a case-insensitive or Windows filesystem treats as .git."""
     return name.lower().rstrip(". ") in (".git", "git~1")
 
 
 def is_too_deep(path: str) -> bool:
-    """Whether a path is past the limits on depth and length."""
+    """Tell whether a path is past the limit on depth or on length."""
     return len(path) > 2 * MAX_DEPTH and (
         path.count("/") >= MAX_DEPTH or len(path.encode(errors="surrogateescape")) > MAX_PATH_BYTES
     )
 
 
 def is_special_name(name: str) -> bool:
-    """Whether any list here could match it."""
+    """Tell whether any list in this module could match a file of this name."""
     return name.lower() in _LISTED or is_git(name)
-
-
-_LISTED = frozenset(name_of(path) for path in (*LITTER, *HELD))

@@ -45,17 +45,6 @@ class Change(Struct, frozen=True, array_like=True, gc=False):
         return entry.kind if entry else "file"
 
 
-def entry_of(status: os.stat_result, content: str = "") -> Entry:
-    kind = _KINDS.get(stat.S_IFMT(status.st_mode), "special")
-    size = status.st_size if kind == "file" else 0
-    return Entry(kind, status.st_mode & 0o777, size, content, status.st_ino, status.st_ctime_ns)
-
-
-def tree_order(change: Change) -> str:
-    """A sort key that puts each folder directly before its content."""
-    return change.path.replace("/", "\0")
-
-
 class Touch(Struct, frozen=True, array_like=True):
     """A path that the run created, wrote, moved or deleted at some time, whatever is there now."""
 
@@ -68,7 +57,7 @@ class Touch(Struct, frozen=True, array_like=True):
 class ChangeSet(Struct, frozen=True):
     changes: tuple[Change, ...] = ()  # in tree order
     touches: tuple[Touch, ...] = ()
-    findings: tuple[Finding, ...] = ()  # from the scan, and on what the command did beside changing files
+    findings: tuple[Finding, ...] = ()  # from the scan, and about what else the command did
     gaps: tuple[str, ...] = ()  # what could not be observed during the run
 
     def paths(self) -> dict[str, bool]:
@@ -85,34 +74,37 @@ class Creation(Struct, frozen=True):
     field: str | None
 
 
-def link_text(entry: Entry | None) -> str | None:
-    return entry.content if entry and entry.kind == "symlink" else None
-
-
 class NewCommit(Struct, frozen=True):
-    id: str  # as it was inside
+    id: str  # its hash inside the sandbox
     subject: str
     made_on: str  # a branch, `detached` or `stash`
     checkout: str  # "" for the top
     branch: str | None = None  # where it has landed
 
 
-def _is_under(path: str, tops: Collection[str]) -> bool:
-    return path in tops or "" in tops or any(folder in tops for folder in ancestors(path))
+def entry_of(status: os.stat_result, content: str = "") -> Entry:
+    kind = _KINDS.get(stat.S_IFMT(status.st_mode), "special")
+    size = status.st_size if kind == "file" else 0
+    return Entry(kind, status.st_mode & 0o777, size, content, status.st_ino, status.st_ctime_ns)
 
 
-def _makes_folder(change: Change) -> bool:
-    return change.kind == "dir" and change.after is not None and not (change.before and change.before.kind == "dir")
+def tree_order(change: Change) -> str:
+    """Return a sort key that puts each folder directly before its content."""
+    return change.path.replace("/", "\0")
+
+
+def link_text(entry: Entry | None) -> str | None:
+    return entry.content if entry and entry.kind == "symlink" else None
 
 
 def changes_under(changes: Sequence[Change], tops: Collection[str]) -> tuple[Change, ...]:
-    """Those at or below the paths, and the new folders that lead there."""
+    """Return the changes at or below these paths, and the new folders that lead to them."""
     parents = {folder for top in tops for folder in ancestors(top)}
     return tuple(c for c in changes if _is_under(c.path, tops) or (c.path in parents and _makes_folder(c)))
 
 
 def changes_without(changes: Sequence[Change], refused: Collection[str]) -> tuple[Change, ...]:
-    """Also drops what cannot land without them, and new folders that they leave empty."""
+    """Leave out the refused paths, the changes that cannot land without them, and new folders that they leave empty."""
     # A folder that is refused only its deletion or its new mode still lets permitted changes inside it land.
     shallow = {c.path for c in changes if c.before and c.before.kind == c.kind == "dir"}
     deep = set(refused) - shallow
@@ -121,15 +113,17 @@ def changes_without(changes: Sequence[Change], refused: Collection[str]) -> tupl
     filled: set[str] = set()
     for change in reversed(changes):
         removes_folder = change.after is None or change.kind != "dir"
-        is_hollow = change.path in above and (removes_folder or (_makes_folder(change) and change.path not in filled))
-        if not (is_hollow or change.path in refused or _is_under(change.path, deep)):
+        needs_refused = change.path in above and (
+            removes_folder or (_makes_folder(change) and change.path not in filled)
+        )
+        if not (needs_refused or change.path in refused or _is_under(change.path, deep)):
             rest.append(change)
             filled.add(parent_of(change.path))
     return tuple(reversed(rest))
 
 
 def sparing_hidden(change_set: ChangeSet, private: Iterable[str]) -> ChangeSet:
-    """Hidden files may have appeared since the run. Not even --overwrite removes them."""
+    """Protect the hidden files, which may have appeared since the run. Not even --overwrite removes them."""
     holders = {folder for path in private for folder in ancestors(path)}
     changes = tuple(change for change in change_set.changes if change.after or change.path not in holders)
     findings = (
@@ -138,3 +132,11 @@ def sparing_hidden(change_set: ChangeSet, private: Iterable[str]) -> ChangeSet:
         if change.path in holders and change.kind != "dir"
     )
     return replace(change_set, changes=changes, findings=tuple(dict.fromkeys((*change_set.findings, *findings))))
+
+
+def _is_under(path: str, tops: Collection[str]) -> bool:
+    return path in tops or "" in tops or any(folder in tops for folder in ancestors(path))
+
+
+def _makes_folder(change: Change) -> bool:
+    return change.kind == "dir" and change.after is not None and not (change.before and change.before.kind == "dir")

@@ -17,7 +17,7 @@ _SAME_FLAGS = {
 
 
 def judge_command(policy: Policy, path: str, argv: Sequence[str], *, is_wrapped: bool = False) -> Finding | None:
-    """`is_wrapped`: this is the command that sandboxrun was given, which an allowlist need not name."""
+    """Return the refusal of a command, if any. `is_wrapped` marks the run's own, which no allowlist needs to name."""
     program = name_of(path)
     claimed = argv[0].rpartition("/")[2] if argv else program
     for rule in policy.commands.deny:
@@ -40,14 +40,13 @@ def matches(pattern: str, program: str, arguments: Sequence[str]) -> bool:
     subcommand = [word for word in words if not word.startswith("-")]
     same = (*_SAME_FLAGS[""], *_SAME_FLAGS.get(" ".join([name, *subcommand]), ()))
     given = list(_flags(name, arguments))
-    return _begins_with(name, arguments, subcommand) and all(
-        any(_is_spelling(word, spelling) for word in given for spelling in next((s for s in same if flag in s), [flag]))
-        for wanted in words
-        if wanted.startswith("-")
-        for flag in (
-            [f"-{letter}" for letter in wanted[1:]] if _is_cluster(wanted) and wanted not in given else [wanted]
-        )
-    )
+    for wanted in (word for word in words if word.startswith("-")):
+        is_cluster = wanted[1:].isalpha() and wanted not in given
+        for flag in [f"-{letter}" for letter in wanted[1:]] if is_cluster else [wanted]:
+            spellings = next((group for group in same if flag in group), [flag])
+            if not any(_is_spelling(word, spelling) for word in given for spelling in spellings):
+                return False
+    return _begins_with(name, arguments, subcommand)
 
 
 def _begins_with(name: str, arguments: Sequence[str], subcommand: Sequence[str]) -> bool:
@@ -75,12 +74,8 @@ def _flags(name: str, arguments: Sequence[str]) -> Iterator[str]:
             next(words, None)
 
 
-def _is_cluster(word: str) -> bool:
-    return word[1:].isalpha()
-
-
 def _is_spelling(word: str, flag: str) -> bool:
-    """Short flags come in clusters, and long ones with a value or cut short."""
+    """Tell whether the word gives the flag. A short flag may be in a cluster, and a long one shortened or with `=`."""
     if flag.startswith("--"):
         return word == flag or (len(stem := word.partition("=")[0]) > 3 and flag.startswith(stem))
-    return word == flag or (len(flag) == 2 and _is_cluster(word) and flag[1] in word)
+    return word == flag or (len(flag) == 2 and word[1:].isalpha() and flag[1] in word)

@@ -1,4 +1,4 @@
-"""What a rule has to say about a run, and the one table of what each rule means."""
+"""Findings, which are the problems that rules find in a run, and the one table of what each rule means."""
 
 from collections.abc import Iterable
 from typing import Literal

@@ -1,4 +1,4 @@
-"""The status of one path under the rules, and what a touch of it that left no change behind means."""
+"""How the rules classify one path, and the findings on paths that were touched but left unchanged."""
 
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Literal
@@ -13,30 +13,28 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import BUILTIN_HIDDEN, Rules
 from sandboxrun.policy.keys import Rule
 
-Discard = Literal["git", "litter", "listed", "ignored"]
-
-
-def _nothing(path: str) -> None:
-    return None
+_Discard = Literal["git", "litter", "listed", "ignored"]
 
 
 class Facts(Struct, frozen=True):
-    root: str = "/repository"  # where it lives, to place absolute links
-    lookup: Callable[[str], Entry | None] = _nothing  # what it has at a path
-    hidden: Collection[str] = frozenset()  # kept from the command, whether for name, content or link
+    """What the judge needs to know about the repository, since it reads no files itself."""
+
+    root: str = "/repository"  # its absolute path, for resolving absolute links
+    lookup: Callable[[str], Entry | None] = lambda _: None
+    hidden: Collection[str] = frozenset()  # hidden for their name or content, or as a link to a secret
     virtualenvs: frozenset[str] = frozenset()
     ignored: Collection[str] = frozenset()
     tracked: Container[str] = frozenset()
-    host_runs: frozenset[str] = frozenset()  # such as core.hooksPath, or the target of a linked .claude
+    host_runs: frozenset[str] = frozenset()  # what the host runs, such as core.hooksPath or a linked .claude
     fetched: frozenset[str] = frozenset()  # discarded paths that a person has asked for
     policy_files: frozenset[str] = frozenset()
 
 
 class PathStatus(Struct, frozen=True, gc=False):
-    """What a path is, and what a folder passes on to all in it."""
+    """How the rules classify a path. A folder's content inherits its status."""
 
     hidden: Rule[str] | None = None
-    discard: Discard | None = None
+    discard: _Discard | None = None
     held_at: str | None = None  # the outermost path above or here that the host runs
     wanted: bool = False  # it would be discarded, but write.allow or a person has named it
 
@@ -51,34 +49,30 @@ class PathJudge:
         self._virtualenvs = facts.virtualenvs | virtualenvs
         self._folders = {"": _PLAIN}
         self._has_patterns = bool(rules.hide.rules or rules.discard.rules or rules.agent_litter.rules)
-        self._singled_out = {*rules.allow[0].literals, *facts.fetched, *facts.ignored, *facts.hidden, *facts.host_runs}
+        self._listed_paths = {*rules.allow[0].literals, *facts.fetched, *facts.ignored, *facts.hidden, *facts.host_runs}
 
     def status(self, path: str, is_dir: bool) -> PathStatus:
         if is_dir and path in self._folders:
             return self._folders[path]
         parent, _, name = path.rpartition("/")
         above = self._folders.get(parent) or self.status(parent, True)
-        is_unlisted = above is _PLAIN and not (is_dir or self._has_patterns or path in self._singled_out)
+        is_unlisted = above is _PLAIN and not (is_dir or self._has_patterns or path in self._listed_paths)
         if is_unlisted and not builtin.is_special_name(name) and not self.rules.is_secret_name(name):
-            return _PLAIN  # most files, and no rule below could say anything else of them
-        wanted = above.wanted or path in self.facts.fetched or self._is_named_output(path, is_dir)
+            return _PLAIN  # a shortcut for most files, which none of the rules below can match
+        wanted = above.wanted or path in self.facts.fetched
+        if not wanted and self.rules.names_exactly(path):
+            wanted = path in self.facts.ignored or bool(self.rules.discard.match(path, is_dir))
         discard = self._discard(path, name, is_dir, above, wanted)
-        status = PathStatus(
-            self._hidden(path, is_dir, above, discard), discard, above.held_at or self._held_at(path, name), wanted
-        )
+        held_at = above.held_at or (path if self._is_held(path, name.lower()) else None)
+        status = PathStatus(self._hidden(path, is_dir, above, discard), discard, held_at, wanted)
         if is_dir:
             self._folders[path] = _PLAIN if status == _PLAIN else status
         return status
 
-    def _is_named_output(self, path: str, is_dir: bool) -> bool:
-        return self.rules.names_exactly(path) and (
-            path in self.facts.ignored or bool(self.rules.discard.match(path, is_dir))
-        )
-
-    def _discard(self, path: str, name: str, is_dir: bool, above: PathStatus, wanted: bool) -> Discard | None:
+    def _discard(self, path: str, name: str, is_dir: bool, above: PathStatus, wanted: bool) -> _Discard | None:
         if above.discard == "git" or builtin.is_git(name):
             return "git"
-        discard: Discard | None = None
+        discard: _Discard | None = None
         is_cache = name in builtin.LITTER or (is_dir and path in self._virtualenvs)
         if above.discard == "litter" or is_cache or self.rules.agent_litter.match(path, is_dir):
             discard = "litter"
@@ -90,21 +84,20 @@ class PathJudge:
             return None
         return discard
 
-    def _hidden(self, path: str, is_dir: bool, above: PathStatus, discard: Discard | None) -> Rule[str] | None:
-        rule = self.rules.hides(path, is_dir) or above.hidden or (BUILTIN_HIDDEN if path in self.facts.hidden else None)
+    def _hidden(self, path: str, is_dir: bool, above: PathStatus, discard: _Discard | None) -> Rule[str] | None:
+        rule = self.rules.hides(path, is_dir) or above.hidden
+        if not rule and path in self.facts.hidden:
+            rule = BUILTIN_HIDDEN
         is_exempt = discard and (above.discard or path in self._virtualenvs)  # packages ship such files
         return None if rule is BUILTIN_HIDDEN and is_exempt else rule
 
-    def _held_at(self, path: str, name: str) -> str | None:
-        name = name.lower()
+    def _is_held(self, path: str, name: str) -> bool:
         if name in builtin.HELD or path in self.facts.host_runs:
-            return path
-        if name in ("workflows", "actions") and "/".join(path.lower().split("/")[-2:]) in builtin.HELD:
-            return path
-        return None
+            return True
+        return name in ("workflows", "actions") and "/".join(path.lower().split("/")[-2:]) in builtin.HELD
 
     def forbidden(self, path: str, is_dir: bool, status: PathStatus) -> Finding | None:
-        """A refusal that neither an allowlist nor a discard rule lifts."""
+        """Return a refusal that neither an allowlist nor a discard rule can lift, if there is one."""
         if rule := status.hidden:
             message = "a hidden path: it may hold secrets" if rule is BUILTIN_HIDDEN else f"hidden by '{rule.value}'"
             return Finding(rule.key, "refuse", message, path, rule.source)
@@ -121,28 +114,28 @@ class PathJudge:
         return Finding("write.allow", "refuse", f"not in write.allow{advice}", path, allow.source)
 
     def held(self, path: str, is_link: bool, status: PathStatus) -> Finding | None:
-        """For a path that is no folder. A link could stand in for one."""
+        """Return the finding that holds a file or a link for review. A link is also matched as a folder."""
         if rule := self.rules.review.match(path, is_link):
             return Finding(rule.key, "hold", f"waits for review by '{rule.value}'", path, rule.source)
-        held_at = status.held_at or (path if is_link and self._leads_to_held(path) else None)
+        held_at = status.held_at
+        if is_link and not held_at:
+            is_parent = name_of(path).lower() in builtin.HELD_PARENTS
+            if is_parent or any(is_within(held, path) for held in self.facts.host_runs):
+                held_at = path
         if held_at and not self.rules.allow[0].spells_out(path, held_at):
             message = "the host or CI runs this unasked; name it in write.allow to let it land"
             return Finding("builtin.held", "hold", message, path)
         return None
 
-    def _leads_to_held(self, path: str) -> bool:
-        is_parent = name_of(path).lower() in builtin.HELD_PARENTS
-        return is_parent or any(is_within(held, path) for held in self.facts.host_runs)
-
 
 def judge_touches(paths: PathJudge, touches: Iterable[Touch], every: Mapping[str, Touch]) -> Iterator[Finding]:
-    """`every` has all of the run's touches by path, to follow renames."""
+    """Yield the findings on these touches. `every` has all of the run's touches by path, for following renames."""
     for touch in touches:
-        if (finding := _objection(paths, touch)) and not _is_save(paths, touch, every):
+        if (finding := _touch_finding(paths, touch)) and not _is_atomic_save(paths, touch, every):
             yield finding
 
 
-def _objection(paths: PathJudge, touch: Touch) -> Finding | None:
+def _touch_finding(paths: PathJudge, touch: Touch) -> Finding | None:
     status = paths.status(touch.path, touch.is_dir)
     if finding := paths.forbidden(touch.path, touch.is_dir, status):
         return finding
@@ -152,8 +145,8 @@ def _objection(paths: PathJudge, touch: Touch) -> Finding | None:
     return replace(finding, action="warn") if finding and not paths.rules.refuses_undone else finding
 
 
-def _is_save(paths: PathJudge, touch: Touch, touches: Mapping[str, Touch]) -> bool:
-    """Whether this was a temporary file, or lay in a temporary folder, renamed onto a path that may be written."""
+def _is_atomic_save(paths: PathJudge, touch: Touch, touches: Mapping[str, Touch]) -> bool:
+    """Tell whether this was a temporary file, or in a temporary folder, that was renamed onto a permitted path."""
     folder = touch
     while folder.moved_to is None and (above := touches.get(parent_of(folder.path))) and above.is_new:
         folder = above
@@ -161,8 +154,8 @@ def _is_save(paths: PathJudge, touch: Touch, touches: Mapping[str, Touch]) -> bo
     while touch.is_new and touch.moved_to is not None and touch.path not in seen:
         seen.add(touch.path)
         if not touch.moved_to:
-            return True  # where it went, the scan judges it
+            return True  # it went to an unwatched folder, where the scan judges it
         touch = touches.get(touch.moved_to) or Touch(touch.moved_to, touch.is_dir)
-        if not _objection(paths, touch):
+        if not _touch_finding(paths, touch):
             return True
     return False

@@ -1,4 +1,4 @@
-"""The policy's path rules, compiled once. What is masked and what is refused both come from here."""
+"""The policy's path rules, compiled once. They decide both what is hidden and what is refused."""
 
 from collections.abc import Callable, Iterable
 
@@ -35,14 +35,14 @@ class Rules:
         return any(is_within(path, revealed) for revealed in self.revealed)
 
     def hides(self, path: str, is_dir: bool) -> Rule[str] | None:
-        """By this path's own name or the `hide` list. What a folder's secret name hides is the caller's to inherit."""
+        """Return the rule that hides the path, by `hide` or its own name. The caller checks its parents' names."""
         name = name_of(path)
         if rule := self.hide.match(path, is_dir or name == ".git"):
             return rule
         return BUILTIN_HIDDEN if self.is_secret_name(name) and not self.is_revealed(path) else None
 
     def not_allowing(self, path: str, is_dir: bool) -> AllowPatterns | None:
-        """The first allowlist that leaves the path out."""
+        """Return the first allowlist that does not permit the path."""
         for allow in self._narrow:
             if not allow.match(path, is_dir):
                 return allow
@@ -55,6 +55,6 @@ class Rules:
         return path in self.allow[0].literals
 
     def restricts(self, folder: str) -> bool:
-        """Whether this policy, beyond the built-in lists, forbids any write in the folder."""
+        """Tell whether the policy, apart from the built-in lists, forbids any write in the folder."""
         covered = all(allow.covers(folder) for allow in self._narrow)
         return not covered or self.deny.reaches(folder) or self.hide.reaches(folder)

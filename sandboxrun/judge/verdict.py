@@ -1,12 +1,12 @@
 """The verdict on a change set: what would land, what is left behind, and every finding."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.fs.paths import ancestors, name_of, parent_of, resolve
+from sandboxrun.fs.paths import ancestors, join, name_of, parent_of, resolve
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, ChangeSet, Creation, Entry, link_text
 from sandboxrun.judge.findings import Finding
@@ -19,9 +19,9 @@ _OUTSIDE = "which is outside the repository"
 
 
 class Verdict(Struct, frozen=True):
-    changes: tuple[Change, ...] = ()  # what lands, if no finding stands in the way
+    changes: tuple[Change, ...] = ()  # what lands, if no finding refuses or holds it
     discarded: tuple[Change, ...] = ()  # kept with the run
-    litter: tuple[Change, ...] = ()  # not even kept
+    litter: tuple[Change, ...] = ()  # deleted when the run ends
     findings: tuple[Finding, ...] = ()
     undone: tuple[str, ...] = ()  # touched, with no change left
     checked: tuple[str, ...] = ()
@@ -33,10 +33,10 @@ def merged(verdict: Verdict, commits: Verdict) -> Verdict:
     """Add what was found in some commits to a verdict. A file that both create, or both warn of, counts once."""
     warned = {(finding.rule, finding.path) for finding in verdict.findings if finding.action == "warn"}
     findings = (each for each in commits.findings if each.action != "warn" or (each.rule, each.path) not in warned)
-    creations = {
-        account: tuple({c.path: c for side in (commits, verdict) for c in side.creations.get(account, ())}.values())
-        for account in verdict.creations | commits.creations
-    }
+    creations = {}
+    for account in verdict.creations | commits.creations:
+        both = (*commits.creations.get(account, ()), *verdict.creations.get(account, ()))
+        creations[account] = tuple({creation.path: creation for creation in both}.values())
     checked = tuple(dict.fromkeys((*verdict.checked, *commits.checked)))
     return replace(verdict, findings=(*verdict.findings, *findings), checked=checked, creations=creations)
 
@@ -45,41 +45,36 @@ def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
     paths = PathJudge(rules, facts, _new_virtualenvs(change_set))
     statuses, findings = {}, {}
     for change in change_set.changes:
-        is_dir = _is_dir_like(change)
+        was_dir = change.before is not None and change.before.kind == "dir"
+        # A link can stand in for a folder, so the rules on folders apply to it too.
+        is_dir = was_dir or (change.after is not None and change.after.kind in ("dir", "symlink"))
         statuses[change.path] = status = paths.status(change.path, is_dir)
         if finding := paths.forbidden(change.path, is_dir, status):
             findings[change.path] = finding
-    left = _left_behind(change_set.changes, statuses, findings)
+    left = _discarded_paths(change_set.changes, statuses, findings)
     landing = [change for change in change_set.changes if change.path not in left]
+    dropped = [change for change in change_set.changes if change.path in left]
     parents = {parent_of(change.path) for change in landing}
-    faults = [
-        fault
-        for change in landing
-        if change.path not in findings
-        for fault in _faults(paths, change, statuses[change.path], change.path in parents)
-    ]
+    found = [*change_set.findings, *findings.values()]
+    for change in landing:
+        if change.path not in findings:
+            found += _change_findings(paths, change, statuses[change.path], change.path in parents)
+    found += _final_tree_findings(paths, landing)
     touches = {touch.path: touch for touch in change_set.touches}
-    undone = [
-        replace(finding, message=f"touched, then undone: {finding.message}")
-        for finding in judge_touches(paths, (touches[path] for path in touches if path not in statuses), touches)
-    ]
+    undone = tuple(path for path in touches if path not in statuses)
+    for finding in judge_touches(paths, (touches[path] for path in undone), touches):
+        found.append(replace(finding, message=f"touched, then undone: {finding.message}"))
     return Verdict(
         changes=tuple(landing),
-        discarded=tuple(c for c in change_set.changes if c.path in left and statuses[c.path].discard != "litter"),
-        litter=tuple(c for c in change_set.changes if c.path in left and statuses[c.path].discard == "litter"),
-        findings=(*change_set.findings, *findings.values(), *faults, *_FinalTree(paths, landing).faults(), *undone),
-        undone=tuple(path for path in touches if path not in statuses),
+        discarded=tuple(c for c in dropped if statuses[c.path].discard != "litter"),
+        litter=tuple(c for c in dropped if statuses[c.path].discard == "litter"),
+        findings=tuple(found),
+        undone=undone,
     )
 
 
-def _is_dir_like(change: Change) -> bool:
-    """A link can stand in for a folder, so rules on folders take it too."""
-    before, after = change.before, change.after
-    return (before is not None and before.kind == "dir") or (after is not None and after.kind in ("dir", "symlink"))
-
-
 def _new_virtualenvs(change_set: ChangeSet) -> frozenset[str]:
-    """Only a new folder can become one: a marker dropped into the user's folder must not turn work into litter."""
+    """Return the new folders that are virtualenvs. A pyvenv.cfg put in an existing folder must not make it litter."""
     mark, changes, touches = "/" + builtin.VIRTUALENV_MARK, change_set.changes, change_set.touches
     marked = {change.path.removesuffix(mark) for change in changes if change.path.endswith(mark) and change.after}
     once_marked = {touch.path.removesuffix(mark) for touch in touches if touch.path.endswith(mark)}
@@ -89,8 +84,10 @@ def _new_virtualenvs(change_set: ChangeSet) -> frozenset[str]:
     return frozenset(c.path for c in changes if c.path in marked and c.before is None) | (once_marked & gone)
 
 
-def _left_behind(changes: Sequence[Change], statuses: dict[str, PathStatus], refused: dict[str, Finding]) -> set[str]:
-    """The discarded paths, adjusted so that the rest is a tree that can land."""
+def _discarded_paths(
+    changes: Sequence[Change], statuses: dict[str, PathStatus], refused: dict[str, Finding]
+) -> set[str]:
+    """Return the discarded paths, adjusted so that the remaining changes form a tree that can land."""
     left = {path for path, status in statuses.items() if status.discard and path not in refused}
     if not left:
         return left
@@ -117,7 +114,7 @@ def _left_behind(changes: Sequence[Change], statuses: dict[str, PathStatus], ref
     return left
 
 
-def _faults(paths: PathJudge, change: Change, status: PathStatus, has_content: bool) -> Iterator[Finding]:
+def _change_findings(paths: PathJudge, change: Change, status: PathStatus, has_content: bool) -> Iterator[Finding]:
     path, before, after = change.path, change.before, change.after
     if after and after.kind == "special":
         yield Finding("builtin.special", "refuse", "a device, FIFO or socket", path)
@@ -136,44 +133,37 @@ def _faults(paths: PathJudge, change: Change, status: PathStatus, has_content: b
 
 
 def _is_parent(rules: Rules, folder: str, has_content: bool) -> bool:
-    """A new folder on the way to an allowed path. Under a wildcard that could be any, so an empty one is not."""
+    """Tell whether a new folder leads to an allowed path. With a wildcard any could, so an empty one does not count."""
     is_named = any(literal.startswith(folder + "/") for literal in rules.allow[0].literals)
     return (has_content or is_named) and rules.may_be_parent(folder)
 
 
-class _FinalTree:
-    def __init__(self, paths: PathJudge, changes: Iterable[Change]) -> None:
-        self._paths = paths
-        self._after = {change.path: change.after for change in changes}
+def _final_tree_findings(paths: PathJudge, changes: Iterable[Change]) -> Iterator[Finding]:
+    """Yield the findings on links and bare repositories, which depend on the whole tree as it would be."""
+    after = {change.path: change.after for change in changes}
 
-    def lookup(self, path: str) -> Entry | None:
-        return self._after[path] if path in self._after else self._paths.facts.lookup(path)
+    def lookup(path: str) -> Entry | None:
+        return after[path] if path in after else paths.facts.lookup(path)
 
-    def faults(self) -> Iterator[Finding]:
-        for path, entry in self._after.items():
-            if entry and entry.kind == "symlink" and (fault := self._link_fault(path)):
-                yield Finding("builtin.symlink", "refuse", f"a link to {entry.content}, {fault}", path)
-            if entry and f"/{path}".endswith(_BARE_PARTS) and self._is_in_bare_repository(path):
+    for path, entry in after.items():
+        if entry and entry.kind == "symlink" and (fault := _link_fault(paths, lookup, path)):
+            yield Finding("builtin.symlink", "refuse", f"a link to {entry.content}, {fault}", path)
+        if entry and f"/{path}".endswith(_BARE_PARTS):
+            folder = parent_of(path)
+            head, objects, refs, commondir = (lookup(join(folder, part[1:])) for part in _BARE_PARTS[:4])
+            if head and ((objects and refs) or commondir) and not paths.rules.allow[0].spells_out(path, folder):
                 message = "part of a bare repository, whose configuration git would obey"
                 yield Finding("builtin.held", "hold", message, path)
 
-    def _link_fault(self, link: str) -> str | None:
-        way = resolve(name_of(link), self._link_text, self._paths.facts.root, start=parent_of(link))
-        for path in way.visited[1:]:
-            if builtin.is_too_deep(path):
-                return _OUTSIDE
-            status = self._paths.status(path, True)
-            if status.hidden or path in self._paths.facts.hidden:
-                return "which is hidden"
-            if status.discard == "git" or self._paths.forbidden(path, True, status):
-                return "which may not be written"
-        return _OUTSIDE if way.path is None and not way.is_loop else None
 
-    def _link_text(self, path: str) -> str | None:
-        return link_text(self.lookup(path))
-
-    def _is_in_bare_repository(self, path: str) -> bool:
-        prefix = path[: path.rfind("/") + 1]
-        head, objects, refs, commondir = (self.lookup(prefix + part[1:]) for part in _BARE_PARTS[:4])
-        is_bare = head and ((objects and refs) or commondir)
-        return bool(is_bare) and not self._paths.rules.allow[0].spells_out(path, prefix.rstrip("/"))
+def _link_fault(paths: PathJudge, lookup: Callable[[str], Entry | None], link: str) -> str | None:
+    resolution = resolve(name_of(link), lambda path: link_text(lookup(path)), paths.facts.root, parent_of(link))
+    for path in resolution.visited[1:]:
+        if builtin.is_too_deep(path):
+            return _OUTSIDE
+        status = paths.status(path, True)
+        if status.hidden or path in paths.facts.hidden:
+            return "which is hidden"
+        if status.discard == "git" or paths.forbidden(path, True, status):
+            return "which may not be written"
+    return _OUTSIDE if resolution.path is None and not resolution.is_loop else None

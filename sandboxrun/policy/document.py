@@ -18,7 +18,7 @@ _FORMAT = 1
 _NULL = "tag:yaml.org,2002:null"
 
 
-class Node(NamedTuple):
+class _Node(NamedTuple):
     shape: str  # scalar, sequence or mapping
     tag: str
     line: int
@@ -26,32 +26,10 @@ class Node(NamedTuple):
     value: Any  # text, a list of nodes, or a list of pairs of nodes
 
 
-def _read_tree(data: bytes, name: str, cache: str | None) -> Node:
-    """Parse the file, or take its tree from the cache. A cached tree saves the 6 ms that importing PyYAML takes.
-
-    It is used only for the very same bytes, and every value in it is checked again.
-    """
-    path = f"{cache}/{zlib.crc32(data):08x}"
-    if cache:
-        with log.best_effort("use a cached policy", OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
-            key, plain = marshal.loads(file.read())
-            if key == (_FORMAT, data):
-                return _node(plain)
-    from sandboxrun.policy.parsing import parse
-
-    plain = parse(data, name)
-    if cache:
-        with log.best_effort("cache a policy"):
-            os.makedirs(cache, 0o700, exist_ok=True)
-            durable.replace(path, marshal.dumps(((_FORMAT, data), plain)), sync=False)
-    return _node(plain)
-
-
-def _node(plain: tuple[Any, ...]) -> Node:
-    node = Node(*plain)
-    if node.shape == "mapping":
-        return node._replace(value=[(_node(key), _node(value)) for key, value in node.value])
-    return node._replace(value=[*map(_node, node.value)]) if node.shape == "sequence" else node
+class Field(NamedTuple):
+    attribute: str
+    kind: Any
+    is_required: bool
 
 
 def read_document(data: bytes, name: str, kind: type, cache: str | None = None) -> tuple[Any, dict[str, int]]:
@@ -61,12 +39,6 @@ def read_document(data: bytes, name: str, kind: type, cache: str | None = None) 
     """
     reader = _DocumentReader(name)
     return reader.read(_read_tree(data, name, cache), kind, ""), reader.lines
-
-
-class Field(NamedTuple):
-    attribute: str
-    kind: Any
-    is_required: bool
 
 
 def fields_of(kind: Any) -> dict[str, Field]:
@@ -79,7 +51,7 @@ def fields_of(kind: Any) -> dict[str, Field]:
 
 
 def suggest(word: str, choices: list[str]) -> str:
-    """Advice for a word that is none of the choices."""
+    """Return a hint for a word that is not among the choices, with the closest one if there is one."""
     import difflib
 
     close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
@@ -87,15 +59,43 @@ def suggest(word: str, choices: list[str]) -> str:
     return f"did you mean '{close[0]}'? Valid here: {listed}" if close else f"valid here: {listed}"
 
 
+def _read_tree(data: bytes, name: str, cache: str | None) -> _Node:
+    """Parse the file, or take its tree from the cache. A cached tree saves the 6 ms that importing PyYAML takes.
+
+    It is used only for the very same bytes, and every value in it is checked again.
+    """
+    path = f"{cache}/{zlib.crc32(data):08x}"
+    if cache:
+        with log.best_effort("use a cached policy", OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
+            key, plain = marshal.loads(file.read())
+            if key == (_FORMAT, data):
+                return _to_node(plain)
+    from sandboxrun.policy.parsing import parse
+
+    plain = parse(data, name)
+    if cache:
+        with log.best_effort("cache a policy"):
+            os.makedirs(cache, 0o700, exist_ok=True)
+            durable.replace(path, marshal.dumps(((_FORMAT, data), plain)), sync=False)
+    return _to_node(plain)
+
+
+def _to_node(plain: tuple[Any, ...]) -> _Node:
+    node = _Node(*plain)
+    if node.shape == "mapping":
+        return node._replace(value=[(_to_node(key), _to_node(value)) for key, value in node.value])
+    return node._replace(value=[*map(_to_node, node.value)]) if node.shape == "sequence" else node
+
+
 class _DocumentReader:
     def __init__(self, name: str) -> None:
         self.name = name
         self.lines: dict[str, int] = {}
 
-    def fail(self, node: Node, where: str, problem: str, hint: str = "") -> NoReturn:
+    def fail(self, node: _Node, where: str, problem: str, hint: str = "") -> NoReturn:
         raise PolicyError(f"{self.name}:{node.line}: {where}{where and ': '}{problem}", hint)
 
-    def read(self, node: Node, kind: Any, where: str) -> Any:
+    def read(self, node: _Node, kind: Any, where: str) -> Any:
         self.lines.setdefault(where, node.line)
         if not node.tag.startswith("tag:yaml.org,2002:"):
             self.fail(node, where, f"YAML reads {node.tag} as a tag", "there is no '!'; exceptions go under write.deny")
@@ -108,34 +108,36 @@ class _DocumentReader:
             items = self.items(node, where)
             return tuple(self.read(item, arguments[0], f"{where}[{n}]") for n, item in enumerate(items))
         if origin is dict:
-            return {
-                self.read(key, arguments[0], f"{where}.{key.value}"): self.read(
-                    value, arguments[1], f"{where}.{key.value}"
-                )
-                for key, value in self.pairs(node, where)
-            }
+            mapping = {}
+            for key, value in self.pairs(node, where):
+                inner = f"{where}.{key.value}"
+                name = self.read(key, arguments[0], inner)
+                mapping[name] = self.read(value, arguments[1], inner)
+            return mapping
         if fields := fields_of(kind):
             return self.struct(node, kind, fields, where)
         if kind is Any and node.shape != "scalar":
             return self.read(node, dict[str, Any] if node.shape == "mapping" else tuple[Any, ...], where)
         return self.scalar(node, kind, where)
 
-    def checked(self, node: Node, value: Any, check: Any, where: str) -> Any:
+    def checked(self, node: _Node, value: Any, check: Any, where: str) -> Any:
         try:
             check(value)
         except ValueError as error:
             self.fail(node, where, f"'{value}': {error}" if isinstance(value, str) else str(error))
         return value
 
-    def items(self, node: Node, where: str) -> list[Node]:
-        """One value stands for a list of one, and no value for an empty list."""
+    def items(self, node: _Node, where: str) -> list[_Node]:
+        """Return the items of a list. A single value counts as a list of one, and null as an empty list."""
         is_bare = node.shape == "scalar" and not node.is_quoted and "{" not in node.value
         if is_bare and any(mark in node.value for mark in (",", "/ ", " - ")):
             hint = "write a list, as in [a, b], or put quotes around a single value"
             self.fail(node, where, f"'{node.value}' looks like several values", hint)
-        return list(node.value) if node.shape == "sequence" else [] if node.tag == _NULL else [node]
+        if node.shape == "sequence":
+            return list(node.value)
+        return [] if node.tag == _NULL else [node]
 
-    def pairs(self, node: Node, where: str) -> list[tuple[Node, Node]]:
+    def pairs(self, node: _Node, where: str) -> list[tuple[_Node, _Node]]:
         if node.tag == _NULL:
             return []
         if node.shape != "mapping":
@@ -149,7 +151,7 @@ class _DocumentReader:
             seen[key.value] = key.line
         return list(node.value)
 
-    def struct(self, node: Node, kind: Any, fields: dict[str, Field], where: str) -> Any:
+    def struct(self, node: _Node, kind: Any, fields: dict[str, Field], where: str) -> Any:
         values = {}
         for key, value in self.pairs(node, where):
             if key.value not in fields:
@@ -162,10 +164,10 @@ class _DocumentReader:
                 self.fail(node, where, f"'{name}' is missing", "add `version: 1`" if name == "version" else "add it")
         try:
             return values if issubclass(kind, Section) else kind(**values)
-        except ValueError as error:  # from __post_init__, about the keys taken together
+        except ValueError as error:  # __post_init__ checks the keys in combination
             self.fail(node, where, str(error))
 
-    def scalar(self, node: Node, kind: Any, where: str) -> Any:
+    def scalar(self, node: _Node, kind: Any, where: str) -> Any:
         if node.shape != "scalar" or (node.tag == _NULL and kind is not Any):
             self.fail(node, where, "expected a single value", "put quotes around text that holds ': ' or brackets")
         if "\0" in node.value:
@@ -175,10 +177,10 @@ class _DocumentReader:
         if node.tag == _NULL and not node.value:
             self.fail(node, where, "it has no value", "give it one, or write null")
         if kind is Any:
-            from sandboxrun.policy.parsing import typed
+            import yaml
 
-            return typed(node.tag, node.value)
-        # From the text, not from YAML's guess at a type: `off` and `1.10` stay as they were typed.
+            return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(node.tag, node.value))
+        # Convert the text and ignore YAML's guess at a type, so that `off` and `1.10` stay as they were typed.
         try:
             return msgspec.convert(node.value, kind, strict=False)
         except msgspec.ValidationError:

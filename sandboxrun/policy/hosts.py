@@ -1,6 +1,7 @@
-"""Host names, read once and strictly, and the `network.allow` rules that match them."""
+"""Strict parsing of host names, and the `network.allow` rules that match them."""
 
 import re
+from itertools import product
 
 from msgspec import Struct
 
@@ -13,12 +14,12 @@ PRESETS = {
     "@github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
 }
 
-# Not the public internet, though some versions of `ipaddress` say so. The first is Azure's metadata service.
+# These are not public, although some versions of `ipaddress` say that they are. The first is Azure's metadata service.
 _NOT_PUBLIC = ("168.63.129.16/32", "192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
 
 
 class Destination(Struct, frozen=True):
-    host: str  # as parse_host spells it
+    host: str  # in the form that parse_host returns
     port: int
 
     def __str__(self) -> str:
@@ -27,12 +28,15 @@ class Destination(Struct, frozen=True):
 
 class HostRule(Struct, frozen=True):
     host: str
-    port: int | None = None  # None: DEFAULT_PORTS
+    port: int | None = None  # None stands for DEFAULT_PORTS
     wildcard: bool = False  # every name under `host`, but not `host` itself
 
+    @property
+    def ports(self) -> tuple[int, ...]:
+        return DEFAULT_PORTS if self.port is None else (self.port,)
+
     def matches(self, to: Destination) -> bool:
-        ports = DEFAULT_PORTS if self.port is None else (self.port,)
-        return to.port in ports and (to.host.endswith(f".{self.host}") if self.wildcard else to.host == self.host)
+        return to.port in self.ports and (to.host.endswith(f".{self.host}") if self.wildcard else to.host == self.host)
 
 
 Allowlist = tuple[tuple[HostRule, ...], ...]  # one list for each layer of the policy
@@ -43,12 +47,12 @@ def permits(allow: Allowlist, to: Destination) -> bool:
 
 
 def lists_exactly(allow: Allowlist, to: Destination) -> bool:
-    """Whether every layer spells out this `host:port`, which opens non-public addresses and other protocols."""
+    """Tell whether every layer names this exact `host:port`, which permits private addresses and other protocols."""
     return bool(allow) and all(HostRule(to.host, to.port) in rules for rules in allow)
 
 
 def parse_rules(entry: str) -> tuple[HostRule, ...]:
-    """The rules for one `network.allow` entry. The ValueError names the cause and the fix."""
+    """Return the rules for one `network.allow` entry, or raise ValueError with the cause and the fix."""
     if entry.startswith("@"):
         if entry not in PRESETS:
             raise ValueError(f"{entry!r} is not a preset; use one of {', '.join(PRESETS)}")
@@ -91,7 +95,7 @@ def parse_authority(authority: str) -> tuple[str, int | None]:
 
 
 def parse_host(text: str) -> str:
-    """The one spelling of a host: lower case, no trailing dot, no brackets, IPv4 never wrapped in IPv6."""
+    """Return a host's canonical form: lower case, with no trailing dot or brackets, and IPv4 unmapped from IPv6."""
     if not text.isascii():  # the versions of IDNA disagree, so a guess could name another host than the client's
         raise ValueError(f"{text!r} is not ASCII; write an international name in its xn-- form")
     name = text.lower().removesuffix(".")
@@ -104,18 +108,6 @@ def parse_host(text: str) -> str:
     return name
 
 
-def _parse_address(text: str) -> str:
-    from ipaddress import IPv4Address, IPv6Address
-
-    try:
-        if re.fullmatch(r"\[[0-9A-Fa-f:.]+\]", text):
-            address = IPv6Address(text[1:-1])
-            return str(address.ipv4_mapped or address)
-        return str(IPv4Address(text))
-    except ValueError:
-        raise ValueError(f"{text!r} is not an address; write four decimal numbers, or IPv6 in brackets") from None
-
-
 def bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
@@ -125,13 +117,13 @@ def is_address(host: str) -> bool:
 
 
 def is_internal(host: str) -> bool:
-    """Whether a parsed host is known, without resolving it, to lie off the public internet."""
+    """Tell whether a parsed host is known, without resolving it, to be outside the public internet."""
     if not is_address(host):
         return host.rpartition(".")[2] == "localhost"
     from ipaddress import IPv4Address, ip_address, ip_network
 
     address = ip_address(host)
-    if address in ip_network("::ffff:0:0/96") or address in ip_network("64:ff9b::/96"):  # mapped; NAT64
+    if address in ip_network("::ffff:0:0/96") or address in ip_network("64:ff9b::/96"):  # IPv4-mapped, or NAT64
         address = IPv4Address(address.packed[-4:])
     return (
         not address.is_global
@@ -143,10 +135,21 @@ def is_internal(host: str) -> bool:
 
 def share_a_host(one: str, other: str) -> bool:
     """Tell whether any destination matches both of these `network.allow` entries."""
-    return any(
-        wide.matches(Destination("any-name." * narrow.wildcard + narrow.host, port))
-        for first, second in ((one, other), (other, one))
-        for wide in parse_rules(first)
-        for narrow in parse_rules(second)
-        for port in ((narrow.port,) if narrow.port else DEFAULT_PORTS)
-    )
+    for first, second in product(parse_rules(one), parse_rules(other)):
+        for wide, narrow in ((first, second), (second, first)):
+            host = f"any-name.{narrow.host}" if narrow.wildcard else narrow.host
+            if any(wide.matches(Destination(host, port)) for port in narrow.ports):
+                return True
+    return False
+
+
+def _parse_address(text: str) -> str:
+    from ipaddress import IPv4Address, IPv6Address
+
+    try:
+        if re.fullmatch(r"\[[0-9A-Fa-f:.]+\]", text):
+            address = IPv6Address(text[1:-1])
+            return str(address.ipv4_mapped or address)
+        return str(IPv4Address(text))
+    except ValueError:
+        raise ValueError(f"{text!r} is not an address; write four decimal numbers, or IPv6 in brackets") from None

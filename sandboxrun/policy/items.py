@@ -1,4 +1,7 @@
-"""The items of a policy's lists that have keys of their own: checks, sinks, credentials, users and quotas."""
+"""The items of a policy's lists that have keys of their own: checks, sinks, credentials, users and quotas.
+
+Each validating function comes before the type whose annotation uses it.
+"""
 
 import re
 from typing import Annotated, Any, Literal
@@ -7,14 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from sandboxrun.policy.patterns import check_pattern
-from sandboxrun.policy.values import (
-    Count,
-    Pattern,
-    Patterns,
-    Time,
-    Variable,
-    check_exact_path,
-)
+from sandboxrun.policy.values import Count, Pattern, Patterns, Time, Variable, check_exact_path
 
 
 def _check_regex(text: str) -> None:
@@ -44,8 +40,8 @@ def _check_values(values: dict[str, Any]) -> None:
             raise ValueError(f"'{key}': give a dotted key one value or a list of values, as in `tools.shell: true`")
 
 
-Regex = Annotated[str, _check_regex]
-Values = Annotated[dict[str, Any], _check_values]
+_Regex = Annotated[str, _check_regex]
+_Values = Annotated[dict[str, Any], _check_values]
 
 
 class Check(Struct, frozen=True):
@@ -54,14 +50,14 @@ class Check(Struct, frozen=True):
     file: Pattern | None = None
     beside: Annotated[str, _check_neighbour] | None = None
     if_exists: Pattern | None = None
-    forbid: Values = {}
-    expect: Values = {}
+    forbid: _Values = {}
+    expect: _Values = {}
     schema: Annotated[Any, _check_schema] = None
-    require_text: Regex | None = None
-    added_lines: Regex | None = None
-    removed_lines: Regex | None = None
+    require_text: _Regex | None = None
+    added_lines: _Regex | None = None
+    removed_lines: _Regex | None = None
     run: tuple[str, ...] = ()
-    scripts: Patterns = ()  # what `run` grades with, beyond what its arguments show
+    scripts: Patterns = ()  # files that `run` depends on, beyond those that its arguments name
     timeout: Time = "10m"
     action: Literal["refuse", "hold", "warn"] = "refuse"
 
@@ -102,7 +98,7 @@ class Check(Struct, frozen=True):
 
 
 class Requirement(Check, frozen=True):
-    """A check on the repository before the run. That its files exist is test enough."""
+    """A check on the repository before the run. It may ask for no more than that its files exist."""
 
     def _check_purpose(self) -> None:
         if not (self.patterns or self.run):
@@ -141,7 +137,7 @@ class Webhook(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def as_webhook(value: object) -> Webhook:
-    """A URL alone is short for `{url: URL}`."""
+    """Validate a webhook's settings, in which a URL alone is short for `{url: URL}`."""
     try:
         webhook = msgspec.convert({"url": value} if isinstance(value, str) else value, Webhook)
     except msgspec.ValidationError as error:
@@ -166,7 +162,7 @@ class Sink(Struct, frozen=True):
 
     @property
     def variables(self) -> list[str]:
-        """Those that hold its secrets."""
+        """The environment variables that hold the sink's secrets."""
         if self.webhook:
             webhook = as_webhook(self.webhook)
             return [name for name in (webhook.url_env, webhook.token_env) if name]
@@ -174,11 +170,13 @@ class Sink(Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        """Safe to show: a webhook's path is often its password."""
+        """A name that is safe to show. It leaves out a webhook's path, which is often its password."""
         if self.webhook:
             webhook = as_webhook(self.webhook)
             return "webhook " + (re.split("[/?]", webhook.url)[2] if webhook.url else f"${webhook.url_env}")
-        return f"command {self.command[0]}" if self.command else f"matrix {self.matrix and self.matrix.room}"
+        if self.command:
+            return f"command {self.command[0]}"
+        return f"matrix {self.matrix and self.matrix.room}"
 
 
 class Credential(Struct, frozen=True):
@@ -197,11 +195,11 @@ class Quota(Struct, frozen=True):
     max: Count
     per: Time
     creates: Pattern | None = None  # without it, the quota counts runs
-    field: str | None = None  # of each created file, for the audit trail
+    field: str | None = None  # the key to read from each created file, for the audit trail
     max_from_env: Variable | None = None
     per_user: bool = False
 
     @property
     def account(self) -> str:
-        """Layers and policies that count the same thing under the same name share this record in the ledger."""
+        """The quota's key in the ledger. Policies that count the same thing under the same name share it."""
         return f"{self.name}:{self.creates or ''}"

@@ -6,7 +6,6 @@ The first layer alone grants anything. Later layers can only narrow what it gran
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import reduce
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
@@ -51,7 +50,7 @@ class Layer(Struct, frozen=True):
         return f"{self.name}:{self.lines[key]}" if key in self.lines else self.name
 
 
-class Written(Struct, frozen=True):
+class _Written(Struct, frozen=True):
     """What one layer says about one key. The value is None if the layer leaves the key out."""
 
     key: str
@@ -69,8 +68,9 @@ class Written(Struct, frozen=True):
 class Section:
     """A group of keys, such as `write`. Reading one of its attributes combines the layers' values for that key."""
 
-    def __init__(self, layers: Sequence[Layer], names: tuple[str, ...] = ()) -> None:
-        self.layers, self.names = tuple(layers), names
+    def __init__(self, layers: Sequence[Layer], prefix: str = "", values: Sequence[dict[str, Any]] = ()) -> None:
+        self.layers, self.prefix = tuple(layers), prefix
+        self.values = values or [layer.values for layer in layers]  # each layer's part of this section
 
     @classmethod
     def declared_keys(cls) -> dict[str, Key[Any]]:
@@ -85,12 +85,10 @@ class Section:
 
 
 class Key(Generic[Resolved]):
-    """The declaration of a key. `kind` is the type that a file writes, and `Resolved` is what the policy gives."""
+    """The declaration of a key. `kind` is its type in a file, and `Resolved` is its type in the combined policy."""
 
-    is_required = False
-
-    def __init__(self, kind: Any) -> None:
-        self.kind = kind
+    def __init__(self, kind: Any, *, is_required: bool = False) -> None:
+        self.kind, self.is_required = kind, is_required
 
     def __set_name__(self, owner: type, attribute: str) -> None:
         self.attribute, self.name = attribute, attribute.removesuffix("_")
@@ -99,15 +97,14 @@ class Key(Generic[Resolved]):
         value = section.__dict__[self.attribute] = self.combine(self.written(section))
         return value
 
-    def written(self, section: Section) -> list[Written]:
-        key = ".".join((*section.names, self.name))
-        groups = (reduce(lambda group, name: group.get(name, {}), section.names, x.values) for x in section.layers)
-        return [Written(key, group.get(self.name), layer) for group, layer in zip(groups, section.layers, strict=True)]
+    def written(self, section: Section) -> list[_Written]:
+        pairs = zip(section.values, section.layers, strict=True)
+        return [_Written(section.prefix + self.name, values.get(self.name), layer) for values, layer in pairs]
 
-    def combine(self, written: list[Written]) -> Resolved:
+    def combine(self, written: list[_Written]) -> Resolved:
         raise NotImplementedError
 
-    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+    def ineffective(self, written: list[_Written]) -> Iterable[Rule[Any]]:
         return ()
 
 
@@ -115,30 +112,28 @@ class Group(Key[S]):
     """A key that holds further keys."""
 
     def __init__(self, kind: type[S]) -> None:
-        self.kind = kind
+        super().__init__(kind)
 
-    def combine(self, written: list[Written]) -> S:
-        section: S = self.kind([each.layer for each in written], tuple(written[0].key.split(".")))
+    def combine(self, written: list[_Written]) -> S:
+        layers, values = [each.layer for each in written], [each.value or {} for each in written]
+        section: S = self.kind(layers, f"{written[0].key}.", values)
         return section
 
-    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+    def ineffective(self, written: list[_Written]) -> Iterable[Rule[Any]]:
         return self.combine(written).ineffective()
 
 
 class FirstGiven(Key[T | None]):
     """A value that comes from the first layer that gives one."""
 
-    def __init__(self, kind: Any, *, is_required: bool = False) -> None:
-        self.kind, self.is_required = kind, is_required
-
-    def combine(self, written: list[Written]) -> T | None:
+    def combine(self, written: list[_Written]) -> T | None:
         return next((each.value for each in written if each.value is not None), None)
 
 
 class EveryGiven(Key[tuple[Rule[T], ...]]):
     """A condition that each layer may give. All that are given must hold."""
 
-    def combine(self, written: list[Written]) -> tuple[Rule[T], ...]:
+    def combine(self, written: list[_Written]) -> tuple[Rule[T], ...]:
         return tuple(each.rule() for each in written if each.value is not None)
 
 
@@ -146,26 +141,26 @@ class Concatenated(Key[tuple[Rule[T], ...]]):
     """A list to which every layer adds its items."""
 
     def __init__(self, item: Any) -> None:
-        self.kind = tuple[item, ...]
+        super().__init__(tuple[item, ...])
 
-    def combine(self, written: list[Written]) -> tuple[Rule[T], ...]:
+    def combine(self, written: list[_Written]) -> tuple[Rule[T], ...]:
         return tuple(rule for each in written for rule in each.rules())
 
 
 class FirstLayerList(Concatenated[T]):
     """A list that only the first layer can give."""
 
-    def combine(self, written: list[Written]) -> tuple[Rule[T], ...]:
+    def combine(self, written: list[_Written]) -> tuple[Rule[T], ...]:
         return written[0].rules()
 
-    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+    def ineffective(self, written: list[_Written]) -> Iterable[Rule[Any]]:
         return (rule for rule in written[-1].rules() if rule.value not in (written[0].value or ()))
 
 
 class Grants(FirstLayerList[T]):
     """A list that the first layer gives. A later layer that has the key keeps only the items that it repeats."""
 
-    def combine(self, written: list[Written]) -> tuple[Rule[T], ...]:
+    def combine(self, written: list[_Written]) -> tuple[Rule[T], ...]:
         later = [each.value for each in written[1:] if each.value is not None]
         return tuple(rule for rule in written[0].rules() if all(rule.value in items for items in later))
 
@@ -173,11 +168,12 @@ class Grants(FirstLayerList[T]):
 class FirstLayerMapping(Key[dict[str, Rule[str]]]):
     """A mapping that only the first layer can give."""
 
-    def combine(self, written: list[Written]) -> dict[str, Rule[str]]:
+    def combine(self, written: list[_Written]) -> dict[str, Rule[str]]:
         key, layer = written[0].key, written[0].layer
-        return {name: Rule(key, text, layer.source(f"{key}.{name}")) for name, text in (written[0].value or {}).items()}
+        texts = written[0].value or {}
+        return {name: Rule(key, text, layer.source(f"{key}.{name}")) for name, text in texts.items()}
 
-    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+    def ineffective(self, written: list[_Written]) -> Iterable[Rule[Any]]:
         granted, asked = written[0].value or {}, self.combine(written[-1:])
         return (Rule(rule.key, name, rule.source) for name, rule in asked.items() if granted.get(name) != rule.value)
 
@@ -189,13 +185,14 @@ class Allowlists(Key[tuple[RuleList[str], ...]]):
     """
 
     def __init__(self, item: Any, overlap: Callable[[str, str], bool]) -> None:
-        self.kind, self._overlap = tuple[item, ...], overlap
+        super().__init__(tuple[item, ...])
+        self._overlap = overlap
 
-    def combine(self, written: list[Written]) -> tuple[RuleList[str], ...]:
+    def combine(self, written: list[_Written]) -> tuple[RuleList[str], ...]:
         lists = (written[0], *(each for each in written[1:] if each.value is not None))
         return tuple(RuleList(each.rules(), each.rule().source) for each in lists)
 
-    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+    def ineffective(self, written: list[_Written]) -> Iterable[Rule[Any]]:
         granted = written[0].value or ()
         return (rule for rule in written[-1].rules() if not any(self._overlap(rule.value, one) for one in granted))
 
@@ -204,14 +201,15 @@ class Strictest(Key[Rule[str]]):
     """A choice that the first layer makes. A later layer can only move it towards the end of `order`."""
 
     def __init__(self, *order: str, default: str, kind: Any = None) -> None:
-        self.kind, self._order, self._default = kind or Literal[order], order, default
+        super().__init__(kind or Literal[order])
+        self._order, self._default = order, default
 
-    def combine(self, written: list[Written]) -> Rule[str]:
+    def combine(self, written: list[_Written]) -> Rule[str]:
         first = written[0].rule() if written[0].value else Rule(written[0].key, self._default)
         choices = (first, *(each.rule() for each in written[1:]))
         return max(choices, key=lambda rule: self._order.index(rule.value) if rule.value in self._order else -1)
 
-    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+    def ineffective(self, written: list[_Written]) -> Iterable[Rule[Any]]:
         return [written[-1].rule()] if written[-1].value != self.combine(written).value else []
 
 
@@ -219,15 +217,16 @@ class Lowest(Key[Limit | None]):
     """A limit, of which the lowest wins. `default` stands in for the first layer's, so no later layer can raise it."""
 
     def __init__(self, kind: Any, parse: Callable[[Any], float] = float, default: object = None) -> None:
-        self.kind, self._parse, self._default = kind, parse, default
+        super().__init__(kind)
+        self._parse, self._default = parse, default
 
-    def combine(self, written: list[Written]) -> Limit | None:
+    def combine(self, written: list[_Written]) -> Limit | None:
         rules = [each.rule() for each in written if each.value is not None]
         if written[0].value is None and self._default is not None:
             rules.append(Rule(written[0].key, self._default))
         limits = (Limit(rule.key, self._parse(rule.value), rule.source, str(rule.value)) for rule in rules)
         return min(limits, key=lambda limit: limit.value, default=None)
 
-    def ineffective(self, written: list[Written]) -> Iterable[Rule[Any]]:
+    def ineffective(self, written: list[_Written]) -> Iterable[Rule[Any]]:
         limit = self.combine(written)
         return [written[-1].rule()] if limit and self._parse(written[-1].value) > limit.value else []

@@ -16,7 +16,7 @@ from sandboxrun.policy.schema import Policy, PolicyFile
 from sandboxrun.repo.state import config_folder
 
 REPOSITORY_FILE = ".sandboxrun.yaml"
-_NO_FOLDER = "/dev/null/"
+_GENERATED_PREFIX = "/dev/null/"
 MAX_FILE_BYTES = 1 << 20
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 EMPTY_POLICY = b"version: 1"  # permits nothing, and leaves only the built-in rules
@@ -31,13 +31,13 @@ class Source(Struct, frozen=True):
 
 
 def shipped_folder() -> str:
-    """A wheel carries the policies in the package; a checkout has them beside it."""
+    """Return the folder of the built-in policies. It is inside the package in a wheel, and beside it in a checkout."""
     packaged = os.path.join(_PACKAGE, "policies")
     return packaged if os.path.isdir(packaged) else os.path.join(os.path.dirname(_PACKAGE), "policies")
 
 
 def find_policy(name: str, cwd: str, environ: Mapping[str, str]) -> str:
-    """A name with no ending is never looked up in `cwd`, so no repository can shadow it."""
+    """Return a policy's path. A name without an extension is never sought in `cwd`, so no repository can shadow it."""
     is_file_name = name.endswith((".yaml", ".yml"))
     if "/" in name or (is_file_name and os.path.lexists(os.path.join(cwd, name))):
         return os.path.join(cwd, name)
@@ -63,7 +63,7 @@ def read_file(path: str) -> bytes:
 def read_sources(
     name: str | None, cwd: str, environ: Mapping[str, str], repo: str | None = None, cache: str | None = None
 ) -> tuple[Source, ...]:
-    """The base first. With no name: the default, narrowed by the repository's own file."""
+    """Read a policy and those it extends, base first. With no name, read the default and the repository's own file."""
     sources: list[Source] = []
     path: str | None = find_policy(name or "default", cwd, environ)
     while path:
@@ -77,23 +77,12 @@ def read_sources(
     return tuple(sources)
 
 
-def _repository_source(path: str) -> Source:
-    """It came with a clone, so it may name nothing on this machine."""
-    if os.path.islink(path) or not os.path.isfile(path):
-        raise PolicyError(f"{path} is not a plain file", "replace it with one, or name a policy with --policy")
-    source = Source(path, read_file(path))
-    for key, line in _file_layer(path, source.data).lines.items():
-        if re.fullmatch(r"(profiles\..*\.)?(extends|audit|recovery)", key):
-            raise PolicyError(f"{REPOSITORY_FILE}:{line}: {key}: a repository's own file can only narrow", "remove it")
-    return source
-
-
 def profile_names(source: Source) -> Collection[str]:
     return PolicyFile([_file_layer(source.path, source.data)]).profiles or ()
 
 
 def with_profile(sources: tuple[Source, ...], name: str) -> tuple[Source, ...]:
-    """Every file's section of that name becomes a further layer."""
+    """Add the profile of this name from each file that has one, each as a further layer."""
     profiles = {source: profile_names(source) for source in sources if not source.profile}
     layers = tuple(Source(source.path, source.data, name) for source in profiles if name in profiles[source])
     if not layers:
@@ -103,24 +92,43 @@ def with_profile(sources: tuple[Source, ...], name: str) -> tuple[Source, ...]:
 
 
 def literal_layer(name: str, key: str, paths: Iterable[str]) -> Source:
-    """A layer that the run's own circumstances add, with these paths in one forbidding list.
+    """Generate a layer that puts these paths in the forbidding list `key`.
 
-    Characters that a pattern cannot hold plainly become a wildcard, which errs on the safe side.
+    Characters that a pattern cannot hold literally become a wildcard, which errs on the safe side.
     """
     value: object = ["/" + re.sub(r"(?:[][*?{}\\]|[^!-~])+", "*", path) for path in paths]
     for part in reversed(key.split(".")):
         value = {part: value}
-    return Source(f"{_NO_FOLDER}{name}", stored.encode(value).replace(b"{", b'{"version": 1, ', 1))
+    return Source(f"{_GENERATED_PREFIX}{name}", stored.encode(value).replace(b"{", b'{"version": 1, ', 1))
 
 
 def is_literal(source: Source) -> bool:
-    return source.path.startswith(_NO_FOLDER)
+    return source.path.startswith(_GENERATED_PREFIX)
 
 
 def named_path(sources: tuple[Source, ...]) -> str:
-    """The file that the user chose."""
+    """Return the path of the policy file that the user chose."""
     files = [source.path for source in sources if not (source.profile or is_literal(source))]
     return next((path for path in reversed(files) if not path.endswith(f"/{REPOSITORY_FILE}")), files[0])
+
+
+def parse_policy(sources: Iterable[Source], cache: str | None = None) -> Policy:
+    return Policy([_layer(source, cache) for source in sources])
+
+
+def fingerprint(sources: tuple[Source, ...]) -> str:
+    return hashlib.sha256(repr([(source.data, source.profile) for source in sources]).encode()).hexdigest()
+
+
+def _repository_source(path: str) -> Source:
+    """Read the repository's own policy. It comes with a clone, so it may refer to nothing on this machine."""
+    if os.path.islink(path) or not os.path.isfile(path):
+        raise PolicyError(f"{path} is not a plain file", "replace it with one, or name a policy with --policy")
+    source = Source(path, read_file(path))
+    for key, line in _file_layer(path, source.data).lines.items():
+        if re.fullmatch(r"(profiles\..*\.)?(extends|audit|recovery)", key):
+            raise PolicyError(f"{REPOSITORY_FILE}:{line}: {key}: a repository's own file can only narrow", "remove it")
+    return source
 
 
 @lru_cache(32)
@@ -133,14 +141,6 @@ def _layer(source: Source, cache: str | None) -> Layer:
     file = _file_layer(source.path, source.data, cache)
     if not source.profile:
         return file
-    prefix, profiles = f"profiles.{source.profile}.", PolicyFile([file]).profiles or {}
+    prefix = f"profiles.{source.profile}."
     lines = {key.removeprefix(prefix): line for key, line in file.lines.items() if key.startswith(prefix)}
-    return Layer(file.path, file.name, profiles[source.profile], lines)
-
-
-def parse_policy(sources: Iterable[Source], cache: str | None = None) -> Policy:
-    return Policy([_layer(source, cache) for source in sources])
-
-
-def fingerprint(sources: tuple[Source, ...]) -> str:
-    return hashlib.sha256(repr([(source.data, source.profile) for source in sources]).encode()).hexdigest()
+    return Layer(file.path, file.name, file.values["profiles"][source.profile], lines)

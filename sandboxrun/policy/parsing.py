@@ -1,4 +1,4 @@
-"""PyYAML, and what its errors mean to the person who wrote the file."""
+"""Parsing a policy file with PyYAML, and turning its errors into advice for the file's author."""
 
 from itertools import count
 from typing import Any
@@ -8,12 +8,12 @@ import yaml
 from sandboxrun.errors import PolicyError
 from sandboxrun.policy.text import encoding_of, typo_hint
 
-MAX_NESTING = 100
-MAX_VALUES = 200_000
+_MAX_NESTING = 100
+_MAX_VALUES = 200_000
 
 
 def parse(data: bytes, name: str) -> tuple[Any, ...]:
-    """The file's one document, as the fields of a `document.Node`, with aliases written out."""
+    """Return the file's only document as nested tuples of the fields of `document._Node`, with aliases expanded."""
     try:
         text = data.decode(encoding_of(data))
         documents = list(yaml.compose_all(text, yaml.CSafeLoader))
@@ -31,7 +31,7 @@ def parse(data: bytes, name: str) -> tuple[Any, ...]:
 
     def plain(node: yaml.Node, depth: int) -> tuple[Any, ...]:
         line, value = node.start_mark.line + 1, node.value
-        if next(numbers) > MAX_VALUES or depth > MAX_NESTING:
+        if next(numbers) > _MAX_VALUES or depth > _MAX_NESTING:
             raise PolicyError(f"{name}:{line}: its nesting or its aliases go too far", "write the values out")
         if isinstance(node, yaml.MappingNode):
             return "mapping", node.tag, line, False, [(plain(k, depth + 1), plain(v, depth + 1)) for k, v in value]
@@ -42,11 +42,6 @@ def parse(data: bytes, name: str) -> tuple[Any, ...]:
     return plain(documents[0], 0)
 
 
-def typed(tag: str, text: str) -> Any:
-    """A scalar as YAML itself would have it."""
-    return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(tag, text))
-
-
 def _syntax_error(text: str, name: str, error: yaml.MarkedYAMLError) -> PolicyError:
     number = error.problem_mark.line if error.problem_mark else 0
     lines = text.splitlines()
@@ -54,8 +49,8 @@ def _syntax_error(text: str, name: str, error: yaml.MarkedYAMLError) -> PolicyEr
     hint = "check the brackets, quotes and indentation there"
     if "\t" in line:
         hint = "indent with spaces: YAML takes no tabs"
-    elif slip := typo_hint("".join(lines[max(number - 1, 0) : number + 1]), takes_tabs=True):
-        hint = slip
+    elif typo := typo_hint("".join(lines[max(number - 1, 0) : number + 1]), takes_tabs=True):
+        hint = typo
     elif "*" in line or "@" in line:
         hint = "put quotes around a value that starts with * or @"
     return PolicyError(f"{name}:{number + 1}: not valid YAML: {error.problem}", hint)

@@ -1,4 +1,4 @@
-"""Path patterns. Each list is read the safe way: permitting ones narrowly, forbidding ones widely."""
+"""Path patterns. To be safe, patterns that permit are matched narrowly, and patterns that forbid are matched widely."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -10,54 +10,6 @@ from sandboxrun.policy.keys import Rule
 from sandboxrun.policy.text import nfc
 
 
-def components(pattern: str) -> list[str]:
-    return pattern.strip("/").removeprefix("./").split("/")
-
-
-def _wildcards(text: str, wildcard: str) -> str:
-    """Translate text in which only `*` is special into a regular expression. This is the one glob compiler."""
-    return wildcard.join(map(re.escape, text.split("*")))
-
-
-def _expression(names: Iterable[str]) -> str:
-    """Build a regular expression that matches these components, each followed by a slash."""
-    return "".join("(?:[^/]+/)*" if name == "**" else _wildcards(name, "[^/]*") + "/" for name in names)
-
-
-def matches_wildcards(pattern: str, text: str) -> bool:
-    """Match a file name, a variable's name or a content type against a pattern in which `*` is any text."""
-    return re.fullmatch(_wildcards(pattern, ".*"), text, re.DOTALL) is not None if "*" in pattern else pattern == text
-
-
-def patterns_overlap(one: str, other: str) -> bool:
-    """Return False only where no path can match both patterns, each read from the repository's top."""
-    first, second = ("/".join(takewhile(set("*?[").isdisjoint, components(pattern))) for pattern in (one, other))
-    if "*" in one and "**" not in one and "/" not in one and "/" in second:
-        return False  # `*.py` matches only at the top
-    return is_within(first, second) or is_within(second, first)
-
-
-def check_pattern(pattern: str) -> None:
-    """Raise ValueError, with the fix, for a pattern that could only mislead."""
-    names = components(pattern)
-    if pattern.startswith("!"):
-        raise ValueError("there is no '!'; put exceptions under write.deny")
-    if pattern.startswith("~/") or ".." in names:
-        raise ValueError("it leaves the repository; write it from the repository's top, such as src/")
-    if pattern.strip("/") in ("", "."):
-        raise ValueError("it names nothing; write '**' for the whole repository")
-    if "" in names or "." in names:
-        raise ValueError("it has an empty or '.' component; remove that")
-    if pattern != pattern.strip() or not pattern.isprintable():
-        raise ValueError("it has an invisible character, or a space at one end; remove that")
-    if re.search(r"\\(?![][*?#! ])", pattern):
-        raise ValueError("folders are separated by /, not \\")
-    if re.search(r"(?<!\{)\{[^{}]*,[^{}]*\}", pattern):
-        raise ValueError("braces are not expanded; list each alternative")
-    if any("**" in name and name != "**" for name in names):
-        raise ValueError("'**' must be a whole component, as in src/**/*.py")
-
-
 class _AllowPattern:
     def __init__(self, rule: Rule[str], is_folder: Callable[[str], bool]) -> None:
         self.rule = rule
@@ -66,12 +18,12 @@ class _AllowPattern:
         while self.names and self.names[-1] == "**":
             self.names.pop()
             self.is_tree = True
-        self.literal = None if any("*" in name for name in self.names) else "/".join(self.names)
+        self.literal = None if "*" in "".join(self.names) else "/".join(self.names)
         self.is_tree = self.is_tree or bool(self.literal and is_folder(self.literal))
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
-        return re.compile(_expression(self.names))
+        return re.compile(_path_regex(self.names))
 
     def matches(self, path: str, is_dir: bool) -> bool:
         if self.literal is None:
@@ -84,39 +36,39 @@ class _AllowPattern:
 
     def leads_through(self, folder: str) -> bool:
         parents = self.names if self.is_tree else self.names[:-1]
-        return any(re.fullmatch(_expression(parents[: n + 1]), folder + "/") for n in range(len(parents)))
+        return any(re.fullmatch(_path_regex(parents[: n + 1]), folder + "/") for n in range(len(parents)))
 
 
 class AllowPatterns:
-    """Anchored at the top, and minding case. Only `*` and `**` are special."""
+    """Patterns that permit. They start at the repository's top, are case-sensitive, and know only `*` and `**`."""
 
     def __init__(self, rules: Iterable[Rule[str]], is_folder: Callable[[str], bool], source: str | None = None) -> None:
         self.source = source
-        self._permits = [_AllowPattern(rule, is_folder) for rule in rules]
-        self.literals = frozenset(permit.literal for permit in self._permits if permit.literal)
+        self._patterns = [_AllowPattern(rule, is_folder) for rule in rules]
+        self.literals = frozenset(pattern.literal for pattern in self._patterns if pattern.literal)
 
     def match(self, path: str, is_dir: bool = False) -> Rule[str] | None:
-        for permit in self._permits:
-            if permit.matches(path, is_dir):
-                return permit.rule
+        for pattern in self._patterns:
+            if pattern.matches(path, is_dir):
+                return pattern.rule
         return None
 
     def covers(self, folder: str) -> bool:
-        """Whether all that the folder could hold is permitted."""
-        trees = (permit for permit in self._permits if permit.is_tree)
-        return any(permit.matches(folder, True) if folder else permit.literal == "" for permit in trees)
+        """Tell whether everything that the folder could hold is permitted."""
+        trees = (pattern for pattern in self._patterns if pattern.is_tree)
+        return any(pattern.matches(folder, True) if folder else pattern.literal == "" for pattern in trees)
 
     def leads_through(self, folder: str) -> bool:
-        """Whether a permitted path could lie below the folder."""
-        return any(permit.leads_through(folder) for permit in self._permits)
+        """Tell whether a permitted path could lie below the folder."""
+        return any(pattern.leads_through(folder) for pattern in self._patterns)
 
     def spells_out(self, path: str, within: str) -> bool:
-        """Whether a pattern with no wildcard names the path, or a folder of it no higher than `within`."""
-        return any(p.literal and is_within(p.literal, within) and p.matches(path, False) for p in self._permits)
+        """Tell whether a pattern without wildcards names the path, or a folder above it that is inside `within`."""
+        return any(p.literal and is_within(p.literal, within) and p.matches(path, False) for p in self._patterns)
 
 
 class DenyPatterns:
-    """As in .gitignore: a match on a folder takes all in it. An accent matches however it is stored."""
+    """Patterns as in .gitignore, so a match on a folder covers its content. Unicode normalization is ignored."""
 
     def __init__(self, rules: Iterable[Rule[str]], *, mind_case: bool = False) -> None:
         self.rules = tuple(rules)
@@ -153,13 +105,63 @@ class DenyPatterns:
         return None
 
     def reaches(self, folder: str) -> bool:
-        """Whether anything in the folder could match."""
+        """Tell whether anything in the folder could match."""
         folder = nfc(folder).lower()
         return any(is_within(folder, stem) or is_within(stem, folder) for stem in self._stems)
 
     @cached_property
     def _stems(self) -> set[str]:
-        """For each pattern, the deepest path that holds all its matches."""
+        """The deepest path of each pattern that contains all of its matches."""
         anchored = (rule.value.rstrip("/") if "/" in rule.value.rstrip("/") else "" for rule in self.rules)
         stems = (re.sub(r"[^/]*[*?[\\].*", "", pattern) for pattern in anchored)
         return {nfc(stem).removeprefix("./").strip("/").lower() for stem in stems}
+
+
+def components(pattern: str) -> list[str]:
+    return pattern.strip("/").removeprefix("./").split("/")
+
+
+def matches_wildcards(pattern: str, text: str) -> bool:
+    """Match a file name, a variable's name or a content type against a pattern in which `*` is any text."""
+    if "*" not in pattern:
+        return pattern == text
+    return bool(re.fullmatch(_glob_regex(pattern, ".*"), text, re.DOTALL))
+
+
+def patterns_overlap(one: str, other: str) -> bool:
+    """Return False only where no path can match both patterns, each read from the repository's top."""
+    first, second = ("/".join(takewhile(set("*?[").isdisjoint, components(pattern))) for pattern in (one, other))
+    if "*" in one and "**" not in one and "/" not in one and "/" in second:
+        return False  # `*.py` matches only at the top
+    return is_within(first, second) or is_within(second, first)
+
+
+def check_pattern(pattern: str) -> None:
+    """Raise ValueError, with the fix, for a pattern that could only mislead."""
+    names = components(pattern)
+    if pattern.startswith("!"):
+        raise ValueError("there is no '!'; put exceptions under write.deny")
+    if pattern.startswith("~/") or ".." in names:
+        raise ValueError("it leaves the repository; write it from the repository's top, such as src/")
+    if pattern.strip("/") in ("", "."):
+        raise ValueError("it names nothing; write '**' for the whole repository")
+    if "" in names or "." in names:
+        raise ValueError("it has an empty or '.' component; remove that")
+    if pattern != pattern.strip() or not pattern.isprintable():
+        raise ValueError("it has an invisible character, or a space at one end; remove that")
+    if re.search(r"\\(?![][*?#! ])", pattern):
+        raise ValueError("folders are separated by /, not \\")
+    if re.search(r"(?<!\{)\{[^{}]*,[^{}]*\}", pattern):
+        raise ValueError("braces are not expanded; list each alternative")
+    if any("**" in name and name != "**" for name in names):
+        raise ValueError("'**' must be a whole component, as in src/**/*.py")
+
+
+def _glob_regex(text: str, wildcard: str) -> str:
+    """Translate text in which only `*` is special into a regular expression. This is the one glob compiler."""
+    return wildcard.join(map(re.escape, text.split("*")))
+
+
+def _path_regex(names: Iterable[str]) -> str:
+    """Build a regular expression that matches these components, each followed by a slash."""
+    return "".join("(?:[^/]+/)*" if name == "**" else _glob_regex(name, "[^/]*") + "/" for name in names)

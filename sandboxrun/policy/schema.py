@@ -93,7 +93,7 @@ class Audit(Section):
 
 
 class Policy(Section):
-    """What a stack of layers says as a whole."""
+    """The combined result of a stack of layers."""
 
     write = Group(Write)
     hide = Concatenated[str](Pattern)

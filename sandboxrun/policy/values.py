@@ -5,20 +5,9 @@ from typing import Annotated
 
 from sandboxrun.policy.patterns import check_pattern
 
-_BYTES = {"": 1, "b": 1}
-
-
-for _power, _prefix in enumerate("kmgt", 1):
-    _BYTES |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power, f"{_prefix}i": 1024**_power}
-    _BYTES[_prefix] = 1024**_power
+_BYTES = {"": 1, "b": 1, "kb": 1000, "mb": 1000**2, "gb": 1000**3, "tb": 1000**4}
+_BYTES |= {prefix + ending: 1024**power for power, prefix in enumerate("kmgt", 1) for ending in ("", "i", "ib")}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-
-
-def _amount(text: str, units: dict[str, float] | dict[str, int], advice: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([a-z]*)", text.strip().lower())
-    if not match or match[2] not in units:
-        raise ValueError(advice)
-    return float(match[1]) * units[match[2]]
 
 
 def parse_size(text: str) -> int:
@@ -48,13 +37,16 @@ def check_exact_path(path: str) -> None:
         raise ValueError("this key takes exact paths; list each one")
 
 
+def _amount(text: str, units: dict[str, float] | dict[str, int], advice: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([a-z]*)", text.strip().lower())
+    if not match or match[2] not in units:
+        raise ValueError(advice)
+    return float(match[1]) * units[match[2]]
+
+
 def _check_variable(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("a variable's name has only letters, digits and _")
-
-
-def _check_variable_pattern(name: str) -> None:
-    _check_variable(name.replace("*", "_"))
 
 
 def _check_host_path(path: str) -> None:
@@ -84,7 +76,7 @@ Time = Annotated[str, parse_time]
 Pattern = Annotated[str, check_pattern]
 Patterns = tuple[Pattern, ...]
 Variable = Annotated[str, _check_variable]
-VariablePattern = Annotated[str, _check_variable_pattern]
+VariablePattern = Annotated[str, lambda pattern: _check_variable(pattern.replace("*", "_"))]
 ExactPath = Annotated[str, check_exact_path]
 HostPath = Annotated[str, _check_host_path]
 Port = Annotated[int, _check_port]

@@ -17,7 +17,7 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.sharing import SHARED, plan_sharing
 from sandboxrun.workspace.survey import Survey
 
-_FOLDERS_A_BATCH = 32
+_FOLDERS_PER_BATCH = 32
 _THREADS = 2  # more would only queue for the interpreter lock
 _MAX_SCRIPT_BYTES = 1 << 20
 
@@ -35,15 +35,12 @@ def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> W
     with Tree(files) as target:
         copied = _make_folders(survey, target, links)
         folders = list(copied)
-        batches = [folders[at : at + _FOLDERS_A_BATCH] for at in range(0, len(folders), _FOLDERS_A_BATCH)]
+        batches = [folders[at : at + _FOLDERS_PER_BATCH] for at in range(0, len(folders), _FOLDERS_PER_BATCH)]
         pool = ThreadPoolExecutor(_THREADS)
         try:
-            results = pool.map(partial(_fill, survey, files, umask), batches)
-            absolute = [
-                link
-                for _, found in zip(repository.caller.counted("copying", batches), results, strict=True)
-                for link in found
-            ]
+            results = pool.map(partial(_copy_files, survey, files, umask), batches)
+            progress = repository.caller.counted("copying", batches)
+            absolute = [link for _, found in zip(progress, results, strict=True) for link in found]
         finally:
             pool.shutdown(cancel_futures=True)
         for path, text in links.items():
@@ -51,13 +48,12 @@ def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> W
             os.symlink(text, name, dir_fd=parent)
         altered = _relocate(repository, target, place, absolute) if place != survey.repo else {}
         copy_folder_modes(survey, target, set(copied) - {""})
-    return Workspace(
-        "copy", files, files, (), sharing.mounts, sharing.stores, copied, clock.stamp(files), links | altered
-    )
+    ready = clock.stamp(files)
+    return Workspace("copy", files, files, (), sharing.mounts, sharing.stores, copied, ready, links | altered)
 
 
 def _make_folders(survey: Survey, target: Tree, links: Mapping[str, str]) -> dict[str, int]:
-    """Returns the inode of each, in tree order."""
+    """Create the copy's folders, and return the inode of each, in tree order."""
     wanted = {""}
     for folder in survey.folders:
         if parent_of(folder) in wanted and folder not in survey.hidden and folder not in links:
@@ -65,8 +61,8 @@ def _make_folders(survey: Survey, target: Tree, links: Mapping[str, str]) -> dic
     return {folder: os.fstat(target.folder(folder, create=True)).st_ino for folder in sorted(wanted)}
 
 
-def _fill(survey: Survey, files: str, umask: int, folders: list[str]) -> list[str]:
-    """Copy all but folders. Returns the absolute links."""
+def _copy_files(survey: Survey, files: str, umask: int, folders: list[str]) -> list[str]:
+    """Copy the files and links in these folders, and return the paths of the absolute links."""
     absolute = []
     with Tree(survey.repo) as source, Tree(files) as target:
         for folder in folders:
@@ -77,7 +73,7 @@ def _fill(survey: Survey, files: str, umask: int, folders: list[str]) -> list[st
                 try:
                     if _copy_entry(source.folder(folder), target.folder(folder), name, umask).startswith("/"):
                         absolute.append(path)
-                except FileNotFoundError:
+                except FileNotFoundError:  # it was removed since the survey
                     continue
                 except PermissionError:
                     survey.hidden.add(path)
@@ -85,7 +81,7 @@ def _fill(survey: Survey, files: str, umask: int, folders: list[str]) -> list[st
 
 
 def _copy_entry(source: int, target: int, name: str, umask: int) -> str:
-    """Returns its text, if it is a link."""
+    """Copy a file or a link. Return the link's text, or "" for a file."""
     try:
         copy_file((source, name), (target, name), umask=umask)
     except OSError as error:
@@ -97,7 +93,7 @@ def _copy_entry(source: int, target: int, name: str, umask: int) -> str:
 
 
 def _may_alter(repository: Repository, path: str) -> bool:
-    """We alter no file that git would then call modified, and none whose later edits could land."""
+    """Tell whether we may alter a file: git must not then call it modified, and no edit of it may be able to land."""
     checkout = nearest_checkout(repository.checkouts, path)
     is_tracked = checkout and relative_to(path, checkout.path) in checkout.tracked
     return not is_tracked and not repository.rules.names_exactly(path)
@@ -120,13 +116,18 @@ def _relocate(repository: Repository, copy: Tree, place: str, links: Iterable[st
     for path in _virtualenv_files(survey):
         text = os.fsdecode(copy.read(path, _MAX_SCRIPT_BYTES) or b"")
         if "\0" not in text and (new := relocated(text, moves)) != text and _may_alter(repository, path):
-            _replace(copy, path, os.fsencode(new))
+            parent, name = copy.at(path)
+            mode = stat.S_IMODE(os.stat(name, dir_fd=parent).st_mode)
+            os.unlink(name, dir_fd=parent)
+            with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
+                file.write(os.fsencode(new))
+                os.fchmod(file.fileno(), mode)
             altered[path] = copy.digest(path)
     return altered
 
 
 def _virtualenv_files(survey: Survey) -> Iterator[str]:
-    """Scripts, and what editable installs leave."""
+    """Yield the files of virtualenvs that hold absolute paths: scripts, and the files of editable installs."""
     for virtualenv in survey.virtualenvs:
         yield from (f"{virtualenv}/bin/{name}" for name in survey.names(f"{virtualenv}/bin"))
     for folder in survey.folders:
@@ -134,12 +135,3 @@ def _virtualenv_files(survey: Survey) -> Iterator[str]:
             for name in survey.names(folder):
                 if name.endswith((".pth", ".egg-link")) or name.startswith(("__editable__", "_editable_impl_")):
                     yield join(folder, name)
-
-
-def _replace(copy: Tree, path: str, content: bytes) -> None:
-    parent, name = copy.at(path)
-    mode = stat.S_IMODE(os.stat(name, dir_fd=parent).st_mode)
-    os.unlink(name, dir_fd=parent)
-    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
-        file.write(content)
-        os.fchmod(file.fileno(), mode)

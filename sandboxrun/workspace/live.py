@@ -1,6 +1,6 @@
 """Our own changes to a mounted overlay: hiding secrets that the host creates, and making folders movable.
 
-The command is alive meanwhile, so these go by descriptor and only through its view.
+The command is running meanwhile, so these changes are made by descriptor, and only through its view.
 """
 
 import errno
@@ -9,6 +9,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from sandboxrun import log
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs import clock
 from sandboxrun.fs.paths import is_within_any
@@ -17,7 +18,6 @@ from sandboxrun.judge.builtin import MAX_DEPTH, MOVING
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.loop import Loop
 from sandboxrun.repo.state import RunFolder
-from sandboxrun.workspace.listing import ListingFiles
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey, take_survey
@@ -39,26 +39,32 @@ class NewSecretWatch:
             loop.every(_POLL_SECONDS, self._poll, share=30)
 
     def _poll(self) -> None:
-        files = ListingFiles(f"{self._run.repo_folder}/listing", f"{self._run.scratch}/later-listing")
+        cache, listing = f"{self._run.repo_folder}/listing", f"{self._run.scratch}/later-listing"
+        repo, rules = self._repository.path, self._repository.rules
         try:
-            now = take_survey(self._repository.path, self._repository.rules, files, clock.stamp(self._run.scratch))
-            (self._stop_if_shared if self._workspace.shared else self._conceal)(now)
+            now = take_survey(repo, rules, cache, listing, clock.stamp(self._run.scratch))
+            if self._workspace.shared:
+                self._stop_if_shared(now)
+            else:
+                self._hide_new(now)
         except (OSError, SandboxrunError) as error:
             self._give_up(str(error))
 
-    def _conceal(self, now: Survey) -> None:
+    def _hide_new(self, now: Survey) -> None:
         survey = self._repository.survey
         survey.secrets += [path for path in now.secrets if path not in survey.hidden]
         survey.hidden |= now.hidden
         # This is repeated at each poll, because the overlay may have cached a name as absent and can forget that.
         for path in now.private - self._known:
-            with Tree(self._run.files) as written:
-                if not _is_own(written, path):
-                    self.concealed.add(path)
-                    conceal(self._view, path.split("/"))
+            with Tree(self._run.files) as written, suppress(PermissionError):  # if in doubt, hide it
+                status = written.stat(path)
+                if status and not stat.S_ISDIR(status.st_mode):
+                    continue  # the command's own file, or its whiteout, already covers the host's
+            self.concealed.add(path)
+            _remove_from_view(self._view, path.split("/"))
 
     def _stop_if_shared(self, now: Survey) -> None:
-        """A copy reads shared folders straight from the host, so nothing can be taken out of them."""
+        """Stop the command if a secret appears in a shared folder. A copy reads those from the host, unfiltered."""
         late = now.private - self._known
         if exposed := [path for path in late if is_within_any(path, *self._workspace.shared)]:
             self._known |= late
@@ -68,35 +74,26 @@ class NewSecretWatch:
         self._stop(Finding("builtin.hidden", "hold", f"stopped, since a new secret could not be hidden: {reason}"))
 
 
-def _is_own(written: Tree, path: str) -> bool:
-    """Whether the command's own file, or its deletion, already covers the host's."""
-    try:
-        status = written.stat(path)
-    except PermissionError:
-        return False
-    return status is not None and not stat.S_ISDIR(status.st_mode)
-
-
 def make_movable(view: int, repo: str, path: str) -> None:
     """An overlay refuses to rename a folder of its lower layer. Put an equal one of the upper layer in its place."""
     if os.path.isdir(f"{repo}/{path}"):
         with Tree(f"/proc/self/fd/{view}") as tree:
             parent, name = tree.at(path)
-            _lift(parent, name, MAX_DEPTH)
+            _copy_up(parent, name, MAX_DEPTH)
 
 
-def _lift(parent: int, name: str, depth: int) -> None:
-    twin = MOVING + os.urandom(4).hex()
+def _copy_up(parent: int, name: str, depth: int) -> None:
+    temporary = MOVING + os.urandom(4).hex()
     status = os.stat(name, dir_fd=parent, follow_symlinks=False)
-    os.mkdir(twin, 0o700, dir_fd=parent)
-    with _entered(parent, name) as old, _entered(parent, twin) as new:
+    os.mkdir(temporary, 0o700, dir_fd=parent)
+    with _open_folder(parent, name) as old, _open_folder(parent, temporary) as new:
         try:
             _move_content(old, new, depth)
             os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
-            os.rename(twin, name, src_dir_fd=parent, dst_dir_fd=parent)
+            os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
         except OSError:
             _move_content(new, old, depth)
-            os.rmdir(twin, dir_fd=parent)
+            os.rmdir(temporary, dir_fd=parent)
             raise
         os.fchmod(new, stat.S_IMODE(status.st_mode))
 
@@ -108,7 +105,7 @@ def _move_content(old: int, new: int, depth: int) -> None:
         except OSError as error:
             if error.errno != errno.EXDEV or not depth:
                 raise
-            _lift(old, name, depth - 1)
+            _copy_up(old, name, depth - 1)
             _move(old, name, new)
 
 
@@ -116,13 +113,13 @@ def _move(old: int, name: str, new: int) -> None:
     try:
         os.rename(name, name, src_dir_fd=old, dst_dir_fd=new)
     except PermissionError:  # moving a folder writes to it
-        with _entered(old, name):
+        with _open_folder(old, name):
             os.rename(name, name, src_dir_fd=old, dst_dir_fd=new)
 
 
 @contextmanager
-def _entered(parent: int, name: str) -> Iterator[int]:
-    """A folder, open to its owner for the time being."""
+def _open_folder(parent: int, name: str) -> Iterator[int]:
+    """Open a folder, and give its owner full permissions until the block ends."""
     pinned = os.open(name, os.O_PATH | FOLDER, dir_fd=parent)
     handle, mode = f"/proc/self/fd/{pinned}", stat.S_IMODE(os.fstat(pinned).st_mode)
     try:
@@ -135,19 +132,19 @@ def _entered(parent: int, name: str) -> Iterator[int]:
             os.close(fd)
     finally:
         if mode & 0o700 != 0o700:
-            with suppress(OSError):
+            with log.best_effort("restore the mode of a folder"):
                 os.chmod(handle, mode)
         os.close(pinned)
 
 
-def conceal(folder: int, names: list[str]) -> None:
+def _remove_from_view(folder: int, names: list[str]) -> None:
     """Take the path with these components, and all in it, out of the view. The repository keeps it."""
-    with suppress(FileNotFoundError, NotADirectoryError):
+    with suppress(FileNotFoundError, NotADirectoryError):  # it is already gone
         if len(names) == 1 and not stat.S_ISDIR(os.stat(names[0], dir_fd=folder, follow_symlinks=False).st_mode):
             os.unlink(names[0], dir_fd=folder)
             return
-        with _entered(folder, names[0]) as inner:
+        with _open_folder(folder, names[0]) as inner:
             for rest in [names[1:]] if names[1:] else [[name] for name in os.listdir(inner)]:
-                conceal(inner, rest)
+                _remove_from_view(inner, rest)
         if len(names) == 1:
             os.rmdir(names[0], dir_fd=folder)

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
@@ -16,10 +17,10 @@ from sandboxrun.judge.rules import Rules
 from sandboxrun.linux.mounts import Mount, Overlay
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.files import USUAL_SECRETS
-from sandboxrun.workspace.listing import foreign_file, load_folders
+from sandboxrun.workspace.listing import load_folders
 from sandboxrun.workspace.survey import Survey
 
-OPAQUE = "user.overlay.opaque"
+_SAMPLED_FILES = 1000
 
 
 class Workspace(Struct, frozen=True):
@@ -45,7 +46,7 @@ def load_baseline(run: RunFolder) -> tuple[Workspace, Survey]:
 
 
 def make_overlay(survey: Survey, rules: Rules, run: RunFolder) -> Workspace:
-    if foreign := survey.foreign or foreign_file(survey.repo, survey.folders):
+    if foreign := survey.foreign or _foreign_file(survey):
         raise OverlayRefused(f"an overlay cannot write to {foreign}, which has another owner or group")
     files = run.files
     masks, work = f"{run.scratch}/masks", f"{run.scratch}/work"
@@ -53,22 +54,28 @@ def make_overlay(survey: Survey, rules: Rules, run: RunFolder) -> Workspace:
         os.mkdir(folder, 0o700)
     try:
         # The host's own .git is masked too: the command gets a scratch one.
-        _lay_whiteouts(survey, masks, survey.private | _likely_secrets(survey, rules))
+        _make_whiteouts(survey, masks, survey.private | _likely_secrets(survey, rules))
     except PermissionError:  # as on overlayfs, which takes no whiteouts
         raise OverlayRefused("the state folder's filesystem cannot hold an overlay") from None
     # The overlay is mounted over its own top layer, in a namespace of the run's, so it needs no further folder.
     return Workspace("overlay", files, masks, (Overlay((masks, survey.repo), files, work, masks),))
 
 
+def copy_folder_modes(survey: Survey, tree: Tree, folders: set[str]) -> None:
+    """Give folders the modes that they have in the repository. An overlay shows those of its topmost layer."""
+    for folder in sorted(folders, reverse=True):
+        os.fchmod(tree.folder(folder), survey.folders[folder][2])
+
+
 def _likely_secrets(survey: Survey, rules: Rules) -> set[str]:
-    """Names that the host might create during the run: the usual ones at the top and beside a secret, and backups."""
+    """Return secrets that the host might create later: backups, and the usual names at the top or beside a secret."""
     likely = {f"{secret}~" for secret in survey.secrets if len(os.fsencode(secret)) < 255}
     for folder in {"", *(parent_of(secret) for secret in survey.secrets)}:
         likely.update(join(folder, name) for name in set(USUAL_SECRETS).difference(survey.names(folder)))
     return {path for path in likely if rules.hides(path, False) and not builtin.is_too_deep(path)}
 
 
-def _lay_whiteouts(survey: Survey, masks: str, paths: set[str]) -> None:
+def _make_whiteouts(survey: Survey, masks: str, paths: set[str]) -> None:
     paths = {path for path in paths if parent_of(path) in survey.folders and paths.isdisjoint(ancestors(path))}
     with Tree(masks) as tree:
         for path in sorted(paths):
@@ -77,16 +84,17 @@ def _lay_whiteouts(survey: Survey, masks: str, paths: set[str]) -> None:
         copy_folder_modes(survey, tree, {folder for path in paths for folder in ancestors(path)})
 
 
-def copy_folder_modes(survey: Survey, tree: Tree, folders: set[str]) -> None:
-    """The topmost layer that has a folder decides its mode."""
-    for folder in sorted(folders, reverse=True):
-        os.fchmod(tree.folder(folder), survey.folders[folder][2])
-
-
-def is_whiteout(status: os.stat_result) -> bool:
-    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
-
-
-def is_opaque(folder: int) -> bool:
-    """Whether the folder was made anew, so that nothing of the repository shows through it."""
-    return OPAQUE in os.listxattr(folder) and os.getxattr(folder, OPAQUE) == b"y"
+def _foreign_file(survey: Survey) -> str | None:
+    """Find a file of another user or group. In a large repository, only those nearest the top are examined."""
+    owner = (os.geteuid(), os.getegid())
+    paths = (join(folder, name) for folder in survey.folders for name in survey.names(folder))
+    with Tree(survey.repo) as tree:
+        root = tree.folder("")
+        for path in islice(paths, _SAMPLED_FILES):
+            try:
+                status = os.stat(path, dir_fd=root, follow_symlinks=False)
+            except OSError:  # it is gone or out of reach, and this is only a sample
+                continue
+            if (status.st_uid, status.st_gid) != owner:
+                return path
+    return None

@@ -6,12 +6,14 @@ from contextlib import suppress
 from functools import cache, cached_property
 from itertools import filterfalse, islice
 
+from msgspec import Struct
+
 from sandboxrun import log
 from sandboxrun.caller import Caller
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs import clock
 from sandboxrun.fs.host import names_in, resolve_on_host
-from sandboxrun.fs.paths import is_within, join, name_of, parent_of
+from sandboxrun.fs.paths import is_within, join, name_of, parent_of, relative_to
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge import builtin
 from sandboxrun.judge.paths import Facts
@@ -22,7 +24,6 @@ from sandboxrun.repo.state import Location, RunFolder, temporary_run
 from sandboxrun.secrets.detectors import KnownSecrets, Secret
 from sandboxrun.secrets.files import is_secret_name
 from sandboxrun.secrets.variables import EnvEntry, entries_in, secrets_in_entries
-from sandboxrun.workspace.listing import ListingFiles
 from sandboxrun.workspace.states import WorkingTree, entry_at
 from sandboxrun.workspace.survey import Survey, files_below, take_survey
 
@@ -30,16 +31,9 @@ _MAX_FILES_BELOW = 200  # of one hidden folder, which may be a large store of da
 _MAX_SEARCHED_BYTES = 1 << 24
 
 
-def compile_rules(policy: Policy, repo: str, agent_litter: Iterable[str] = ()) -> Rules:
-    def is_folder(path: str) -> bool:
-        return os.path.isdir(f"{repo}/{path}") and not os.path.islink(f"{repo}/{path}")
-
-    return Rules(policy, is_folder, is_secret_name, agent_litter)
-
-
 class Repository:
     def __init__(self, caller: Caller, rules: Rules, survey: Survey) -> None:
-        """From now on the caller redacts this repository's secrets."""
+        """Open the checkouts, and make the caller redact this repository's secrets from now on."""
         self.caller, self.rules, self.survey = caller, rules, survey
         self.path, self.policy = survey.repo, rules.policy
         self.checkouts = open_checkouts(self.path, survey.checkouts, caller.environ)
@@ -58,23 +52,21 @@ class Repository:
         """Read what the hidden env files define."""
         tops = (top for top in self.survey.secrets if "node_modules/" not in top and not builtin.is_git(name_of(top)))
         with suppress(FileNotFoundError), Tree(self.path) as tree:  # the repository may be gone by now
-            return entries_in(
-                self.path, [p for top in tops for p, _ in islice(files_below(tree, top), _MAX_FILES_BELOW)]
-            )
+            paths = [path for top in tops for path, _ in islice(files_below(tree, top), _MAX_FILES_BELOW)]
+            return entries_in(self.path, paths)
         return []
 
     def _is_visible(self, secret: Secret) -> bool:
         """Tell whether any file that the command can see holds the value. This may read the whole repository."""
         folders = ((folder, names_in(f"{self.path}/{folder}")) for folder in self.survey.folders)
-        return self._holds(
-            secret, (join(f, name) for f, names in folders for name in names if not is_secret_name(name))
-        )
+        paths = (join(folder, name) for folder, names in folders for name in names if not is_secret_name(name))
+        return self._any_contains(secret, paths)
 
     def _is_tracked(self, secret: Secret) -> bool:
         """Tell whether a visible file that git tracks holds the value, so that whoever has the project knows it."""
-        return self._holds(secret, (join(c.path, path) for c in self.checkouts for path in sorted(c.tracked)))
+        return self._any_contains(secret, (join(c.path, path) for c in self.checkouts for path in sorted(c.tracked)))
 
-    def _holds(self, secret: Secret, paths: Iterable[str]) -> bool:
+    def _any_contains(self, secret: Secret, paths: Iterable[str]) -> bool:
         with Tree(self.path) as tree:
             for path in filterfalse(self.survey.is_hidden, paths):
                 with log.best_effort(f"search {path}"):
@@ -85,7 +77,8 @@ class Repository:
     def facts(self, tree: Tree, paths: dict[str, bool]) -> Facts:
         """Gather what the judge needs to know. `paths` says of each path to be judged whether it is a folder."""
         run_by_host = (place for checkout in self.checkouts for place in checkout.run_by_host())
-        policy_paths = (place for layer in self.policy.layers for place in _on_the_way(layer.path))
+        resolved = (resolve_on_host(layer.path) for layer in self.policy.layers)
+        policy_paths = (f"/{path}" for each in resolved for path in (each.path, *each.links) if path)
         return Facts(
             root=self.path,
             lookup=WorkingTree(tree).lookup,
@@ -98,45 +91,48 @@ class Repository:
         )
 
 
+def compile_rules(policy: Policy, repo: str, agent_litter: Iterable[str] = ()) -> Rules:
+    def is_folder(path: str) -> bool:
+        return os.path.isdir(f"{repo}/{path}") and not os.path.islink(f"{repo}/{path}")
+
+    return Rules(policy, is_folder, is_secret_name, agent_litter)
+
+
 def open_repository(caller: Caller, repo: str, rules: Rules, run: RunFolder) -> Repository:
     """Survey the repository as it is now. This starts the run's scratch folder afresh."""
     remove(run.scratch)
     os.mkdir(run.scratch, 0o700)
-    survey = take_survey(repo, rules, ListingFiles(f"{run.repo_folder}/listing", run.listing), clock.stamp(run.scratch))
+    survey = take_survey(repo, rules, f"{run.repo_folder}/listing", run.listing, clock.stamp(run.scratch))
     repository = Repository(caller, rules, survey)
     log.debug(f"surveyed {len(survey.folders):,} folders; hidden: {', '.join(sorted(survey.hidden)) or 'nothing'}")
     return repository
 
 
-class _Tracked:
-    """Reads an index only when asked, which is only when something would be discarded."""
+def learn_secrets(caller: Caller, location: Location, policy: Policy) -> None:
+    """Survey a repository only so that the caller redacts every secret that a run there would have known."""
+    with log.best_effort("survey the repository", SandboxrunError, OSError), temporary_run(location) as run:
+        open_repository(caller, location.repo, compile_rules(policy, location.repo), run)
 
-    def __init__(self, checkouts: list[Checkout]) -> None:
-        self._checkouts = checkouts
+
+class _Tracked(Struct):
+    """The paths that git tracks. An index is read only on demand, which is when a path would be discarded."""
+
+    checkouts: list[Checkout]
 
     def __contains__(self, path: object) -> bool:
-        return any(
-            str(path).removeprefix(checkout.path).lstrip("/") in checkout.tracked
-            for checkout in self._checkouts
-            if is_within(str(path), checkout.path)
-        )
+        above = (checkout for checkout in self.checkouts if is_within(str(path), checkout.path))
+        return any(relative_to(str(path), checkout.path) in checkout.tracked for checkout in above)
 
 
 def _relative(repo: str, places: Iterable[str]) -> frozenset[str]:
     return frozenset(place[len(repo) + 1 :] for place in places if place.startswith(repo + "/"))
 
 
-def _on_the_way(file: str) -> list[str]:
-    """Return the file's real path, and every link that leads to it."""
-    way = resolve_on_host(file)
-    return [f"/{path}" for path in (way.path, *way.links) if path]
-
-
 def _ignored(repo: Tree, checkouts: list[Checkout], paths: dict[str, bool]) -> set[str]:
-    """Each path is put to the nearest checkout above it."""
+    """Return the paths that git ignores, asking the nearest checkout above each."""
     by_root = {checkout.path: checkout for checkout in checkouts}
     owners: dict[str, str | None] = {"": "" if "" in by_root else None}
-    questions: dict[str | None, list[str]] = {root: [] for root in (*by_root, None)}
+    queries: dict[str | None, list[str]] = {root: [] for root in (*by_root, None)}
 
     def owner_of(folder: str) -> str | None:
         if folder not in owners:
@@ -144,23 +140,17 @@ def _ignored(repo: Tree, checkouts: list[Checkout], paths: dict[str, bool]) -> s
             entry = entry_at(repo, folder)
             is_link = entry is not None and entry.kind == "symlink"  # git refuses to answer for what lies beyond one
             owners[folder] = None if is_link else folder if folder in by_root else above
-            questions[None if is_link else above].append(folder + "/")
+            queries[None if is_link else above].append(folder + "/")
         return owners[folder]
 
     for path, is_dir in paths.items():
         if is_dir:
             owner_of(path)
         else:
-            questions[owner_of(parent_of(path))].append(path)
+            queries[owner_of(parent_of(path))].append(path)
     return {
         join(root, path)
         for root, checkout in by_root.items()
-        if questions[root]
-        for path in checkout.ignored(path[len(root) :].lstrip("/") for path in questions[root])
+        if queries[root]
+        for path in checkout.ignored(relative_to(path, root) for path in queries[root])
     }
-
-
-def learn_secrets(caller: Caller, location: Location, policy: Policy) -> None:
-    """Survey a repository only so that the caller redacts every secret that a run there would have known."""
-    with log.best_effort("survey the repository", SandboxrunError, OSError), temporary_run(location) as run:
-        open_repository(caller, location.repo, compile_rules(policy, location.repo), run)

@@ -1,4 +1,4 @@
-"""The stopped workspace compared with the repository. This alone decides what can land."""
+"""Comparing the workspace with the repository once the command has ended. Only what this finds can land."""
 
 import os
 import stat
@@ -10,13 +10,15 @@ from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, entry_of, tree_order
 from sandboxrun.judge.findings import Action, Finding
 from sandboxrun.judge.rules import Rules
-from sandboxrun.workspace.overlay import Workspace, is_opaque, is_whiteout
+from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey, is_secret
 
+_OPAQUE = "user.overlay.opaque"  # marks a folder that was made anew, so that the lower layers do not show through it
+
 
 def scan(workspace: Workspace, survey: Survey, rules: Rules) -> ChangeSet:
-    """Leaves every file of the workspace readable; the modes that the command gave are in the changes."""
+    """Return what the command changed. This makes the workspace's files readable; the changes keep their real modes."""
     top_mode = os.stat(workspace.files).st_mode & 0o777
     os.chmod(workspace.files, top_mode | 0o700)
     with Tree(workspace.files) as files, Tree(survey.repo) as repo:
@@ -36,10 +38,13 @@ class _Scanner:
         self.bytes = 0
 
     def folder(self, folder: str, *, replaces: bool, on_host: bool, swapped: bool) -> None:
-        """`replaces`: what the workspace lacks here was deleted. `swapped`: the host replaced or removed the folder."""
+        """Scan a folder. With `replaces`, whatever it lacks was deleted. With `on_host`, the repository has it too.
+
+        With `swapped`, the host replaced or removed the folder during the run.
+        """
         fd = self.files.folder(folder)
         is_copy = self.workspace.kind == "copy"
-        replaces = replaces or is_copy or is_opaque(fd)
+        replaces = replaces or is_copy or (_OPAQUE in os.listxattr(fd) and os.getxattr(fd, _OPAQUE) == b"y")
         is_original = is_copy and self.workspace.copied.get(folder) == os.fstat(fd).st_ino
         at_start = set(self.survey.names(folder))
         names = os.listdir(fd)
@@ -48,12 +53,12 @@ class _Scanner:
             if not self.is_within_limits(path):
                 continue
             status = os.stat(name, dir_fd=self.files.folder(folder), follow_symlinks=False)
-            if is_whiteout(status):
+            if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:  # a whiteout
                 self.delete(path, name in at_start, swapped)
             elif stat.S_ISDIR(status.st_mode) and not builtin.is_git(name):
                 self.subfolder(path, status, name in at_start, replaces, on_host, swapped)
             elif name == ".git" and name in at_start and path not in self.survey.hidden:
-                continue  # the scratch one
+                continue  # this is the scratch .git that we gave the command
             elif not is_original or clock.is_after(status.st_ctime_ns, self.workspace.ready):
                 self.file(path, status, name in at_start, on_host, swapped)
         for name in at_start.difference(names) if replaces else ():
@@ -62,7 +67,7 @@ class _Scanner:
     def subfolder(
         self, path: str, status: os.stat_result, existed: bool, replaces: bool, on_host: bool, swapped: bool
     ) -> None:
-        after = self.opened(path, status, 0o700)
+        after = self.make_readable(path, status, 0o700)
         before = entry_at(self.repo, path) if on_host else None
         is_there = before is not None and before.kind == "dir"
         if start := self.survey.folders.get(path):
@@ -75,14 +80,15 @@ class _Scanner:
         self.folder(path, replaces=replaces, on_host=is_there and path not in self.survey.hidden, swapped=swapped)
 
     def file(self, path: str, status: os.stat_result, existed: bool, on_host: bool, swapped: bool) -> None:
-        after = self.opened(path, status, 0o400)
-        if self.is_as_we_made_it(path, after):
-            return
+        after = self.make_readable(path, status, 0o400)
+        altered = self.workspace.altered.get(path)
+        if altered is not None and altered == (self.files.digest(path) if after.kind == "file" else after.content):
+            return  # it differs from the repository only as we made it differ
         before = entry_at(self.repo, path) if on_host else None
         self.bytes += after.size
         if self.bytes > builtin.MAX_BYTES:
             self.bytes -= after.size
-            self.past_limit(path, f"takes the changes past the limit of {builtin.MAX_BYTES >> 30} GiB")
+            self.refuse_at_limit(path, f"takes the changes past the limit of {builtin.MAX_BYTES >> 30} GiB")
             return
         is_hidden = path in self.survey.hidden  # comparing would tell the command whether it guessed the content
         if before and not is_hidden and self.is_same(path, before, after):
@@ -92,7 +98,7 @@ class _Scanner:
         self.changes.append(Change(path, before, after, swapped or self.is_stale(path, before, existed)))
 
     def delete(self, path: str, existed: bool, swapped: bool) -> bool:
-        """Record the deletion of a path and all in it, but what the command could not see. True if all of it goes."""
+        """Record the deletion of a path and its content, except hidden files. Tell whether all of it is deleted."""
         if path in self.survey.hidden or builtin.is_git(name_of(path)) or builtin.is_too_deep(path):
             return False
         before = entry_at(self.repo, path)
@@ -118,27 +124,17 @@ class _Scanner:
             return path not in self.survey.folders or self.survey.folders[path][0] != before.inode
         return clock.is_after(before.ctime_ns, self.survey.started)
 
-    def is_as_we_made_it(self, path: str, after: Entry) -> bool:
-        if path not in self.workspace.altered:
-            return False
-        return self.workspace.altered[path] == (self.files.digest(path) if after.kind == "file" else after.content)
-
     def is_same(self, path: str, before: Entry, after: Entry) -> bool:
-        if (before.kind, before.mode, before.size, before.content) != (
-            after.kind,
-            after.mode,
-            after.size,
-            after.content,
-        ):
+        if (before.kind, before.mode, before.size) != (after.kind, after.mode, after.size):
             return False
+        if after.kind != "file":
+            return after.kind == "symlink" and before.content == after.content
         try:
-            return after.kind == "symlink" or (
-                after.kind == "file" and self.repo.digest(path) == self.files.digest(path)
-            )
-        except PermissionError:
+            return self.repo.digest(path) == self.files.digest(path)
+        except PermissionError:  # a file that we cannot compare counts as changed
             return False
 
-    def opened(self, path: str, status: os.stat_result, needed: int) -> Entry:
+    def make_readable(self, path: str, status: os.stat_result, needed: int) -> Entry:
         if stat.S_ISLNK(status.st_mode):
             return entry_of(status, self.files.readlink(path))
         if status.st_mode & needed != needed:
@@ -148,13 +144,13 @@ class _Scanner:
 
     def is_within_limits(self, path: str) -> bool:
         if builtin.is_too_deep(path):
-            self.past_limit(path, builtin.TOO_DEEP)
+            self.refuse_at_limit(path, builtin.TOO_DEEP)
         elif len(self.changes) < builtin.MAX_CHANGES:
             return True
         else:
-            self.past_limit(path, f"takes the changes past the limit of {builtin.MAX_CHANGES:,} paths")
+            self.refuse_at_limit(path, f"takes the changes past the limit of {builtin.MAX_CHANGES:,} paths")
         return False
 
-    def past_limit(self, path: str, message: str) -> None:
+    def refuse_at_limit(self, path: str, message: str) -> None:
         if not self.findings or self.findings[-1].message != message:
             self.findings.append(Finding("builtin.limit", "refuse", message, path))

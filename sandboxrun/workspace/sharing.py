@@ -1,12 +1,12 @@
-"""Which installed packages a copy links to, read-only, instead of holding them."""
+"""Choosing the installed packages that a copy workspace links to, read-only, instead of copying them."""
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 
 from msgspec import Struct
 
-from sandboxrun.fs.paths import ancestors, is_within, is_within_any, join, name_of, parent_of, relative_to
+from sandboxrun import log
+from sandboxrun.fs.paths import ancestors, is_within, is_within_any, join, name_of, outermost, parent_of, relative_to
 from sandboxrun.fs.tree import Tree
 from sandboxrun.linux.mounts import OWN, Bind, Mount, Scratch
 from sandboxrun.repo.git import nearest_checkout
@@ -16,15 +16,15 @@ from sandboxrun.workspace.survey import Survey
 # Laid out like the repository, because Node looks for a package's dependencies in the folders above its real path.
 SHARED = f"{OWN}/shared"
 _NODE = "node_modules"
-_WORTH_SHARING = 2000  # entries
-_MAX_COVERS = 200  # each is a mount
+_MIN_ENTRIES = 2000  # fewer than this are simply copied
+_MAX_MASKS = 200  # each is a mount
 _MAX_MANIFEST_BYTES = 1 << 20
 
 
 class Sharing(Struct, frozen=True):
     packages: list[str] = []  # each becomes a link to the same path below SHARED
     mounts: tuple[Mount, ...] = ()
-    stores: tuple[str, ...] = ()
+    stores: tuple[str, ...] = ()  # the shared node_modules and site-packages folders
 
 
 def plan_sharing(repository: Repository) -> Sharing:
@@ -33,20 +33,26 @@ def plan_sharing(repository: Repository) -> Sharing:
     stores = [folder for folder in stores if _is_store(survey, folder)]
     if not _is_large(survey, stores):
         return Sharing()
-    unseen = survey.private
+    all_private = outermost(survey.private)
     packages: list[str] = []
     mounts: list[Mount] = []
     copied: list[str] = []
     for store in stores:
-        private = sorted(p for p in unseen if is_within(p, store) and unseen.isdisjoint(ancestors(p)))
+        private = [path for path in all_private if is_within(path, store)]
+        # A link cannot be masked, because the mount would land on its target.
+        can_mask = len(private) <= _MAX_MASKS and not any(os.path.islink(f"{survey.repo}/{p}") for p in private)
         needs_a_copied_one = any(is_within(store, parent_of(other)) for other in copied)
-        if needs_a_copied_one or not _can_cover(survey, private) or not _is_disposable(repository, store):
+        if needs_a_copied_one or not can_mask or not _is_disposable(repository, store):
             copied.append(store)
             continue
         holders = {*private, *(folder for path in private for folder in ancestors(path))}
         packages += _self_contained(survey, store, [p for p in _packages(survey, store) if p not in holders])
         mounts.append(Bind(f"{survey.repo}/{store}", f"{SHARED}/{store}"))
-        mounts += [_cover(survey, path) for path in private]
+        for path in private:
+            if os.path.isdir(f"{survey.repo}/{path}"):
+                mounts.append(Scratch(f"{SHARED}/{path}"))
+            else:
+                mounts.append(Bind(os.devnull, f"{SHARED}/{path}"))
     return Sharing(packages, tuple(mounts), tuple(store for store in stores if store not in copied))
 
 
@@ -63,7 +69,7 @@ def _is_disposable(repository: Repository, store: str) -> bool:
 
 
 def _is_store(survey: Survey, folder: str) -> bool:
-    """Whether packages are installed in it, and it is not itself part of one."""
+    """Tell whether packages are installed in the folder, and it is not itself inside a package."""
     *above, name = folder.split("/")
     if _NODE in above or "site-packages" in above or survey.is_hidden(folder):
         return False
@@ -72,11 +78,11 @@ def _is_store(survey: Survey, folder: str) -> bool:
 
 def _is_large(survey: Survey, stores: list[str]) -> bool:
     count, pending = 0, list(stores)
-    while pending and count < _WORTH_SHARING:
+    while pending and count < _MIN_ENTRIES:
         folder = pending.pop()
         count += len(survey.names(folder))
         pending += _subfolders(survey, folder)
-    return count >= _WORTH_SHARING
+    return count >= _MIN_ENTRIES
 
 
 def _subfolders(survey: Survey, folder: str) -> list[str]:
@@ -84,7 +90,7 @@ def _subfolders(survey: Survey, folder: str) -> list[str]:
 
 
 def _packages(survey: Survey, store: str) -> Iterator[str]:
-    """Not the folders that tools keep their own state in, which must stay writable."""
+    """Yield the package folders, but not those in which tools keep their state, which must stay writable."""
     for path in _subfolders(survey, store):
         name = name_of(path)
         if name.startswith("@") or name == ".pnpm":
@@ -94,18 +100,17 @@ def _packages(survey: Survey, store: str) -> Iterator[str]:
 
 
 def _self_contained(survey: Survey, store: str, packages: list[str]) -> list[str]:
-    """Without those that depend on one of the repository's own packages, which only a copy can reach."""
+    """Leave out the packages that depend on one of the repository's own, which only a copied package can reach."""
     scopes = [store, *(folder for folder in _subfolders(survey, store) if folder.startswith(f"{store}/@"))]
-    others = (
-        path for scope in scopes for name in survey.names(scope) if (path := join(scope, name)) not in survey.folders
-    )
-    needed = [path for path in others if store.endswith(_NODE) and _leads_out(survey.repo, store, path)]
+    entries = (join(scope, name) for scope in scopes for name in survey.names(scope))
+    links = (path for path in entries if path not in survey.folders and store.endswith(_NODE))
+    needed = [p for p in links if not is_within(os.path.realpath(f"{survey.repo}/{p}"), f"{survey.repo}/{store}")]
     if not needed:
         return packages
     manifests = dict.fromkeys(packages, b"")
     with Tree(survey.repo) as repo:
         for package in packages:
-            with suppress(OSError):
+            with log.best_effort(f"read the manifest of {package}"):
                 manifests[package] = repo.read(f"{package}/package.json", _MAX_MANIFEST_BYTES) or b""
     for path in needed:
         key = os.fsencode(f'"{path[len(store) + 1 :]}":')
@@ -113,17 +118,3 @@ def _self_contained(survey: Survey, store: str, packages: list[str]) -> list[str
             del manifests[package]
             needed.append(package)
     return list(manifests)
-
-
-def _leads_out(repo: str, store: str, path: str) -> bool:
-    return not is_within(os.path.realpath(f"{repo}/{path}"), f"{repo}/{store}")
-
-
-def _can_cover(survey: Survey, paths: list[str]) -> bool:
-    """A mount on a link would land on the link's target."""
-    return len(paths) <= _MAX_COVERS and not any(os.path.islink(f"{survey.repo}/{path}") for path in paths)
-
-
-def _cover(survey: Survey, path: str) -> Mount:
-    target = f"{SHARED}/{path}"
-    return Scratch(target) if os.path.isdir(f"{survey.repo}/{path}") else Bind(os.devnull, target)

@@ -24,7 +24,7 @@ class Patch(Struct, frozen=True):
 
 
 class TreeState(Protocol):
-    """The paths that these methods take lead through no link."""
+    """A read-only tree. The paths given to its methods must not lead through a link."""
 
     root: str
 
@@ -35,11 +35,6 @@ class TreeState(Protocol):
 
     def content_of(self, path: str) -> tuple[Tree, str]:
         """Return the tree and the path in it at which a file's bytes can be read."""
-
-
-def entry_at(tree: Tree, path: str) -> Entry | None:
-    status = tree.stat(path)
-    return status and entry_of(status, tree.readlink(path) if stat.S_ISLNK(status.st_mode) else "")
 
 
 class WorkingTree:
@@ -90,12 +85,17 @@ class ChangedTree:
         return (self._files, path) if path in self._after else self._before.content_of(path)
 
 
+def entry_at(tree: Tree, path: str) -> Entry | None:
+    status = tree.stat(path)
+    return status and entry_of(status, tree.readlink(path) if stat.S_ISLNK(status.st_mode) else "")
+
+
 def apply_patch(view: int, patch: Patch) -> None:
     """Make the changes in the workspace on which the descriptor `view` is open."""
     with Tree(f"/proc/self/fd/{view}") as target, Tree(patch.files) as source:
-        modes: dict[str, int] = {}  # folders stay open to us until the end
+        modes: dict[str, int] = {}  # set last, so that folders stay writable until then
         for change in patch.changes:
-            folder, name = change.path.rpartition("/")[::2]
+            folder, _, name = change.path.rpartition("/")
             if change.after is None and target.stat(change.path) is None:
                 continue
             parent = target.folder(folder, create=True)
@@ -106,13 +106,14 @@ def apply_patch(view: int, patch: Patch) -> None:
             if not (change.after and change.after.kind == "dir" and present and stat.S_ISDIR(present.st_mode)):
                 remove(name, parent)
             if change.after:
-                _make(source, change.path, change.after, parent, name)
-                modes |= {change.path: change.after.mode} if change.after.kind == "dir" else {}
+                _create(source, change.path, change.after, parent, name)
+                if change.after.kind == "dir":
+                    modes[change.path] = change.after.mode
         for folder in sorted(modes, reverse=True):
             os.fchmod(target.folder(folder), modes[folder])
 
 
-def _make(source: Tree, path: str, entry: Entry, parent: int, name: str) -> None:
+def _create(source: Tree, path: str, entry: Entry, parent: int, name: str) -> None:
     if entry.kind == "dir":
         with suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=parent)
@@ -120,4 +121,4 @@ def _make(source: Tree, path: str, entry: Entry, parent: int, name: str) -> None
         os.symlink(entry.content, name, dir_fd=parent)
     elif entry.kind == "file":
         copy_file(source.at(path), (parent, name), entry.mode)
-        os.utime(name, dir_fd=parent)  # so that no build tool takes an old result for this file's
+        os.utime(name, dir_fd=parent)  # so that build tools see the file as newer than their output

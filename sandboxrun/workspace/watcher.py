@@ -1,4 +1,4 @@
-"""Sees what the command touches while it runs, including what it later undoes. It can only add findings."""
+"""Watching with inotify what the command touches, including what it later undoes. This can only add findings."""
 
 import os
 from collections.abc import Collection
@@ -19,20 +19,20 @@ from sandboxrun.secrets.files import is_secret_name
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey
 
-# Where the policy allows all, only a secret's name that comes and goes is of interest: not worth a watch everywhere.
-_MAX_FREE_FOLDERS = 300
+# Where the policy allows every write, only short-lived files with a secret's name matter, so few folders are watched.
+_MAX_UNRESTRICTED = 300
 _MAX_TOUCHES = 1_000_000
 _WATCH_FLAGS = inotify.IN_ONLYDIR | inotify.IN_DONT_FOLLOW | inotify.IN_EXCL_UNLINK
-_NAMING = _WATCH_FLAGS | inotify.IN_CREATE | inotify.IN_DELETE | inotify.IN_MOVED_FROM | inotify.IN_MOVED_TO
-_EVERYTHING = _NAMING | inotify.IN_MODIFY | inotify.IN_ATTRIB
-_REST_SECONDS = 0.01
-_SETTLE_SECONDS = 0.15  # long enough for a temporary file to be renamed onto its target
+_NAME_EVENTS = _WATCH_FLAGS | inotify.IN_CREATE | inotify.IN_DELETE | inotify.IN_MOVED_FROM | inotify.IN_MOVED_TO
+_ALL_EVENTS = _NAME_EVENTS | inotify.IN_MODIFY | inotify.IN_ATTRIB
+_BATCH_SECONDS = 0.01
+_REPORT_DELAY_SECONDS = 0.15  # long enough for a temporary file to be renamed onto its target
 _MAX_REPORTED = 20
 
 
 class Watcher:
     def __init__(self, view: int, survey: Survey, rules: Rules, concealed: Collection[str]) -> None:
-        """`view` is the command's tree. Events there have symlinks resolved."""
+        """Watch the command's tree, on which `view` is open. The paths in its events have their links resolved."""
         self._view, self._survey, self._rules = view, survey, rules
         self._concealed = concealed
         try:
@@ -41,20 +41,20 @@ class Watcher:
             hint = "end some programs that watch files, or run fewer at once (fs.inotify.max_user_instances)"
             raise HostError(f"cannot watch the workspace: {error.strerror}", hint) from None
         self._folders: dict[int, str] = {}
-        self._free: set[int] = set()
+        self._unrestricted: set[int] = set()
         self._moves: dict[int, str] = {}
-        self._touches: dict[str, Touch] = {}
+        self.touches: dict[str, Touch] = {}
         self._attributes: set[str] = set()
         self._at_start: dict[str, set[str]] = {}
-        self._free_budget = _MAX_FREE_FOLDERS
+        self._budget = _MAX_UNRESTRICTED  # how many more unrestricted folders may be watched
         self.recent: list[str] = []
         self.lost_events = False
-        is_all_free = not rules.restricts("")
+        is_unrestricted = not rules.restricts("")
         for folder in survey.folders:
-            if is_all_free and not self._free_budget:
+            if is_unrestricted and not self._budget:
                 break
             self._watch(folder)
-        self._free_budget = _MAX_FREE_FOLDERS  # as many again for the folders that the command makes
+        self._budget = _MAX_UNRESTRICTED  # as many again for the folders that the command makes
 
     def fileno(self) -> int:
         return self._inotify.fd
@@ -64,17 +64,20 @@ class Watcher:
 
     def _watch(self, folder: str) -> bool:
         is_restricted = self._rules.restricts(folder)
-        if not (is_restricted or self._free_budget > 0) or self._is_litter(folder):
+        if not (is_restricted or self._budget > 0) or self._is_litter(folder):
             return False
-        self._free_budget -= not is_restricted
-        mask = _EVERYTHING if is_restricted else _NAMING
+        self._budget -= not is_restricted
+        mask = _ALL_EVENTS if is_restricted else _NAME_EVENTS
         try:
             watch = self._inotify.add_watch(f"/proc/self/fd/{self._view}/{folder}/.", mask)
         except OSError:
             self.lost_events = self.lost_events or os.access(folder or ".", os.R_OK, dir_fd=self._view)
             return False
         self._folders[watch] = folder
-        (self._free.discard if is_restricted else self._free.add)(watch)
+        if is_restricted:
+            self._unrestricted.discard(watch)
+        else:
+            self._unrestricted.add(watch)
         return True
 
     def _is_litter(self, folder: str) -> bool:
@@ -84,88 +87,86 @@ class Watcher:
 
     def drain(self) -> None:
         for event in self._inotify.pending():
-            if event.mask & inotify.IN_Q_OVERFLOW or len(self._touches) > _MAX_TOUCHES:
+            if event.mask & inotify.IN_Q_OVERFLOW or len(self.touches) > _MAX_TOUCHES:
                 self.lost_events = True
             elif event.name and event.watch in self._folders:
-                self._note(event, join(self._folders[event.watch], event.name))
+                self._handle(event, join(self._folders[event.watch], event.name))
 
-    def _note(self, event: inotify.Event, path: str) -> None:
+    def _handle(self, event: inotify.Event, path: str) -> None:
         is_dir = bool(event.mask & inotify.IN_ISDIR)
-        is_ordinary = event.watch in self._free and event.mask & inotify.IN_CREATE and not is_dir
+        is_ordinary = event.watch in self._unrestricted and event.mask & inotify.IN_CREATE and not is_dir
         if is_ordinary and not is_secret_name(name_of(path)):
-            return  # if it stays, the scan finds it; if it goes, we hear of that
+            return  # if it stays the scan finds it, and if it goes there is another event
         if event.mask & inotify.IN_ATTRIB:
             self._attributes.add(path)
             return
         if event.mask & inotify.IN_MOVED_FROM:
             self._moves[event.cookie] = path
-            self._touch(path, is_dir, moved_to="")
+            self._record(path, is_dir, moved_to="")
             return
         if event.mask & inotify.IN_MOVED_TO and (origin := self._moves.pop(event.cookie, None)):
-            self._touch(origin, is_dir, moved_to=path)
-        if not (event.mask & inotify.IN_MODIFY and path in self._touches):
-            self._touch(path, is_dir)
+            self._record(origin, is_dir, moved_to=path)
+        if not (event.mask & inotify.IN_MODIFY and path in self.touches):
+            self._record(path, is_dir)
         if is_dir and event.mask & (inotify.IN_CREATE | inotify.IN_MOVED_TO):
             self._watch_tree(path)
 
     def _watch_tree(self, top: str) -> None:
-        """Watching a folder again renames it here, as a move needs."""
+        """Watch a folder and all below it. Watching a folder again updates its path, which a move requires."""
         pending = [top]
         for folder in pending:
             if self._watch(folder):
+                # The running command may remove, replace or lock the folder at any moment, and often does.
                 with suppress(OSError), os.scandir(f"/proc/self/fd/{self._view}/{folder}") as entries:
                     pending += [join(folder, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
 
-    def _touch(self, path: str, is_dir: bool, moved_to: str | None = None) -> None:
+    def _record(self, path: str, is_dir: bool, moved_to: str | None = None) -> None:
         if builtin.MOVING in path or any(is_within(path, top) for top in self._concealed):
-            return  # our own doing
+            return  # we made this change, not the command
         folder, _, name = path.rpartition("/")
         if folder not in self._at_start:
             self._at_start[folder] = set(self._survey.names(folder))
-        if path not in self._touches:
+        if path not in self.touches:
             self.recent.append(path)
-        self._touches[path] = Touch(path, is_dir, name not in self._at_start[folder], moved_to)
-
-    def touches(self) -> dict[str, Touch]:
-        return self._touches
+        self.touches[path] = Touch(path, is_dir, name not in self._at_start[folder], moved_to)
 
     def virtualenvs(self) -> frozenset[str]:
-        """The new folders at the top that are such by now."""
-        folders = (path for path, touch in self._touches.items() if touch.is_dir and touch.is_new and "/" not in path)
+        """Return the new folders at the top that have become virtualenvs so far."""
+        folders = (path for path, touch in self.touches.items() if touch.is_dir and touch.is_new and "/" not in path)
         return frozenset(f for f in folders if os.access(f"{f}/{builtin.VIRTUALENV_MARK}", os.F_OK, dir_fd=self._view))
 
     def finish(self) -> tuple[Touch, ...]:
-        """Every touch, once the command is dead."""
+        """Return every touch. Call this once the command has ended."""
         self.drain()
-        for path in self._attributes.difference(self._touches):
+        for path in self._attributes.difference(self.touches):
             # The kernel reports `chmod` and `touch` alike. Only the first is a touch, and it leaves the mtime alone.
-            with suppress(OSError):
+            with suppress(OSError):  # a later move or chmod of its folder can put the path out of reach
                 status = os.stat(path, dir_fd=self._view, follow_symlinks=False)
                 if not clock.is_after(status.st_mtime_ns, self._survey.started):
-                    self._touch(path, path in self._survey.folders)
-        return tuple(self._touches.values())
+                    self._record(path, path in self._survey.folders)
+        return tuple(self.touches.values())
 
 
 class TouchReporter:
-    """Tells the caller of each forbidden touch while the command still runs."""
+    """A reporter that notifies the caller of each forbidden touch while the command still runs."""
 
     def __init__(self, repository: Repository, watcher: Watcher, loop: Loop, unsure: Collection[str]) -> None:
         """Files with a name in `unsure` are passed over, since only their final content can decide about them."""
         self._repository, self._watcher, self._loop, self._unsure = repository, watcher, loop, unsure
         self._reported = 0
         self._is_due = False
-        loop.in_batches(watcher.fileno(), self._drain, _REST_SECONDS)
+        loop.in_batches(watcher.fileno(), self._drain, _BATCH_SECONDS)
 
     def _drain(self) -> None:
         self._watcher.drain()
         if self._watcher.recent and not self._is_due and self._reported < _MAX_REPORTED:
             self._is_due = True
             batch, self._watcher.recent = self._watcher.recent, []
-            self._loop.after(_SETTLE_SECONDS, lambda: self._report(batch))
+            self._loop.after(_REPORT_DELAY_SECONDS, lambda: self._report(batch))
 
     def _report(self, batch: list[str]) -> None:
         self._watcher.drain()
-        touches = self._watcher.touches()
+        touches = self._watcher.touches
         recent = [touches[path] for path in batch if name_of(path) not in self._unsure]
         with Tree(self._repository.path) as tree:
             facts = self._repository.facts(tree, {touch.path: touch.is_dir for touch in recent})
