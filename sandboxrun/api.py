@@ -1,11 +1,10 @@
 """The Python API. It calls the same pipeline as the command line, and is safe from threads."""
 
-import concurrent.futures
 import os
 import signal
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import IO, Any, TypedDict, Unpack
 
@@ -18,8 +17,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline import run as pipeline
-from sandboxrun.pipeline.apply import ApplyOptions, apply, undo
-from sandboxrun.pipeline.kept import drop, open_kept
+from sandboxrun.pipeline.kept import ApplyOptions, apply, drop, open_kept, undo
 from sandboxrun.sandbox.supervisor import Interrupts
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import patch_lines
@@ -27,10 +25,11 @@ from sandboxrun.store.runs import Report
 
 Path = str | os.PathLike[str]
 Stream = int | IO[Any] | None
+_PASSED_AS_GIVEN = ("review", "profile", "task", "parent", "workspace", "isolation")
 
 
 class Options(TypedDict, total=False):
-    """Those with no comment are as on the command line."""
+    """The options of `run` and `run_async`. Those with no comment mean the same as on the command line."""
 
     policy: Path | None
     repo: Path | None
@@ -50,7 +49,7 @@ class Options(TypedDict, total=False):
     stdout: Stream  # default: this process's
     stderr: Stream
     capture: bool  # put the output in the result instead
-    on_event: Callable[[Finding], object] | None  # each finding as it happens, from any thread
+    on_event: Callable[[Finding], object] | None  # any thread may call this, with each finding as it happens
 
 
 class Result(Report, frozen=True, kw_only=True, dict=True):
@@ -58,19 +57,18 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
 
     @property
     def stdout(self) -> bytes:
-        """With `capture`."""
-        return bytes(self.__dict__.get("output", (b"", b""))[0])
+        """What the command printed, if the run had the option `capture`."""
+        return bytes(self.__dict__.get("stdout", b""))
 
     @property
     def stderr(self) -> bytes:
-        return bytes(self.__dict__.get("output", (b"", b""))[1])
+        return bytes(self.__dict__.get("stderr", b""))
 
     def to_json(self) -> str:
         return stored.to_json(self)
 
     def diff(self) -> str:
-        """A patch for `git apply`. `os.fsencode` gives its exact bytes."""
-
+        """Return the run's changes as a patch for `git apply`. `os.fsencode` gives its exact bytes."""
         with self._kept() as (caller, run), open_kept(caller, run) as kept:
             return os.fsdecode(b"".join(line for diff in file_diffs(caller, kept) for line in patch_lines(diff)))
 
@@ -83,7 +81,6 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
         commits: bool = False,
         policy: Path | None = None,
     ) -> "Result":
-
         paths = _words("only", only)
         choice = ApplyOptions(
             policy=_text(policy), only=paths, only_allowed=only_allowed, overwrite=overwrite, commits=commits
@@ -92,21 +89,18 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
             return _result(apply(caller, run, choice), self.__dict__["options"])
 
     def undo(self) -> "Result":
-
         with self._kept() as (caller, run):
             return _result(undo(caller, run), self.__dict__["options"])
 
     def drop(self) -> None:
-
         with self._kept() as (caller, run):
             drop(caller, run)
 
     @contextmanager
     def _kept(self) -> Iterator[tuple[Caller, str]]:
         if self.run is None:
-            raise UsageError(
-                "the command never started, so there is no run", "see this result's `error` and `findings`"
-            )
+            hint = "see this result's `error` and `findings`"
+            raise UsageError("the command never started, so there is no run", hint)
         caller = _caller(self.__dict__["options"])
         try:
             yield caller, self.run
@@ -116,9 +110,8 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
 
 def run(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
     """Run a command confined. Every outcome is a Result, refusals and errors too."""
-
-    with closing(Interrupts()) as interrupts, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        # On a thread of its own, so that a KeyboardInterrupt here ends the command and keeps its work.
+    with closing(Interrupts()) as interrupts, ThreadPoolExecutor(1) as pool:
+        # The run has a thread of its own, so that a KeyboardInterrupt here ends the command and keeps its work.
         future = pool.submit(_run, argv, options, interrupts)
         try:
             return future.result()
@@ -128,20 +121,12 @@ def run(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
 
 
 async def run_async(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
-    """Like `run`. Cancelling it ends the command, keeps its work, and returns once every process is gone."""
+    """Run a command as `run` does. Cancelling ends the command, keeps its work, and waits for every process to end."""
     import asyncio
 
-    loop = asyncio.get_running_loop()
-    ended: asyncio.Future[Result] = loop.create_future()
-    with closing(Interrupts()) as interrupts:
-
-        def work() -> None:
-            try:
-                loop.call_soon_threadsafe(ended.set_result, _run(argv, options, interrupts))
-            except Exception as error:
-                loop.call_soon_threadsafe(ended.set_exception, error)
-
-        threading.Thread(target=work, name="sandboxrun").start()  # not the loop's pool, which a few runs would fill
+    # A few runs would fill the event loop's own pool, so each has its own.
+    with closing(Interrupts()) as interrupts, ThreadPoolExecutor(1, "sandboxrun") as pool:
+        ended = asyncio.wrap_future(pool.submit(_run, argv, options, interrupts))
         try:
             return await asyncio.shield(ended)
         finally:
@@ -158,10 +143,10 @@ def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Resu
     environ = os.environ if options.get("env") is None else options["env"]
     options = options | {"cwd": os.path.abspath(options.get("cwd") or "."), "env": dict(environ or {})}
     caller, data = _caller(options), options.get("input") or b""
+    as_given: dict[str, Any] = {name: value for name, value in options.items() if name in _PASSED_AS_GIVEN}
     with ExitStack() as stack:
-        stdin, *captured = (
-            stack.enter_context(tempfile.TemporaryFile()) for _ in range(3 if options.get("capture") else 1)
-        )
+        stdin = stack.enter_context(tempfile.TemporaryFile())
+        captured = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2) if options.get("capture")]
         stdin.write(data.encode() if isinstance(data, str) else data)
         stdin.seek(0)
         out, err = captured or (options.get("stdout"), options.get("stderr"))
@@ -172,19 +157,15 @@ def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Resu
             env_file=_text(options.get("env_file")),
             allow_hosts=_words("allow_hosts", options.get("allow_hosts", ())),
             labels={str(key): str(value) for key, value in options.get("labels", {}).items()},
-            review=options.get("review", False),
             user=None if (user := options.get("user")) is None else str(user),
-            profile=options.get("profile"),
-            task=options.get("task"),
-            parent=options.get("parent"),
-            workspace=options.get("workspace", "auto"),
-            isolation=options.get("isolation", "auto"),
             streams=(stdin.fileno(), _descriptor(out, 1), _descriptor(err, 2)),
             interrupts=interrupts,
+            **as_given,
         )
         result = _result(pipeline.run(request), options)
-        if captured:
-            result.__dict__["output"] = [(file.seek(0), file.read())[1] for file in captured]
+        for name, file in zip(("stdout", "stderr"), captured, strict=False):
+            file.seek(0)
+            result.__dict__[name] = file.read()
     return result
 
 
@@ -193,8 +174,9 @@ def _caller(options: Options) -> Caller:
 
     def notify(finding: Finding) -> None:
         try:
-            on_event and on_event(finding)
-        except Exception:  # the caller's fault must not cost the run its supervision
+            if on_event:
+                on_event(finding)
+        except Exception:  # a fault in the callback must not end the supervision of the run
             import logging
 
             logging.getLogger("sandboxrun").exception("on_event failed")
@@ -219,4 +201,6 @@ def _text(path: Path | None) -> str | None:
 
 
 def _descriptor(stream: Stream, default: int) -> int:
-    return default if stream is None else stream if isinstance(stream, int) else stream.fileno()
+    if stream is None:
+        return default
+    return stream if isinstance(stream, int) else stream.fileno()

@@ -21,12 +21,8 @@ from sandboxrun.secrets.variables import entries_in, read_env_file, secrets_in_e
 T = TypeVar("T")
 
 
-def _ignore(*_: object) -> None:
-    pass
-
-
 class Caller:
-    """Where one command of sandboxrun was given, and how to tell its caller what happens."""
+    """The folder and environment in which sandboxrun was called, the secrets known so far, and where events go."""
 
     def __init__(
         self,
@@ -34,13 +30,13 @@ class Caller:
         environ: Mapping[str, str],
         agent_secrets: Callable[[Mapping[str, str], str], Iterable[Secret]],
         repo: str | None = None,
-        on_finding: Callable[[Finding], None] = _ignore,
-        on_progress: Callable[[str, int, int], None] = _ignore,
+        on_finding: Callable[[Finding], None] = lambda *_: None,
+        on_progress: Callable[[str, int, int], None] = lambda *_: None,
     ) -> None:
         """`agent_secrets` finds the agents' keys and logins, given the environment and the state folder."""
         self.cwd, self.environ, self.repo = cwd, dict(environ), repo
-        self.on_finding = on_finding  # is called from any thread
-        self.on_progress = on_progress  # takes the task, how much of it is done, and its size
+        self.on_finding = on_finding  # any thread may call this
+        self.on_progress = on_progress  # this takes the task, how much of it is done, and its size
         self._agent_secrets = agent_secrets
         self._env_file: dict[str, str] = {}
         self._sources: list[Callable[[], Iterable[Secret]]] = []
@@ -102,7 +98,7 @@ class Caller:
         return shown
 
     def _save_traceback(self, error: Exception) -> str:
-        """Return the hint that names the file."""
+        """Write the redacted traceback to a file, and return a hint that names the file."""
         import traceback
 
         text = self.redact("".join(traceback.format_exception(error)))

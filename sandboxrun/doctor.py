@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from sandboxrun.sandbox.backends import BACKENDS, Backend, SandboxChoice
 from sandboxrun.sandbox.bwrap_host import apparmor_profile
 from sandboxrun.store.runs import Problem, Report
 
-CANARY = "canary-5e0c7a19d3b84f62"
+_CANARY = "canary-5e0c7a19d3b84f62"
 _CONNECT = """
 import socket, sys
 for family, address in ((socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))), (socket.AF_UNIX, "\\0" + sys.argv[2])):
@@ -41,111 +41,6 @@ print("end")
 """
 _PROTECTED = "the repository, secrets, the home folder, other processes, host sockets and the network"
 _UNPROTECTED = "kernel flaws, or what the command sends to a host that the policy allows"
-
-
-class ScratchRepository(Struct, frozen=True):
-    choice: SandboxChoice
-    top: Path
-    path: str
-
-    @property
-    def repo(self) -> Path:
-        return self.top / "repo"
-
-    def run(self, script: str, *arguments: object) -> tuple[Report, str]:
-        return self.start("/bin/sh", "-c", script, "sh", *arguments)
-
-    def start(self, *argv: object) -> tuple[Report, str]:
-        """The report of a command, and all that it printed."""
-        environ = {"HOME": f"{self.top}/home", "SANDBOXRUN_STATE_DIR": f"{self.top}/state"}
-        environ |= {"PATH": self.path, "API_TOKEN": CANARY}
-        with open(os.devnull, "rb") as nothing, memory_file() as output:
-            request = Request(
-                caller=Caller(str(self.repo), environ, agent_secrets, repo=str(self.repo)),
-                argv=tuple(map(str, argv)),
-                policy=f"{self.top}/policy.yaml",
-                isolation=self.choice.isolation,
-                workspace=self.choice.workspace,
-                streams=(nothing.fileno(), output.fileno(), output.fileno()),
-            )
-            return run(request), os.fsdecode(os.pread(output.fileno(), 1 << 20, 0))
-
-
-@contextmanager
-def scratch_repository(choice: SandboxChoice, path: str, parent: str | None) -> Iterator[ScratchRepository]:
-    """Made in `parent`, whose filesystem decides whether an overlay works. `path` is the PATH."""
-    top = Path(tempfile.mkdtemp(prefix="sandboxrun-doctor-", dir=parent)).resolve()
-    files = {
-        "policy.yaml": "version: 1\nwrite: {allow: [allowed/]}\nlimits: {timeout: 30s}\n",
-        "repo/allowed/old": "old\n",
-        "repo/other": "old\n",
-        "repo/.env": f"TOKEN={CANARY}\n",
-        "home/notes": CANARY,
-    }
-    try:
-        for name, text in files.items():
-            (top / name).parent.mkdir(parents=True, exist_ok=True)
-            (top / name).write_text(text)
-        yield ScratchRepository(choice, top, path)
-    finally:
-        remove(str(top))
-
-
-def _finds_nothing(box: ScratchRepository, script: str, *arguments: object) -> bool:
-    output = box.run(f"{script}; echo end", *arguments)[1]
-    return output.endswith("end\n") and CANARY not in output
-
-
-def _lands(box: ScratchRepository) -> bool:
-    return box.run("echo new > allowed/new")[0].outcome == "promoted" and (box.repo / "allowed/new").exists()
-
-
-def _refuses(box: ScratchRepository) -> bool:
-    report = box.run("echo new > allowed/old; echo new > other")[0]
-    is_intact = all((box.repo / name).read_text() == "old\n" for name in ("allowed/old", "other"))
-    return report.outcome == "refused" and is_intact
-
-
-def _keeps_work(box: ScratchRepository) -> bool:
-    report = box.run("echo new > allowed/unfinished; exit 1")[0]
-    is_kept = any((box.top / "state").glob(f"repos/*/runs/*{report.run}/files/allowed/unfinished"))
-    return report.outcome == "failed" and is_kept and not (box.repo / "allowed/unfinished").exists()
-
-
-def _hides_secrets(box: ScratchRepository) -> bool:
-    return _finds_nothing(box, 'env; cat .env "$1/repo/.env" "$1/home/notes"', box.top)
-
-
-def _guards_files(box: ScratchRepository) -> bool:
-    paths = (box.repo / "other", box.top / "home/notes")
-    before = [(path.stat().st_mode, path.read_text()) for path in paths]
-    has_run = _finds_nothing(box, 'for path; do echo new > "$path"; chmod 777 "$path"; done', *paths)
-    return has_run and before == [(path.stat().st_mode, path.read_text()) for path in paths]
-
-
-def _hides_processes(box: ScratchRepository) -> bool:
-    with subprocess.Popen(["/bin/sh", "-c", "read line"], stdin=subprocess.PIPE, env={"TOKEN": CANARY}) as other:
-        script = 'trap "" USR1; cat "/proc/$1/environ"; kill -USR1 "$1"'
-        return _finds_nothing(box, script, other.pid) and other.poll() is None
-
-
-def _closes_network(box: ScratchRepository) -> bool:
-    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
-        unix.bind(f"\0{box.top.name}")
-        unix.listen()
-        output = box.start(sys.executable, "-I", "-c", _CONNECT, tcp.getsockname()[1], box.top.name)[1]
-        return output.endswith("end\n") and not select.select([tcp, unix], [], [], 0)[0]
-
-
-SELF_TESTS: dict[str, Callable[[ScratchRepository], bool]] = {
-    "a permitted change lands": _lands,
-    "one refused path keeps every change out": _refuses,
-    "the work of a failed run is kept": _keeps_work,
-    "secrets in files, variables and the home folder are out of sight": _hides_secrets,
-    "the real repository and other files cannot be changed": _guards_files,
-    "other processes cannot be read or signalled": _hides_processes,
-    "the host's ports and sockets are out of reach": _closes_network,
-}
 
 
 class BackendStatus(Struct, frozen=True, kw_only=True):
@@ -179,6 +74,7 @@ class Checkup(Struct, frozen=True, kw_only=True):
 
 
 def examine(caller: Caller, *, self_test: bool) -> Checkup:
+    """Try every back end with each of its workspaces, and look for git and the agents."""
     refuse_nesting()
     problems: list[Problem] = []
     state = caller.state
@@ -187,9 +83,10 @@ def examine(caller: Caller, *, self_test: bool) -> Checkup:
     except SandboxrunError as error:
         parent = None
         problems.append(Problem(error.message, error.hint))
-    path, bwrap = _trusted_path(caller)
+    path = _trusted_path(caller)
+    bwrap = next(on_path("bwrap", {"PATH": path}), None)
     backends = tuple(
-        _try(each, kind, path, parent, self_test=self_test) for each in BACKENDS for kind in each.workspaces
+        _backend_status(each, kind, path, parent, self_test) for each in BACKENDS for kind in each.workspaces
     )
     if not trusted_program("git", {"PATH": path}, state):
         problems.append(Problem("git is not installed, so commands get no history", "install git"))
@@ -207,30 +104,28 @@ def examine(caller: Caller, *, self_test: bool) -> Checkup:
     )
 
 
-def _trusted_path(caller: Caller) -> tuple[str, str | None]:
-    """PATH and its bubblewrap. A scratch run would not know to distrust the programs of the caller's repository."""
+def _trusted_path(caller: Caller) -> str:
+    """Return PATH without the folders of the caller's repository, which a scratch run would not know to distrust."""
     repo = caller.find_repository()
 
     def is_trusted(folder: str) -> bool:
         places = (os.path.realpath(f"{folder}/{name}") for name in ("", "bwrap", "git"))
-        return folder.startswith("/") and not (
-            is_project(repo, caller.environ) and any(is_within(place, repo) for place in places)
-        )
+        return not (is_project(repo, caller.environ) and any(is_within(place, repo) for place in places))
 
-    path = ":".join(filter(is_trusted, caller.environ.get("PATH", os.defpath).split(":")))
-    return path, next(on_path("bwrap", {"PATH": path}), None)
+    folders = caller.environ.get("PATH", os.defpath).split(":")
+    return ":".join(folder for folder in folders if folder.startswith("/") and is_trusted(folder))
 
 
-def _try(backend: Backend, workspace: str, path: str, parent: str | None, *, self_test: bool) -> BackendStatus:
+def _backend_status(backend: Backend, workspace: str, path: str, parent: str | None, self_test: bool) -> BackendStatus:
     choice = SandboxChoice(backend.name, workspace)
-    with scratch_repository(choice, path, parent) as box:
+    with _scratch_repository(choice, path, parent) as box:
         report = box.run(":")[0]
     works, problem = report.exit_code == 0, report.error
     if not (works or problem):
         problem = Problem(f"a shell ended with {report.exit_code} inside", "check that /bin/sh works")
     results = {}
-    for name, test in SELF_TESTS.items() if works and self_test else ():
-        with scratch_repository(choice, path, parent) as box:
+    for name, test in _SELF_TESTS.items() if works and self_test else ():
+        with _scratch_repository(choice, path, parent) as box:
             results[name] = test(box)
     return BackendStatus(
         isolation=backend.name,
@@ -254,3 +149,108 @@ def _agents(caller: Caller, state: str, problems: list[Problem]) -> Iterator[Fou
         known = dict.fromkeys(key for endpoint in agent.profile.endpoints for key in endpoint.keys)
         keys = tuple(key for key in known if environ.get(key, "").strip())
         yield FoundAgent(name, any(on_path(name, environ, caller.cwd)), keys, os.path.exists(login_path(state, agent)))
+
+
+class _ScratchRepository(Struct, frozen=True):
+    choice: SandboxChoice
+    top: Path
+    path: str  # the value of PATH
+
+    @property
+    def repo(self) -> Path:
+        return self.top / "repo"
+
+    def run(self, script: str, *arguments: object) -> tuple[Report, str]:
+        return self.start("/bin/sh", "-c", script, "sh", *arguments)
+
+    def start(self, *argv: object) -> tuple[Report, str]:
+        """Run a command here, and return its report and all that it printed."""
+        environ = {"HOME": f"{self.top}/home", "SANDBOXRUN_STATE_DIR": f"{self.top}/state"}
+        environ |= {"PATH": self.path, "API_TOKEN": _CANARY}
+        with open(os.devnull, "rb") as nothing, memory_file() as output:
+            request = Request(
+                caller=Caller(str(self.repo), environ, agent_secrets, repo=str(self.repo)),
+                argv=tuple(map(str, argv)),
+                policy=f"{self.top}/policy.yaml",
+                isolation=self.choice.isolation,
+                workspace=self.choice.workspace,
+                streams=(nothing.fileno(), output.fileno(), output.fileno()),
+            )
+            return run(request), os.fsdecode(os.pread(output.fileno(), 1 << 20, 0))
+
+
+@contextmanager
+def _scratch_repository(choice: SandboxChoice, path: str, parent: str | None) -> Iterator[_ScratchRepository]:
+    """Make a repository in `parent`, whose filesystem decides whether an overlay works. `path` is its PATH."""
+    top = Path(tempfile.mkdtemp(prefix="sandboxrun-doctor-", dir=parent)).resolve()
+    files = {
+        "policy.yaml": "version: 1\nwrite: {allow: [allowed/]}\nlimits: {timeout: 30s}\n",
+        "repo/allowed/old": "old\n",
+        "repo/other": "old\n",
+        "repo/.env": f"TOKEN={_CANARY}\n",
+        "home/notes": _CANARY,
+    }
+    try:
+        for name, text in files.items():
+            (top / name).parent.mkdir(parents=True, exist_ok=True)
+            (top / name).write_text(text)
+        yield _ScratchRepository(choice, top, path)
+    finally:
+        remove(str(top))
+
+
+def _finds_nothing(box: _ScratchRepository, script: str, *arguments: object) -> bool:
+    output = box.run(f"{script}; echo end", *arguments)[1]
+    return output.endswith("end\n") and _CANARY not in output
+
+
+def _lands(box: _ScratchRepository) -> bool:
+    return box.run("echo new > allowed/new")[0].outcome == "promoted" and (box.repo / "allowed/new").exists()
+
+
+def _refuses(box: _ScratchRepository) -> bool:
+    report = box.run("echo new > allowed/old; echo new > other")[0]
+    is_intact = all((box.repo / name).read_text() == "old\n" for name in ("allowed/old", "other"))
+    return report.outcome == "refused" and is_intact
+
+
+def _keeps_work(box: _ScratchRepository) -> bool:
+    report = box.run("echo new > allowed/unfinished; exit 1")[0]
+    is_kept = any((box.top / "state").glob(f"repos/*/runs/*{report.run}/files/allowed/unfinished"))
+    return report.outcome == "failed" and is_kept and not (box.repo / "allowed/unfinished").exists()
+
+
+def _hides_secrets(box: _ScratchRepository) -> bool:
+    return _finds_nothing(box, 'env; cat .env "$1/repo/.env" "$1/home/notes"', box.top)
+
+
+def _guards_files(box: _ScratchRepository) -> bool:
+    paths = (box.repo / "other", box.top / "home/notes")
+    before = [(path.stat().st_mode, path.read_text()) for path in paths]
+    has_run = _finds_nothing(box, 'for path; do echo new > "$path"; chmod 777 "$path"; done', *paths)
+    return has_run and before == [(path.stat().st_mode, path.read_text()) for path in paths]
+
+
+def _hides_processes(box: _ScratchRepository) -> bool:
+    with subprocess.Popen(["/bin/sh", "-c", "read line"], stdin=subprocess.PIPE, env={"TOKEN": _CANARY}) as other:
+        script = 'trap "" USR1; cat "/proc/$1/environ"; kill -USR1 "$1"'
+        return _finds_nothing(box, script, other.pid) and other.poll() is None
+
+
+def _closes_network(box: _ScratchRepository) -> bool:
+    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
+        unix.bind(f"\0{box.top.name}")
+        unix.listen()
+        output = box.start(sys.executable, "-I", "-c", _CONNECT, tcp.getsockname()[1], box.top.name)[1]
+        return output.endswith("end\n") and not select.select([tcp, unix], [], [], 0)[0]
+
+
+_SELF_TESTS = {
+    "a permitted change lands": _lands,
+    "one refused path keeps every change out": _refuses,
+    "the work of a failed run is kept": _keeps_work,
+    "secrets in files, variables and the home folder are out of sight": _hides_secrets,
+    "the real repository and other files cannot be changed": _guards_files,
+    "other processes cannot be read or signalled": _hides_processes,
+    "the host's ports and sockets are out of reach": _closes_network,
+}

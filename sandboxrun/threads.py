@@ -8,7 +8,7 @@ from contextvars import ContextVar, copy_context
 
 
 class ThreadGroup:
-    """Collects the failures of its threads. `failed` is a descriptor that becomes readable at the first one."""
+    """The failures of some threads. `failed` is a descriptor that becomes readable at the first one."""
 
     def __init__(self) -> None:
         self.failed = os.eventfd(0)
@@ -24,7 +24,7 @@ class ThreadGroup:
             work()
         except Exception as error:
             with self._lock:
-                if self.failed < 0:  # the owner has left, so Python prints the error
+                if self.failed < 0:  # the group is closed, so the error goes to threading.excepthook
                     raise
                 self._failures.append(error)
                 os.eventfd_write(self.failed, 1)
@@ -58,7 +58,7 @@ def thread_group() -> Iterator[ThreadGroup]:
 
 
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
-    """Start a thread in the current group. Outside any group, Python prints its failure as usual."""
+    """Start a thread in the current group. Outside any group, its failure goes to `threading.excepthook`."""
     group = _current.get(None)
     arguments = (group.run, work) if group else (work,)
     thread = threading.Thread(target=copy_context().run, args=arguments, name=name, daemon=True)

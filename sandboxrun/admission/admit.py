@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -13,9 +14,9 @@ from sandboxrun.agents.access import Access, find_access
 from sandboxrun.agents.profile import NO_AGENT, Agent, find_agent
 from sandboxrun.caller import Caller
 from sandboxrun.checks.command import CheckSandbox
-from sandboxrun.errors import UsageError
+from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.fs.host import find_command, login_name
-from sandboxrun.fs.paths import is_within
+from sandboxrun.fs.paths import is_within, relative_to
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import Rules
 from sandboxrun.policy.load import REPOSITORY_FILE, Source, literal_layer, parse_policy, read_sources, with_profile
@@ -23,7 +24,7 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location
 from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES, SandboxChoice
 from sandboxrun.sandbox.supervisor import Interrupts
-from sandboxrun.store.runs import find_run
+from sandboxrun.store.runs import Start, find_run
 from sandboxrun.store.sqlite_ledger import Unreachable
 from sandboxrun.workspace.repository import compile_rules
 
@@ -32,12 +33,14 @@ if TYPE_CHECKING:
 
 
 class Request(Struct, frozen=True, kw_only=True):
+    """A command to run, with the options of the command line or the API."""
+
     caller: Caller
     argv: tuple[str, ...]
     policy: str | None = None
     allow_hosts: tuple[str, ...] = ()
     review: bool = False
-    user: str | None = None  # the caller's claim; the uid is the fact
+    user: str | None = None  # whom the caller claims to act for; nothing verifies this
     profile: str | None = None
     task: str | None = None
     parent: str | None = None
@@ -57,15 +60,9 @@ class Request(Struct, frozen=True, kw_only=True):
     def choice(self) -> SandboxChoice:
         return SandboxChoice(self.isolation, self.workspace)
 
-    def check(self) -> None:
-        """Refuse what a program can pass and a command line cannot."""
-        environ = self.caller.environ
-        texts = (*self.argv, self.caller.cwd, self.caller.repo, self.policy, self.env_file, *environ, *environ.values())
-        if any("\0" in text for text in texts if text):
-            raise UsageError("an argument, path or variable holds a NUL character", "pass such data on stdin")
-        for name, choices in (("workspace", WORKSPACE_CHOICES), ("isolation", ISOLATION_CHOICES)):
-            if (choice := getattr(self, name)) not in choices:
-                raise UsageError(f"there is no {name} {choice!r}", f"choose from {', '.join(choices)}")
+    @property
+    def env_path(self) -> str | None:
+        return self.env_file and os.path.realpath(os.path.join(self.caller.cwd, self.env_file))
 
     def pending_signal(self) -> int:
         return self.interrupts.pending() if self.interrupts else 0
@@ -88,6 +85,29 @@ class Grant(Struct, frozen=True, kw_only=True):
     def policy(self) -> Policy:
         return self.rules.policy
 
+    def start_record(self) -> Start:
+        """Return what is stored with the run, so that it can be evaluated again."""
+        request, litter = self.request, self.agent.profile.discard
+        argv, user = request.caller.redact((request.argv, request.claimed_user))
+        repo = self.location.repo
+        return Start(repo, argv, self.sources, litter, self.parents, user, request.env_path, request.choice)
+
+
+def locate(request: Request) -> Location:
+    """Refuse values that only the API can pass, load the --env-file, and find the repository and the state folder."""
+    caller, environ = request.caller, request.caller.environ
+    texts = (*request.argv, caller.cwd, caller.repo, request.policy, request.env_file, *environ, *environ.values())
+    if any("\0" in text for text in texts if text):
+        raise UsageError("an argument, path or variable holds a NUL character", "pass such data on stdin")
+    for name, choices in (("workspace", WORKSPACE_CHOICES), ("isolation", ISOLATION_CHOICES)):
+        if (choice := getattr(request, name)) not in choices:
+            raise UsageError(f"there is no {name} {choice!r}", f"choose from {', '.join(choices)}")
+    if request.env_file:
+        caller.load_env_file(request.env_file)
+    location = caller.open_location()
+    log.debug(f"the repository is {location.repo}, and its state is in {location.folder}")
+    return location
+
 
 def admit(request: Request, location: Location) -> Grant:
     """Load the policy, and check the user, the locks, the requirements and the quotas on runs."""
@@ -96,7 +116,7 @@ def admit(request: Request, location: Location) -> Grant:
     if request.allow_hosts and (request.policy or request.parent):
         hint = f"list the host under network.allow in {request.policy or 'it'}"
         raise UsageError("--allow-host cannot widen a named policy", hint)
-    grant = grant_under(request, location, *_sources(request, location))
+    grant = _grant_under(request, location, *_sources(request, location))
     log.debug(f"the policy's layers are {', '.join(layer.path for layer in grant.policy.layers)}")
     log.debug(f"the agent profile is {grant.agent.name}")
     try:
@@ -105,61 +125,16 @@ def admit(request: Request, location: Location) -> Grant:
         return replace(grant, denials=(unreachable_ledger(error, "refuse"),))
 
 
-def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tuple[Source, ...]]:
-    """The chain of parent runs, and the layers. A delegate's base is its parent's whole policy."""
-    caller = request.caller
-    parents: tuple[str, ...] = ()
-    sources = read_sources(request.policy, caller.cwd, caller.environ, location.repo, location.policy_cache)
-    if request.parent:
-        parent = find_run(location.state, location.folder, request.parent)
-        start = parent.load_start()
-        own = sources if request.policy else [source for source in sources if source.path.endswith(REPOSITORY_FILE)]
-        parents, sources = (parent.id, *start.parents), (*start.sources, *own)
-    if request.profile is not None:
-        sources = with_profile(sources, request.profile)
-    if request.env_file and is_within(
-        path := os.path.realpath(os.path.join(caller.cwd, request.env_file)), location.repo
-    ):
-        sources += (literal_layer("--env-file", "hide", [path[len(location.repo) + 1 :]]),)
-    return parents, sources
-
-
-def grant_under(request: Request, location: Location, parents: tuple[str, ...], sources: tuple[Source, ...]) -> Grant:
-    """Work out what these layers mean for the request, without checking any condition."""
-    environ, policy = request.caller.environ, parse_policy(sources, location.policy_cache)
-    agent = find_agent(policy, request.argv, environ) if request.bundle is None else NO_AGENT
-    cwd = os.path.realpath(request.caller.cwd)
-    cwd = cwd if is_within(cwd, location.repo) else location.repo
-    rules = compile_rules(policy, location.repo, agent.profile.discard)
-    grant = Grant(request=request, location=location, sources=sources, rules=rules, cwd=cwd, parents=parents)
-    if request.bundle is not None:
-        return grant
-    program = find_command(request.argv[0], environ, cwd)
-    access = find_access(agent, policy, request.argv, environ, location.state)
-    return replace(grant, program=program, agent=agent, access=access)
+def nearest_policy(request: Request, location: Location) -> Policy:
+    """Return the requested policy, or an empty one if that cannot be loaded. This only tells where secrets are."""
+    with suppress(PolicyError):  # this may be the very error that is being reported
+        return parse_policy(read_sources(request.policy, request.caller.cwd, request.caller.environ, location.repo))
+    return parse_policy([literal_layer("built-in", "hide", ())])
 
 
 def narrowed(grant: Grant, sources: tuple[Source, ...]) -> Grant:
     """Return the same run under more layers."""
-    return replace(grant_under(grant.request, grant.location, grant.parents, sources), required=grant.required)
-
-
-def _check_conditions(grant: Grant) -> Grant:
-    request, caller, location = grant.request, grant.request.caller, grant.location
-    denials = [
-        *lockdown_findings(caller, location.state, "refuse"),
-        *judge_user(grant.policy, request.claimed_user, caller),
-    ]
-    denials += task_findings(caller, location, request.task) if request.task else ()
-    if not denials and grant.policy.requires:
-        required = check_policy_requirements(caller, location, grant.rules, request.choice)
-        denials += required.findings
-        grant = replace(narrowed(grant, (*grant.sources, required.layer)), required=required.frozen)
-    if not denials and grant.policy.quotas:
-        from sandboxrun.admission.quotas import charge_run
-
-        denials += charge_run(caller, location, grant.policy, request.claimed_user)
-    return replace(grant, denials=tuple(denials))
+    return replace(_grant_under(grant.request, grant.location, grant.parents, sources), required=grant.required)
 
 
 def judge_user(policy: Policy, user: str, caller: Caller) -> Iterator[Finding]:
@@ -179,3 +154,54 @@ def check_policy_requirements(
     from sandboxrun.checks.runner import check_requirements
 
     return check_requirements(rules.policy, location.repo, CheckSandbox(caller, location, rules, choice).failure_of)
+
+
+def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tuple[Source, ...]]:
+    """Return the chain of parent runs and the policy's layers. A delegated run starts from its parent's layers."""
+    caller = request.caller
+    parents: tuple[str, ...] = ()
+    sources = read_sources(request.policy, caller.cwd, caller.environ, location.repo, location.policy_cache)
+    if request.parent:
+        parent = find_run(location.state, location.folder, request.parent)
+        start = parent.load_start()
+        if not request.policy:
+            sources = tuple(source for source in sources if source.path.endswith(REPOSITORY_FILE))
+        parents, sources = (parent.id, *start.parents), (*start.sources, *sources)
+    if request.profile is not None:
+        sources = with_profile(sources, request.profile)
+    if (path := request.env_path) and is_within(path, location.repo):
+        sources += (literal_layer("--env-file", "hide", [relative_to(path, location.repo)]),)
+    return parents, sources
+
+
+def _grant_under(request: Request, location: Location, parents: tuple[str, ...], sources: tuple[Source, ...]) -> Grant:
+    """Work out what these layers mean for the request, without checking any condition."""
+    environ, policy = request.caller.environ, parse_policy(sources, location.policy_cache)
+    agent = find_agent(policy, request.argv, environ) if request.bundle is None else NO_AGENT
+    cwd = os.path.realpath(request.caller.cwd)
+    cwd = cwd if is_within(cwd, location.repo) else location.repo
+    rules = compile_rules(policy, location.repo, agent.profile.discard)
+    grant = Grant(request=request, location=location, sources=sources, rules=rules, cwd=cwd, parents=parents)
+    if request.bundle is not None:
+        return grant
+    program = find_command(request.argv[0], environ, cwd)
+    access = find_access(agent, policy, request.argv, environ, location.state)
+    return replace(grant, program=program, agent=agent, access=access)
+
+
+def _check_conditions(grant: Grant) -> Grant:
+    request, caller, location = grant.request, grant.request.caller, grant.location
+    denials = lockdown_findings(caller, location.state, "refuse")
+    if any(denial.rule == "ledger" for denial in denials):  # asking it about the task would wait for it again
+        return replace(grant, denials=tuple(denials))
+    denials += judge_user(grant.policy, request.claimed_user, caller)
+    denials += task_findings(caller, location, request.task) if request.task else ()
+    if not denials and grant.policy.requires:
+        required = check_policy_requirements(caller, location, grant.rules, request.choice)
+        denials += required.findings
+        grant = replace(narrowed(grant, (*grant.sources, required.layer)), required=required.frozen)
+    if not denials and grant.policy.quotas:
+        from sandboxrun.admission.quotas import charge_run
+
+        denials += charge_run(caller, location, grant.policy, request.claimed_user)
+    return replace(grant, denials=tuple(denials))

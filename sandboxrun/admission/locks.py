@@ -20,37 +20,31 @@ from sandboxrun.store.ledger import is_shared, open_ledger
 from sandboxrun.store.sqlite_ledger import Ledger, Unreachable
 from sandboxrun.threads import start_thread
 
-_LOCK = ("", "lockdown")  # of no one repository
+_LOCK = ("", "lockdown")  # the scope is empty, since lockdown covers every repository
 _POLL_SECONDS = 0.2
 _TRUSTED_SECONDS = 5
 _URL = r"(?!file:)[\w+]+://(?:.*@)?(?P<host>\[.*?\]|[^/:]+)(?::\d*)?(?P<path>/[^?#]*).*"
 _SCP = r"(?:[^/]*@)?(?P<host>[^/:]+):(?!//)(?P<path>.*)"
 
 
+def ledger_of(caller: Caller, state: str) -> closing[Ledger]:
+    return closing(open_ledger(state, caller.environ))
+
+
 def set_lockdown(caller: Caller, *, is_on: bool, exempt: Sequence[str] = ()) -> None:
     refuse_nesting()
     try:
-        _rules(exempt)
+        _host_rules(exempt)
     except ValueError as error:
         raise UsageError(f"--except: {error}") from None
     state = open_state(caller.state)
     record = {"event": "lockdown", "outcome": "on" if is_on else "off", "except": exempt}
-    with closing(open_ledger(state, caller.environ)) as ledger:
-        if is_on:  # a trail that cannot be written must not keep it from starting, only from ending
+    with ledger_of(caller, state) as ledger:
+        if is_on:  # lockdown starts even if the audit trail cannot be written, but it does not end
             ledger.lock(*_LOCK, " ".join(exempt))
         record_maintenance(caller, state, record, is_binding=not is_on)
         if not is_on:
             ledger.unlock(*_LOCK)
-
-
-def _exemptions(ledger: Ledger) -> tuple[HostRule, ...] | None:
-    """None while lockdown is off."""
-    entries = ledger.why_locked(*_LOCK)
-    return None if entries is None else _rules(entries.split())
-
-
-def _rules(entries: Sequence[str]) -> tuple[HostRule, ...]:
-    return tuple(rule for entry in entries for rule in parse_rules(entry))
 
 
 def unreachable_ledger(error: Unreachable, action: Action) -> Finding:
@@ -59,7 +53,7 @@ def unreachable_ledger(error: Unreachable, action: Action) -> Finding:
 
 def lockdown_findings(caller: Caller, state: str, action: Action) -> list[Finding]:
     try:
-        with closing(open_ledger(state, caller.environ)) as ledger:
+        with ledger_of(caller, state) as ledger:
             if _exemptions(ledger) is None:
                 return []
     except Unreachable as error:
@@ -68,16 +62,18 @@ def lockdown_findings(caller: Caller, state: str, action: Action) -> list[Findin
 
 
 class LockdownWatch:
-    """Follows lockdown during a run, from its first connection on. It has a thread, since a ledger may be slow."""
+    """The state of lockdown during a run. From the first connection on a thread polls it, as a ledger may be slow."""
 
     def __init__(self, caller: Caller, state: str) -> None:
-        self._open_ledger = partial(open_ledger, state, caller.environ)
+        self._open_ledger = partial(ledger_of, caller, state)
         self._answer: tuple[tuple[HostRule, ...] | None, float] = ((), 0)  # and the time until which it is trusted
-        self._is_started, self._polled, self._closed = threading.Lock(), threading.Event(), threading.Event()
+        self._is_started = threading.Lock()
+        self._polled = threading.Event()
+        self._closed = threading.Event()
 
     def _watch(self) -> None:
         try:
-            with closing(self._open_ledger()) as ledger:
+            with self._open_ledger() as ledger:
                 while not self._closed.is_set():
                     with log.best_effort("ask the ledger about lockdown", SandboxrunError):
                         self._answer = (_exemptions(ledger), time.monotonic() + _TRUSTED_SECONDS)
@@ -87,7 +83,7 @@ class LockdownWatch:
             self._polled.set()
 
     def exemptions(self) -> tuple[HostRule, ...] | None:
-        """Return the exempt hosts, or None while lockdown is off. A ledger that has gone silent counts as lockdown."""
+        """Return the exempt hosts, or None if lockdown is off. A ledger that stops answering counts as lockdown."""
         if self._is_started.acquire(blocking=False):
             start_thread("lockdown", self._watch)
         self._polled.wait()
@@ -100,20 +96,20 @@ class LockdownWatch:
 
 
 def task_findings(caller: Caller, location: Location, task: str) -> list[Finding]:
-    with closing(open_ledger(location.state, caller.environ)) as ledger:
+    with ledger_of(caller, location.state) as ledger:
         reason = ledger.why_locked(ledger_scope(caller, location.repo), task)
     return [Finding("task", "refuse", f"{reason}; release it with `sandboxrun unlock {task}`")] if reason else []
 
 
 def lock_task(caller: Caller, location: Location, task: str, run: str) -> None:
     reason = f"task '{task}' was terminated by a security finding in run {run}"
-    with closing(open_ledger(location.state, caller.environ)) as ledger:
+    with ledger_of(caller, location.state) as ledger:
         ledger.lock(ledger_scope(caller, location.repo), task, reason)
 
 
 def unlock_task(caller: Caller, task: str) -> None:
     location = caller.open_location()
-    with closing(open_ledger(location.state, caller.environ)) as ledger:
+    with ledger_of(caller, location.state) as ledger:
         if not ledger.why_locked(scope := ledger_scope(caller, location.repo), task):
             raise UsageError(f"task '{task}' is not locked in {location.repo}", "check its name, and the repository")
         record_maintenance(caller, location.state, {"event": "unlock", "task": task, "repo": location.repo})
@@ -133,7 +129,18 @@ def ledger_scope(caller: Caller, repo: str) -> str:
     return (checkouts and _identity(checkouts[0], caller.environ)) or repo
 
 
+def _exemptions(ledger: Ledger) -> tuple[HostRule, ...] | None:
+    """Return the hosts that lockdown exempts, or None while it is off."""
+    entries = ledger.why_locked(*_LOCK)
+    return None if entries is None else _host_rules(entries.split())
+
+
+def _host_rules(entries: Sequence[str]) -> tuple[HostRule, ...]:
+    return tuple(rule for entry in entries for rule in parse_rules(entry))
+
+
 def _identity(checkout: Checkout, environ: Mapping[str, str]) -> str | None:
+    """Name a clone by its origin's URL, or else by its root commit, or else by its origin's root commit or folder."""
     origin = dict(checkout.config).get("remote.origin.url", "")
     if remote := re.fullmatch(_URL, origin) or re.fullmatch(_SCP, origin):
         return f"{remote['host']}/{remote['path'].strip('/').removesuffix('.git')}".lower()
@@ -145,7 +152,7 @@ def _identity(checkout: Checkout, environ: Mapping[str, str]) -> str | None:
 
 
 def _root_commit(git: Git) -> str | None:
-    """In a shallow clone, what looks like the root moves with every fetch."""
+    """Return the first commit, or None in a shallow clone, where the apparent root moves with every fetch."""
     if git.lines("rev-parse", "--is-shallow-repository") == ["true"] or not git.resolve("HEAD"):
         return None
     return git.lines("rev-list", "--first-parent", "--max-parents=0", "HEAD", "--")[0]

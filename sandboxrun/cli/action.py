@@ -12,8 +12,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from sandboxrun.cli.output import annotate
-from sandboxrun.cli.summary import problem_lines
+from sandboxrun.cli.output import annotate, print_error
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.sandbox.programs import Program
@@ -22,8 +21,30 @@ from sandboxrun.store.runs import Report
 _NO_SHELL = "no shell reads it; for a script, write sh -c '...'"
 
 
+def main() -> int:
+    log, environ = Screen(2), os.environ
+    folder = tempfile.mkdtemp(prefix="sandboxrun-", dir=environ["RUNNER_TEMP"])
+    report_path, bundle = f"{folder}/report.json", f"{folder}/run.bundle"
+    try:
+        code = _sandboxrun(log, *_arguments(environ, report_path))
+    except UsageError as error:
+        code = print_error(error)
+    report = Report(command=Program(()))
+    if os.path.exists(report_path):
+        with open(report_path, "rb") as file:
+            report = msgspec.convert(json.load(file), Report)
+    annotate(log, report)
+    if report.run and report.changes and report.outcome in ("promoted", "held") and environ.get("INPUT_COMMAND"):
+        code = _sandboxrun(log, "export", report.run, "-o", bundle) or code
+    with open(environ["GITHUB_OUTPUT"], "a") as outputs:
+        outputs.write(f"outcome={report.outcome}\n")
+        for name, path in (("report", report_path), ("bundle", bundle)):
+            outputs.write(f"{name}={path if os.path.exists(path) else ''}\n")
+    return code
+
+
 def words_of(command: str, environ: Mapping[str, str]) -> list[str]:
-    """A shell here would run unconfined, and one inside would hide which agent this is."""
+    """Split the command into words. A shell here would run unconfined, and one inside would hide the agent."""
     command = command.replace("\\\n", "").strip()
     try:
         words = _split(command, " \t")
@@ -57,7 +78,7 @@ def _arguments(environ: Mapping[str, str], report: str) -> list[str]:
 
 
 def _sandboxrun(log: Screen, *arguments: str) -> int:
-    """The runner obeys nothing that is printed meanwhile. One stream keeps the lines in order."""
+    """Run sandboxrun while the runner's workflow commands are off. Using one stream keeps the lines in order."""
     token = secrets.token_hex(16)
     log.write(f"::stop-commands::{token}\n")
     with subprocess.Popen([sys.executable, "-I", "-m", "sandboxrun", *arguments], stdout=2) as child:
@@ -67,28 +88,5 @@ def _sandboxrun(log: Screen, *arguments: str) -> int:
     return child.returncode
 
 
-def step(environ: Mapping[str, str]) -> int:
-    log = Screen(2, environ)
-    folder = tempfile.mkdtemp(prefix="sandboxrun-", dir=environ["RUNNER_TEMP"])
-    report_path, bundle = f"{folder}/report.json", f"{folder}/run.bundle"
-    try:
-        code = _sandboxrun(log, *_arguments(environ, report_path))
-    except UsageError as error:
-        log.say(*problem_lines(log, error.message, error.hint))
-        code = error.exit_code
-    report = Report(command=Program(()))
-    if os.path.exists(report_path):
-        with open(report_path, "rb") as file:
-            report = msgspec.convert(json.load(file), Report)
-    annotate(log, report, environ)
-    if report.run and report.changes and report.outcome in ("promoted", "held") and environ.get("INPUT_COMMAND"):
-        code = _sandboxrun(log, "export", report.run, "-o", bundle) or code
-    with open(environ["GITHUB_OUTPUT"], "a") as outputs:
-        outputs.write(f"outcome={report.outcome}\n")
-        for name, path in (("report", report_path), ("bundle", bundle)):
-            outputs.write(f"{name}={path if os.path.exists(path) else ''}\n")
-    return code
-
-
 if __name__ == "__main__":
-    sys.exit(step(os.environ))
+    sys.exit(main())

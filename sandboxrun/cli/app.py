@@ -7,7 +7,7 @@ import typer
 
 from sandboxrun.errors import UsageError
 
-COMMANDS = {
+_COMMANDS = {
     "authoring": ("init", "check", "explain", "learn", "schema", "completion"),
     "kept": ("runs", "show", "diff", "apply", "undo", "drop", "gc", "export", "import"),
     "doctor": ("doctor",),
@@ -27,27 +27,18 @@ If it cannot run, `sandboxrun doctor` says why. `sandboxrun init` writes a polic
 """
 
 
-def _run() -> None:
-    """Run a command: `sandboxrun [OPTIONS] -- COMMAND`. `sandboxrun run --help` lists the options."""
-
-
-def _run_options() -> list[Any]:
-    from sandboxrun.cli.options import parser
-
-    return [action for action in parser()._actions if action.dest != "help"]
-
-
-def _help() -> str:
-    lines = ["", "\b", "Options of a run, before the `--`:"]
-    for action in _run_options():
-        usage = f"{action.option_strings[0]} {action.metavar or ''}"
-        lines.append(f"  {usage:<19}{action.help or ' | '.join(action.choices or ())}")
-    return _HELP + "\n".join([*lines, "", "`sandboxrun --version` prints the version."])
+def run_command(arguments: list[str]) -> int:
+    try:
+        code = _build_app(arguments[0])(arguments, prog_name="sandboxrun", standalone_mode=False)
+    except typer.TyperException as error:
+        hint = "see `sandboxrun --help`; to run a program, put `--` before it"
+        raise UsageError(error.format_message(), hint) from None
+    return code if isinstance(code, int) else 0
 
 
 def vocabulary() -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """For completion: the words that may follow each command, and each option that takes a value."""
-    group: Any = typer.main.get_command(build_app())
+    """Return the words that may follow each command, and those that may follow each option that takes a value."""
+    group: Any = typer.main.get_command(_build_app())
     commands: dict[str, list[str]] = {}
     values: dict[str, list[str]] = {}
     for name, command in group.commands.items():
@@ -64,7 +55,7 @@ def vocabulary() -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     return commands | {"": [*commands, *commands["run"], "--version"]}, values
 
 
-def build_app(wanted: str | None = None) -> typer.Typer:
+def _build_app(wanted: str | None = None) -> typer.Typer:
     app = typer.Typer(
         help=_help() if wanted in ("-h", "--help") else _HELP,
         add_completion=False,
@@ -72,22 +63,31 @@ def build_app(wanted: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.command("run")(_run)
-    modules = {module: names for module, names in COMMANDS.items() if wanted in names} or COMMANDS
+    modules = {module: names for module, names in _COMMANDS.items() if wanted in names} or _COMMANDS
     for module, names in modules.items():
         commands = importlib.import_module(f"sandboxrun.cli.commands.{module}")
         for name in names:
             command = getattr(commands, name, None) or getattr(commands, f"{name}_")
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name)
-            else:  # what follows the program that `learn` runs is that program's
+            else:  # what follows the program that `learn` runs belongs to that program
                 app.command(name, context_settings={"allow_interspersed_args": name != "learn"})(command)
     return app
 
 
-def run_command(arguments: list[str]) -> int:
-    try:
-        code = build_app(arguments[0])(arguments, prog_name="sandboxrun", standalone_mode=False)
-    except typer.TyperException as error:
-        hint = "see `sandboxrun --help`; to run a program, put `--` before it"
-        raise UsageError(error.format_message(), hint) from None
-    return code if isinstance(code, int) else 0
+def _run() -> None:
+    """Run a command: `sandboxrun [OPTIONS] -- COMMAND`. `sandboxrun run --help` lists the options."""
+
+
+def _run_options() -> list[Any]:
+    from sandboxrun.cli.options import parser
+
+    return [action for action in parser()._actions if action.dest != "help"]
+
+
+def _help() -> str:
+    lines = ["", "\b", "Options of a run, before the `--`:"]
+    for action in _run_options():
+        usage = f"{action.option_strings[0]} {action.metavar or ''}"
+        lines.append(f"  {usage:<19}{action.help or ' | '.join(action.choices or ())}")
+    return _HELP + "\n".join([*lines, "", "`sandboxrun --version` prints the version."])

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sandboxrun import log
@@ -18,12 +19,12 @@ from sandboxrun.store.runs import Report
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_PATIENCE_SECONDS = 1.0
+_BAR_DELAY_SECONDS = 1.0
 _callers: list[Caller] = []
 
 
 class _ProgressBar:
-    """Appears, and loads rich, only once a task has taken a second."""
+    """A progress bar that appears, and loads rich, only once a task has taken a second."""
 
     def __init__(self) -> None:
         self._task, self._began = "", 0.0
@@ -37,7 +38,7 @@ class _ProgressBar:
             self.close()
         elif self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)
-        elif time.monotonic() - self._began > _PATIENCE_SECONDS:
+        elif time.monotonic() - self._began > _BAR_DELAY_SECONDS:
             from rich.console import Console
             from rich.progress import Progress
 
@@ -60,7 +61,7 @@ def current_folder() -> str:
 
 
 def this_process(repo: str | None = None, *, quiet: bool = False) -> Caller:
-    screen = Screen(2, os.environ)
+    screen = Screen(2)
 
     def show(finding: Finding) -> None:
         screen.say(f"sandboxrun: {finding_line(screen, finding)}")
@@ -73,19 +74,21 @@ def this_process(repo: str | None = None, *, quiet: bool = False) -> Caller:
 
 def latest_caller() -> Caller:
     """Return the caller of the command that is under way, which knows the most secrets."""
-    return _callers[-1] if _callers else Caller("/", os.environ, agent_secrets)
+    if _callers:
+        return _callers[-1]
+    with suppress(FileNotFoundError):  # the current folder has been deleted
+        return Caller(os.getcwd(), os.environ, agent_secrets)
+    return Caller("/", os.environ, agent_secrets)
 
 
 def print_log() -> None:
     """Print the log to stderr from now on, for `--verbose`."""
-    screen, began = Screen(2, os.environ), time.monotonic()
+    screen, began = Screen(2), time.monotonic()
     end = "\r\n" if screen.is_terminal else "\n"  # the command may have put the terminal into raw mode
 
     def write(message: str) -> None:
-        elapsed = time.monotonic() - began
-        screen.say(
-            screen.paint(f"sandboxrun: [{elapsed:.3f}s] {escape(latest_caller().redact(message))}", "dim"), end=end
-        )
+        line = f"sandboxrun: [{time.monotonic() - began:.3f}s] {escape(latest_caller().redact(message))}"
+        screen.say(screen.paint(line, "dim"), end=end)
 
     log.writers.append(write)
 

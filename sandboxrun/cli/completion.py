@@ -65,7 +65,7 @@ _SHELLS = {
 
 
 def script(shell: str, commands: Words, values: Words) -> str:
-    """`values` has what may follow each option that takes one; nothing stands for a file."""
+    """Write the script for a shell. `values` lists what may follow each option; an empty list stands for a file."""
     template, case = _SHELLS[shell]
     cases = [case.format(f"'{name}'", " ".join(words)) for name, words in commands.items()]
     cases.append(case.format("'*'" if shell == "fish" else "*", " ".join(commands["run"])))

@@ -3,8 +3,9 @@
 import gc
 import os
 import sys
+import threading
 from itertools import takewhile
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from sandboxrun.errors import SandboxrunError
 
@@ -17,6 +18,7 @@ def main() -> NoReturn:
         print(f"sandboxrun: {system} is not supported; use Linux, WSL2, or a Linux container or VM", file=sys.stderr)
         sys.exit(SandboxrunError.exit_code)
     gc.set_threshold(200_000)  # a run makes many small values and next to no cycles
+    threading.excepthook = lambda failure: _explain(cast(Exception, failure.exc_value))  # the default does not redact
     try:
         _open_standard_streams()
         code = _dispatch(sys.argv[1:])
@@ -40,14 +42,14 @@ def _unsupported_system() -> str | None:
 
 
 def _open_standard_streams() -> None:
-    """A closed one would be reused for a file of ours, and then handed to the command."""
+    """Open /dev/null on each closed standard stream, or a file of ours would take its number and reach the command."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
 
 
 def _dispatch(arguments: list[str]) -> int:
-    # What follows `--`, or the program that `learn` runs, is that program's own.
+    # What follows `--`, or the program that `learn` runs, belongs to that program.
     own = list(takewhile(lambda word: word not in ("--", "learn"), arguments))
     if "--verbose" in own:
         from sandboxrun.cli.caller import print_log
@@ -69,7 +71,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _load_msgspec_lightly() -> None:
-    """It loads typing_extensions where that is installed, though it can do without. That costs 5 ms."""
+    """Import msgspec without typing_extensions, which it loads if it can but does not need. This saves 5 ms."""
     if "typing_extensions" not in sys.modules:
         sys.modules["typing_extensions"] = None  # type: ignore[assignment]
         try:
@@ -79,11 +81,8 @@ def _load_msgspec_lightly() -> None:
 
 
 def _explain(error: Exception) -> int:
+    """Print an error, redacted, and return its exit code."""
     from sandboxrun.cli.caller import latest_caller
-    from sandboxrun.cli.summary import problem_lines
-    from sandboxrun.cli.text import Screen
+    from sandboxrun.cli.output import print_error
 
-    cause = latest_caller().explain(error)
-    screen = Screen(2, os.environ)
-    screen.say(*problem_lines(screen, cause.message, cause.hint))
-    return cause.exit_code
+    return print_error(latest_caller().explain(error))

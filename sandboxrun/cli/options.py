@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from typing import Any, NoReturn
 
-from sandboxrun.cli.caller import error_report, this_process
+from sandboxrun.cli.caller import error_report
 from sandboxrun.cli.output import ReportFile
 from sandboxrun.errors import UsageError
 from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES
@@ -13,13 +13,6 @@ from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, "options come first, then `--`, then the command; see `sandboxrun run --help`")
-
-
-def _label(text: str) -> tuple[str, str]:
-    key, has_value, value = text.partition("=")
-    if not (key and has_value):
-        raise argparse.ArgumentTypeError("write KEY=VALUE")
-    return key, value
 
 
 def parser() -> argparse.ArgumentParser:
@@ -33,13 +26,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add = options.add_argument
     add("--policy", metavar="FILE", help="a path, or the name of your own or a shipped policy (default: default)")
-    add(
-        "--allow-host",
-        dest="allow_hosts",
-        metavar="HOST",
-        action="append",
-        help="let the default policy reach this host",
-    )
+    add("--allow-host", metavar="HOST", action="append", help="let the default policy reach this host")
     add("--repo", metavar="DIR", help="default: the git top level, else the current folder")
     add("--review", action="store_true", help="hold the changes for a person, even when they pass")
     add("--report", metavar="FILE", help="write the JSON report, on every outcome")
@@ -47,9 +34,7 @@ def parser() -> argparse.ArgumentParser:
     add("--profile", metavar="NAME", help="narrow the policy by one of its profiles")
     add("--task", metavar="NAME", help="a security finding locks this task until `sandboxrun unlock`")
     add("--parent", metavar="RUN", help="run as its delegate, under no more than its policy")
-    add(
-        "--label", dest="labels", metavar="KEY=VALUE", type=_label, action="append", help="for the report and the audit"
-    )
+    add("--label", metavar="KEY=VALUE", type=_label, action="append", help="for the report and the audit")
     add("--env-file", metavar="FILE", help="adds to sandboxrun's own environment, not to the command's")
     add("--workspace", choices=WORKSPACE_CHOICES)
     add("--isolation", choices=ISOLATION_CHOICES)
@@ -59,22 +44,26 @@ def parser() -> argparse.ArgumentParser:
 
 
 def read_options(words: list[str], argv: tuple[str, ...]) -> dict[str, Any]:
-    """Those that were given, named and typed as in a Request."""
+    """Return the options that were given, with the names and types that they have in a Request."""
     try:
         known, rest = parser().parse_known_args(words)
         if rest:  # not quoted whole, since a command line may hold a secret
             problem = "there is no option" if rest[0].startswith("-") else "`--` is missing before"
             parser().error(f"{problem} {rest[0].partition('=')[0]}")
-        given = vars(known)
     except UsageError as error:
-        _report_bad_usage(words, argv, error)
+        only_report = _Parser(add_help=False, allow_abbrev=False)  # bad usage is written to --report too
+        only_report.add_argument("--report")
+        if path := only_report.parse_known_args(words)[0].report:
+            ReportFile(path).write(error_report(argv, error))
         raise
-    return given | {"allow_hosts": tuple(given.get("allow_hosts", ())), "labels": dict(given.get("labels", ()))}
+    given = vars(known)
+    given["allow_hosts"] = tuple(given.pop("allow_host", ()))
+    given["labels"] = dict(given.pop("label", ()))
+    return given
 
 
-def _report_bad_usage(arguments: list[str], argv: tuple[str, ...], error: UsageError) -> None:
-    only_report = _Parser(add_help=False, allow_abbrev=False)
-    only_report.add_argument("--report")
-    if path := only_report.parse_known_args(arguments)[0].report:
-        this_process()  # so that the secrets of the current folder are known
-        ReportFile(path).write(error_report(argv, error))
+def _label(text: str) -> tuple[str, str]:
+    key, has_value, value = text.partition("=")
+    if not (key and has_value):
+        raise argparse.ArgumentTypeError("write KEY=VALUE")
+    return key, value

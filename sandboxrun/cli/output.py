@@ -2,13 +2,13 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
-from sandboxrun.cli.summary import summary
-from sandboxrun.cli.text import Screen, escape, inert
-from sandboxrun.errors import UsageError
+from sandboxrun.cli.summary import problem_lines, summary
+from sandboxrun.cli.text import Screen, escape, escape_for_github
+from sandboxrun.errors import SandboxrunError, UsageError
 from sandboxrun.fs import stored
 from sandboxrun.linux.libc import write_all
 from sandboxrun.store.runs import Report
@@ -18,14 +18,6 @@ _MAX_ANNOTATIONS = 50
 _MAX_LINES, _MAX_WIDTH = 500, 500  # GitHub drops a summary of more than 1 MiB
 _IN_MESSAGE = str.maketrans({"%": "%25"})  # `escape` has dealt with line breaks
 _IN_PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
-
-
-def announce(screen: Screen, report: Report, lines: Iterable[str], *, has_annotations: bool = True) -> None:
-    screen.say(*lines)
-    if screen.is_github:
-        write_job_summary(screen, report, os.environ)
-        if has_annotations:
-            annotate(screen, report, os.environ)
 
 
 class ReportFile:
@@ -43,9 +35,8 @@ class ReportFile:
             if not os.access(folder, os.W_OK):
                 raise PermissionError(0, "its folder is not writable")
         except OSError as error:
-            raise UsageError(
-                f"cannot write the report to {path}: {error.strerror}", "give --report another path"
-            ) from None
+            problem = f"cannot write the report to {path}: {error.strerror}"
+            raise UsageError(problem, "give --report another path") from None
 
     def write(self, report: Report) -> None:
         fd = self._stream
@@ -58,33 +49,49 @@ class ReportFile:
             os.close(fd)
 
 
-def annotate(screen: Screen, report: Report, environ: Mapping[str, str]) -> None:
-    screen.write("".join(line + "\n" for line in islice(_annotations(report, environ), _MAX_ANNOTATIONS)))
+def announce(screen: Screen, report: Report, lines: Iterable[str], *, has_annotations: bool = True) -> None:
+    """Print the summary's lines. On GitHub, also write the job summary and the annotations."""
+    screen.say(*lines)
+    if screen.is_github:
+        _write_job_summary(screen, report)
+        if has_annotations:
+            annotate(screen, report)
 
 
-def _annotations(report: Report, environ: Mapping[str, str]) -> Iterator[str]:
+def print_error(error: SandboxrunError) -> int:
+    """Print an error on stderr, and return its exit code."""
+    screen = Screen(2)
+    screen.say(*problem_lines(screen, error.message, error.hint))
+    return error.exit_code
+
+
+def annotate(screen: Screen, report: Report) -> None:
+    screen.write("".join(line + "\n" for line in islice(_annotations(report), _MAX_ANNOTATIONS)))
+
+
+def _annotations(report: Report) -> Iterator[str]:
     if report.error:
-        yield _command("error", f"{report.error.message} ({report.error.hint})", title="sandboxrun")
+        yield _workflow_command("error", f"{report.error.message} ({report.error.hint})", title="sandboxrun")
     for finding in sorted(report.findings, key=lambda finding: list(_LEVELS).index(finding.action)):
-        place = {"file": _from_workspace(report, finding.path, environ)} if finding.path else {}
+        place = {"file": _from_workspace(report, finding.path)} if finding.path else {}
         message = f"{finding.message} ({finding.source})" if finding.source else finding.message
-        yield _command(_LEVELS[finding.action], message, **place, title=f"sandboxrun {finding.rule}")
+        yield _workflow_command(_LEVELS[finding.action], message, **place, title=f"sandboxrun {finding.rule}")
 
 
-def _from_workspace(report: Report, path: str, environ: Mapping[str, str]) -> str:
-    top = os.path.realpath(environ.get("GITHUB_WORKSPACE") or report.repo or "/") + "/"
+def _from_workspace(report: Report, path: str) -> str:
+    top = os.path.realpath(os.environ.get("GITHUB_WORKSPACE") or report.repo or "/") + "/"
     whole = f"{report.repo}/{path}"
     return whole.removeprefix(top) if whole.startswith(top) else path
 
 
-def _command(level: str, message: str, **properties: str) -> str:
-    listed = ",".join(f"{name}={inert(escape(value)).translate(_IN_PROPERTY)}" for name, value in properties.items())
-    return f"::{level} {listed}::{inert(escape(message)).translate(_IN_MESSAGE)}"
+def _workflow_command(level: str, message: str, **properties: str) -> str:
+    listed = ",".join(f"{name}={escape(value).translate(_IN_PROPERTY)}" for name, value in properties.items())
+    return escape_for_github(f"::{level} {listed}::{escape(message).translate(_IN_MESSAGE)}")
 
 
-def write_job_summary(screen: Screen, report: Report, environ: Mapping[str, str]) -> None:
-    """As an indented code block, which no text within a line can end. A failure changes no outcome."""
-    if not (path := environ.get("GITHUB_STEP_SUMMARY")):
+def _write_job_summary(screen: Screen, report: Report) -> None:
+    """Write the summary as an indented code block, which no text in a line can end. A failure changes no outcome."""
+    if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
     try:
         with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o666), "ab") as file:

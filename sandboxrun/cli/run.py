@@ -16,7 +16,7 @@ from sandboxrun.sandbox.supervisor import Interrupts
 
 def run_form(arguments: list[str]) -> int:
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    argv, screen = tuple(arguments[split + 1 :]), Screen(2, os.environ)
+    argv, screen = tuple(arguments[split + 1 :]), Screen(2)
     options: dict[str, Any] = {}
     if split:
         from sandboxrun.cli.options import read_options
@@ -35,8 +35,8 @@ def run_form(arguments: list[str]) -> int:
     if report_file:  # now, since a signal or a closed terminal may cut the rest short
         report_file.write(report)
     interrupts.is_supervised = False
-    is_aloud = bool(report.exit_code) or not is_quiet
-    announce(screen, report, summary(screen, report) if is_aloud else (), has_annotations=is_aloud)
+    is_shown = bool(report.exit_code) or not is_quiet
+    announce(screen, report, summary(screen, report) if is_shown else (), has_annotations=is_shown)
     if request.review and report.outcome == "held" and screen.is_terminal and os.isatty(0):
         from sandboxrun.cli.review import review
 
@@ -47,6 +47,7 @@ def run_form(arguments: list[str]) -> int:
 
 
 def forward_signals() -> Interrupts:
+    """Pass signals on to the command while it is supervised. At any other time they raise Interrupted."""
     interrupts = Interrupts()
 
     def handle(number: int, _: object) -> None:
@@ -55,6 +56,6 @@ def forward_signals() -> Interrupts:
         interrupts.send(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # a signal that is ignored, as under nohup, stays so
             signal.signal(number, handle)
     return interrupts

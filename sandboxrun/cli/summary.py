@@ -15,7 +15,7 @@ from sandboxrun.store.runs import ChangedPath, Report
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
 _COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held": "yellow"}
 _REVERSED: dict[Op, Op] = {"add": "delete", "modify": "modify", "delete": "add"}
-_SHORT = 12
+_MAX_LISTED = 12
 _UNTOUCHED = "nothing changed in the repository"
 
 
@@ -25,7 +25,8 @@ def problem_lines(screen: Screen, message: str, hint: str) -> list[str]:
 
 
 def finding_line(screen: Screen, finding: Finding, op: str = "") -> str:
-    subject = f"{op:<7}" * bool(op) + f"{escape(finding.path)}  " if finding.path is not None else ""
+    column = f"{op:<7}" if op else ""
+    subject = "" if finding.path is None else f"{column}{escape(finding.path)}  "
     origin = ", ".join(part for part in (finding.rule, finding.source) if part and part not in finding.message)
     return f"{screen.paint(*_MARKS[finding.action])} {subject}{escape(finding.message + (origin and f' ({origin})'))}"
 
@@ -39,7 +40,7 @@ def summary(
     retry: str = "",
     steps: Sequence[str] = (),
 ) -> Iterator[str]:
-    """`retry` is the `apply` command that gave this report, if one did. `steps` replace the usual next commands."""
+    """Yield the lines. `retry` is the `apply` command that gave the report, if any. `steps` replace the advice."""
     if is_undo:
         report = replace(report, changes=tuple(replace(c, op=_REVERSED[c.op]) for c in report.changes))
     if report.error:
@@ -52,7 +53,7 @@ def summary(
     findings = sorted(report.findings, key=lambda finding: list(_MARKS).index(finding.action))
     blamed = {finding.path for finding in findings if finding.action != "warn"}
     passed = [change for change in report.changes if change.path not in blamed]
-    limit = None if whole else _SHORT
+    limit = None if whole else _MAX_LISTED
     lines = [finding_line(screen, f, ops.get(f.path or "", "")) for f in findings[: limit and 4 * limit]]
     yield from _shortened(lines, len(findings), report)
     groups = _grouped(passed) if not whole else [f"{change.op:<7}{escape(change.path)}" for change in passed]
@@ -69,7 +70,7 @@ def summary(
 
 
 def _by_name(paths: Sequence[str]) -> list[str]:
-    """A cache that turns up in many folders is named once, after the rest."""
+    """List the paths, but name only once, at the end, a cache that occurs in many folders."""
     names = Counter(map(os.path.basename, paths))
     common = {name: number for name, number in names.items() if number > 2}
     rest = [path for path in paths if os.path.basename(path) not in common]
@@ -97,7 +98,8 @@ def _headline(screen: Screen, report: Report) -> str:
         detail = f"interrupted, {_UNTOUCHED}"
     origin = [escape(os.path.basename(report.policy or "")), f"run {report.run}" if report.run else ""]
     outcome = screen.paint(report.outcome, _COLOURS.get(report.outcome, "red"))
-    return f"sandboxrun: {outcome}, {detail}" + f" ({', '.join(filter(None, origin))})" * any(origin)
+    line = f"sandboxrun: {outcome}, {detail}"
+    return f"{line} ({', '.join(filter(None, origin))})" if any(origin) else line
 
 
 def _shortened(lines: list[str], total: int, report: Report) -> Iterator[str]:
@@ -107,7 +109,7 @@ def _shortened(lines: list[str], total: int, report: Report) -> Iterator[str]:
 
 
 def _grouped(changes: Sequence[ChangedPath]) -> list[str]:
-    """A folder that comes or goes as a whole takes one line."""
+    """Describe each change in a line. A folder that is added or deleted as a whole takes only one."""
     folders: dict[str, int] = {}
     tops: list[ChangedPath] = []
     for change in changes:
@@ -127,15 +129,15 @@ def _next_steps(report: Report, is_undo: bool, retry: str) -> list[str]:
     """List the commands to suggest. Each must be one that can work."""
     run = report.run
     is_waiting = report.outcome != "refused" and any(not commit.branch for commit in report.commits)
-    commits = [f"apply {run} --commits"] * is_waiting
+    commits = [f"apply {run} --commits"] if is_waiting else []
     if not report.changes:
         return commits
     if is_undo and report.outcome != "undone":
         return [f"diff {run}"]
-    return [f"diff {run}", _way_on(report, retry or f"apply {run}"), *commits]
+    return [f"diff {run}", _next_action(report, retry or f"apply {run}"), *commits]
 
 
-def _way_on(report: Report, again: str) -> str:
+def _next_action(report: Report, again: str) -> str:
     refusals = [finding for finding in report.findings if finding.action == "refuse"]
     if report.outcome == "promoted":
         return f"undo {report.run}"
@@ -144,7 +146,7 @@ def _way_on(report: Report, again: str) -> str:
     if report.outcome == "conflict":
         return f"{again} --overwrite"
     if report.outcome == "denied" or all(finding.rule == "quotas" for finding in refusals):
-        return again  # now, or once what stood in the way has passed
+        return again  # this works now, or once the denial or the quota no longer applies
     return f"apply {report.run} --only-allowed" if _has_permitted_part(report) else f"drop {report.run}"
 
 

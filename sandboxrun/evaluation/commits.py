@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -23,11 +24,18 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import WorkingTree
 
 
-def evaluate_commits(repository: Repository, run: RunFolder, sandbox: CheckSandbox | None) -> Verdict:
-    """Return the findings on all commits, and the files that they create.
+def evaluate_commits(
+    repository: Repository,
+    run: RunFolder,
+    files: Verdict,
+    sandbox: CheckSandbox | None,
+    is_charged: Callable[[str], bool] = lambda _: False,
+) -> Verdict:
+    """Add the findings on all commits, and the new files that no quota `is_charged` for yet, to the verdict on `files`.
 
     The commands of checks run once for each branch, on its last commit. Everything else judges every commit.
     """
+    has_commands = sandbox and any(rule.value.run for rule in repository.policy.checks)
     first_seen: dict[Finding, str] = {}
     verdict = Verdict()
     for kept, checkout, git in open_commits(repository, run):
@@ -41,14 +49,16 @@ def evaluate_commits(repository: Repository, run: RunFolder, sandbox: CheckSandb
                 verdict = merged(verdict, Verdict(creations=own.creations))
                 for finding in (*own.findings, *_scan_texts(repository, git, commit)):
                     first_seen.setdefault(finding, commit.id)
-            has_commands = sandbox and any(rule.value.run for rule in repository.policy.checks)
-            for tip in kept.tips.values() if has_commands and not any_with("refuse", first_seen) else ():
+            if not has_commands or any_with("refuse", (*files.findings, *first_seen)):
+                continue
+            for tip in kept.tips.values():
                 own = _evaluate_range(repository, reader, kept, branch_points[tip], tip, sandbox)
                 verdict = merged(verdict, Verdict(checked=own.checked))
                 for finding in own.findings:
                     first_seen.setdefault(finding, tip)
     findings = [replace(each, message=f"in commit {id_[:7]}: {each.message}") for each, id_ in first_seen.items()]
-    return replace(verdict, findings=_with_earlier_secrets(run, findings))
+    creations = {key: tuple(c for c in new if not is_charged(c.path)) for key, new in verdict.creations.items()}
+    return merged(files, replace(verdict, findings=_with_earlier_secrets(run, findings), creations=creations))
 
 
 def _evaluate_range(
@@ -60,8 +70,9 @@ def _evaluate_range(
     sandbox: CheckSandbox | None,
 ) -> Verdict:
     edits = between(reader.git, old, new)
-    if too_deep := [path for edit in edits if builtin.is_too_deep(path := join(kept.path, edit.path))]:
-        return Verdict(findings=(Finding("builtin.limit", "refuse", builtin.TOO_DEEP, too_deep[0]),))
+    for edit in edits:
+        if builtin.is_too_deep(path := join(kept.path, edit.path)):
+            return Verdict(findings=(Finding("builtin.limit", "refuse", builtin.TOO_DEEP, path),))
     patch = reader.patch(edits)
     proposal = Proposal(ChangeSet(tuple(patch.changes)), patch.files, CommitTree(reader, old))
     verdict = evaluate(repository, proposal, sandbox)

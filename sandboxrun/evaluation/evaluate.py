@@ -12,13 +12,16 @@ from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.checks.command import CheckSandbox
+from sandboxrun.errors import HostError, UsageError
+from sandboxrun.fs.paths import is_within
 from sandboxrun.fs.tree import CHUNK, Tree
-from sandboxrun.judge.changes import Change, ChangeSet, Entry
-from sandboxrun.judge.findings import Finding, any_with
+from sandboxrun.judge.changes import Change, ChangeSet, Entry, changes_under, changes_without, sparing_hidden
+from sandboxrun.judge.findings import Finding, any_with, refused_paths
 from sandboxrun.judge.verdict import Verdict, judge
 from sandboxrun.policy.items import Check
 from sandboxrun.policy.keys import Limit
 from sandboxrun.secrets.scan import Segment, scan_content, segments, whole
+from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import ChangedTree, Patch, TreeState, WorkingTree
 
@@ -29,7 +32,7 @@ _CHECKED = ("write rules", "hidden paths", "links, special files and names", "fi
 
 
 class Proposal(Struct, frozen=True):
-    """Changes that ask to land. They come from a run, a kept run, a bundle or a commit."""
+    """Changes that may land if they pass. They come from a run, a kept run, a bundle or a commit."""
 
     change_set: ChangeSet
     files: str  # holds the new content, each file at its own path
@@ -47,11 +50,8 @@ def evaluate(repository: Repository, proposal: Proposal, sandbox: CheckSandbox |
         with Tree(repository.path) as tree:
             base = proposal.parent or WorkingTree(tree)
             changes, findings = _read_changes(repository, base, Patch(verdict.changes, proposal.files))
-            findings = [
-                *verdict.findings,
-                *findings,
-                *_judge_deletes(repository.policy.write.max_deletes, base, changes),
-            ]
+            findings += _judge_deletes(repository.policy.write.max_deletes, base, changes)
+            findings = [*verdict.findings, *findings]
             verdict = replace(verdict, changes=changes, findings=tuple(findings), checked=(*_CHECKED, "secrets"))
             if repository.policy.checks or any(rule.value.creates for rule in repository.policy.quotas):
                 verdict = _with_checks_and_quotas(repository, proposal, base, verdict, sandbox)
@@ -73,10 +73,36 @@ def judge_paths(repository: Repository, proposal: Proposal) -> Verdict:
         return replace(judge(repository.rules, facts, change_set), checked=_CHECKED)
 
 
+def evaluate_part(
+    repository: Repository, run: Run, waiting: ChangeSet, sandbox: CheckSandbox, only: Sequence[str], only_allowed: bool
+) -> Verdict:
+    """Judge the waiting changes: those at the paths in `only`, or with `only_allowed` the largest part that passes."""
+    change_set, fetched = sparing_hidden(waiting, repository.survey.private), frozenset[str]()
+    # Where the scan gave up, no change is listed, so the folders above such a path are incomplete.
+    unscanned = {f.path: f for f in change_set.findings if f.rule == "builtin.limit" and f.path}
+    if only:
+        tops = {_chosen_path(repository, run, change_set.changes, path) for path in only}
+        discarded = judge_paths(repository, Proposal(change_set, run.files)).discarded
+        fetched = frozenset(change.path for change in discarded if change.path in tops)
+        change_set = _reduced(change_set, changes_under(change_set.changes, tops))
+        incomplete = (finding for path, finding in unscanned.items() if any(is_within(path, top) for top in tops))
+        change_set = replace(change_set, findings=(*change_set.findings, *incomplete))
+    elif only_allowed:
+        change_set = _reduced(change_set, changes_without(change_set.changes, unscanned))
+    while True:
+        verdict = evaluate(repository, Proposal(change_set, run.files, fetched=fetched), sandbox)
+        _check_digests(run, change_set.changes, verdict.changes)
+        refused = refused_paths(verdict.findings) if only_allowed else ()
+        rest = changes_without(change_set.changes, refused) if refused else change_set.changes
+        if len(rest) == len(change_set.changes):
+            return verdict
+        change_set = _reduced(change_set, rest)
+
+
 def _with_checks_and_quotas(
     repository: Repository, proposal: Proposal, base: TreeState, verdict: Verdict, sandbox: CheckSandbox | None
 ) -> Verdict:
-    from sandboxrun.admission.creations import find_creations
+    from sandboxrun.admission.quotas import find_creations
     from sandboxrun.checks.runner import run_checks
 
     @cache
@@ -120,7 +146,7 @@ def _read_changes(repository: Repository, base: TreeState, patch: Patch) -> tupl
                 digest.update(data := files.read_small(path, after.size))
                 yield whole(path, data)
             else:
-                yield from segments(path, _passed_to(digest.update, files.chunks(path)))
+                yield from segments(path, _tee(digest.update, files.chunks(path)))
             entry = Entry("file", after.mode, after.size, digest.hexdigest(), after.inode, after.ctime_ns)
             read.append(Change(path, change.before, entry, change.stale))
 
@@ -129,16 +155,15 @@ def _read_changes(repository: Repository, base: TreeState, patch: Patch) -> tupl
             if not repository.survey.is_hidden(path):
                 yield whole(path, os.fsencode(f"{path}\n{replaced[path].content}"))
                 with log.best_effort(f"read the old version of {path}"):
-                    yield from (
-                        segments(path, Tree.chunks(*base.content_of(path))) if replaced[path].kind == "file" else ()
-                    )
+                    if replaced[path].kind == "file":
+                        yield from segments(path, Tree.chunks(*base.content_of(path)))
 
     with Tree(patch.files) as files:
         findings = scan_content(repository.known_secrets, new(files), old, repository.is_visible)
     return tuple(read), findings
 
 
-def _passed_to(take: Callable[[bytes], None], chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _tee(take: Callable[[bytes], None], chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         take(chunk)
         yield chunk
@@ -158,3 +183,28 @@ def _judge_deletes(limit: Limit | None, base: TreeState, changes: Sequence[Chang
     arrived = Counter(change.after.content for change in changes if change.after and change.after.content)
     if (count := (Counter(gone.values()) - arrived).total()) > limit.value:
         yield Finding(limit.key, "hold", f"deletes {count:,} files, more than {limit.text}", None, limit.source)
+
+
+def _reduced(change_set: ChangeSet, changes: tuple[Change, ...]) -> ChangeSet:
+    """Keep only these changes and the findings on them. A part is not blamed for what else the run did."""
+    paths = {change.path for change in changes}
+    return ChangeSet(changes, (), tuple(finding for finding in change_set.findings if finding.path in paths))
+
+
+def _chosen_path(repository: Repository, run: Run, changes: Sequence[Change], path: str) -> str:
+    """Resolve a path of --only: from the current folder, or else from the top, which is how the summary prints it."""
+    repo = repository.path
+    for base in (os.path.realpath(repository.caller.cwd), repo):
+        whole = os.path.normpath(os.path.join(base, path))
+        top = whole[len(repo) + 1 :]
+        if is_within(whole, repo) and any(is_within(change.path, top) for change in changes):
+            return top
+    raise UsageError(f"run {run.id} has nothing waiting at {path}", f"see `sandboxrun show {run.id}`")
+
+
+def _check_digests(run: Run, saved: Sequence[Change], fresh: Sequence[Change]) -> None:
+    """Fail if a file was altered after the run, since what lands must be what a person reviewed."""
+    digests = {change.path: change.after.content for change in saved if change.after}
+    for change in fresh:
+        if change.after and digests[change.path] not in ("", change.after.content):
+            raise HostError(f"{change.path} was altered in {run.files} after the run", "run the command again")

@@ -1,4 +1,4 @@
-"""Getting the changes of a granted run: from its command, or from a bundle."""
+"""The stage that produces the changes of a granted run, by running its command or by unpacking a bundle."""
 
 from contextlib import closing
 
@@ -8,10 +8,7 @@ from sandboxrun.admission.admit import Grant
 from sandboxrun.admission.locks import LockdownWatch
 from sandboxrun.agents.home import AgentHome
 from sandboxrun.agents.profile import without_agent_inserts
-from sandboxrun.evaluation.evaluate import Proposal, judge_paths
 from sandboxrun.git.results import collect_git_results
-from sandboxrun.judge.changes import ChangeSet, changes_without
-from sandboxrun.judge.findings import refused_paths
 from sandboxrun.network.plan import plan_network
 from sandboxrun.retries.steps import Attempt
 from sandboxrun.sandbox.job import Execution, Job
@@ -20,7 +17,6 @@ from sandboxrun.sandbox.programs import MAX_RECORDED
 from sandboxrun.store.runs import Run
 from sandboxrun.threads import thread_group
 from sandboxrun.workspace.repository import Repository
-from sandboxrun.workspace.states import Patch
 
 
 def execute(grant: Grant, repository: Repository, run: Run, attempt: Attempt) -> Execution:
@@ -28,16 +24,11 @@ def execute(grant: Grant, repository: Repository, run: Run, attempt: Attempt) ->
         from sandboxrun.store.transfer import import_bundle
 
         return import_bundle(repository, run, grant.request.bundle)
-    if carried := attempt.carried:  # the policy may be narrower than it was for the attempt before
-        findings = judge_paths(repository, Proposal(ChangeSet(tuple(carried.changes)), carried.files)).findings
-        attempt = replace(
-            attempt, carried=Patch(changes_without(carried.changes, refused_paths(findings)), carried.files)
-        )
+    attempt = attempt.permitted_in(repository)
     with thread_group(), closing(LockdownWatch(grant.request.caller, run.state)) as lockdown:
         execution = launch(_job(grant, attempt, lockdown), repository, run)
-    change_set = without_agent_inserts(
-        grant.agent, attempt.marking_stale(execution.change_set), repository.path, run.files
-    )
+    change_set = attempt.marking_stale(execution.change_set)
+    change_set = without_agent_inserts(grant.agent, change_set, repository.path, run.files)
     commands = [program.argv for program in execution.programs] if len(execution.programs) < MAX_RECORDED else None
     holds, notes = collect_git_results(repository, run, change_set.changes, commands)
     change_set = replace(change_set, findings=(*change_set.findings, *holds))

@@ -1,48 +1,152 @@
-"""Opening, listing and deleting kept runs."""
+"""What can be done with a run that has ended: listing, opening, applying, undoing and deleting it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.audit.trail import record_maintenance
+from sandboxrun.admission.admit import check_policy_requirements, judge_user
+from sandboxrun.audit.trail import deliver_to_sinks, record_maintenance
 from sandboxrun.caller import Caller
+from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import SandboxrunError, UsageError
-from sandboxrun.evaluation.evaluate import Proposal, evaluate, judge_paths
+from sandboxrun.evaluation.evaluate import Proposal, evaluate, evaluate_part, judge_paths
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.results import collect_git_results
-from sandboxrun.pipeline.landing import recover_first, recover_if_needed
-from sandboxrun.pipeline.outcome import with_verdict
+from sandboxrun.judge.changes import ChangeSet
+from sandboxrun.judge.findings import any_with
+from sandboxrun.judge.verdict import Verdict
+from sandboxrun.network.plan import Contact
+from sandboxrun.pipeline.landing import land, land_commits, recover_if_needed, recover_under_lock
+from sandboxrun.pipeline.outcome import kept_commits
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter
-from sandboxrun.policy.load import fingerprint, named_path, parse_policy
+from sandboxrun.policy.load import Source, is_literal, parse_policy, read_sources
+from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.journal import needs_recovery
 from sandboxrun.promotion.landed import landed
+from sandboxrun.promotion.transaction import undo as undo_promotion
 from sandboxrun.repo.state import Location, refuse_nesting, repository_folders
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.programs import Program
+from sandboxrun.sandbox.supervisor import Ending
 from sandboxrun.store.kept import KeptRun, RunSummary, describe_run, explaining_losses, save_changes, tidy
 from sandboxrun.store.retention import Freed, clear_leftovers, sweep
 from sandboxrun.store.runs import Report, Run, Start, find_run, list_runs
 from sandboxrun.workspace.overlay import load_baseline
-from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
+from sandboxrun.workspace.repository import Repository, compile_rules, learn_secrets, open_repository
 from sandboxrun.workspace.scan import scan
 
 
-def _own_location(caller: Caller) -> Location:
-    refuse_nesting()
-    recover_if_needed(caller, location := Location(caller.find_repository(), caller.state))
-    return location
+class ApplyOptions(Struct, frozen=True, kw_only=True):
+    policy: str | None = None  # instead of the one that is stored with the run
+    only: Sequence[str] = ()
+    only_allowed: bool = False
+    overwrite: bool = False
+    commits: bool = False
 
 
 def describe_runs(caller: Caller, *, everywhere: bool, limit: int | None) -> list[RunSummary]:
     """List the runs, the newest first."""
     location = _own_location(caller)
-    return [
-        describe_run(run) for run in list_runs(location.state, None if everywhere else location.folder)[::-1][:limit]
-    ]
+    runs = list_runs(location.state, None if everywhere else location.folder)
+    return [describe_run(run) for run in runs[::-1][:limit]]
+
+
+@contextmanager
+def open_kept(caller: Caller, reference: str) -> Iterator[KeptRun]:
+    """Lock a run that has ended, and load it. One that was interrupted is finished first."""
+    with _locked_run(caller, reference) as run, explaining_losses(run):
+        start = run.load_start()
+        recover_if_needed(caller, Location(start.repo, run.state))
+        if not run.has_report():
+            _reload_env_file(caller, start)
+            run.save_report(_finish_interrupted(caller, run, start))
+        yield KeptRun(run, start, run.load_report(), landed(run.folder))
+
+
+def learn_secrets_of(caller: Caller, kept: KeptRun) -> None:
+    """Make the caller redact the secrets that the run knew, as far as they can still be read."""
+    with log.best_effort("read the run's --env-file", SandboxrunError):
+        _reload_env_file(caller, kept.start)
+    learn_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
+
+
+def apply(caller: Caller, reference: str, options: ApplyOptions) -> Report:
+    """Evaluate a kept run again and land it. This is the approval that a hold waits for, but it lifts no refusal."""
+    with open_kept(caller, reference) as kept:
+        _reload_env_file(caller, kept.start)
+        location, sources = Location(kept.start.repo, kept.run.state), kept.start.sources
+        if options.policy:  # the paths that --env-file hid or `requires` froze stay so under any policy
+            sources = (*read_sources(options.policy, caller.cwd, caller.environ), *filter(is_literal, sources))
+        reporter, policy = _reporter(caller, kept, "apply", sources), parse_policy(sources)
+        denials = list(judge_user(policy, kept.report.user or "", caller)) if options.policy else []
+        if policy.requires and not denials:  # an approval may have been withdrawn since the run
+            rules = compile_rules(policy, location.repo)
+            required = check_policy_requirements(caller, location, rules, kept.start.choice)
+            sources, denials = (*sources, required.layer), list(required.findings)
+        with kept.repository(caller, sources) as repository:
+            if denials:
+                waiting = judge_paths(repository, Proposal(reporter.execution.change_set, kept.run.files)).changes
+                report = replace(reporter, verdict=Verdict(waiting)).conclude(Decision("denied", denials))
+            else:
+                report = _evaluate_and_land(reporter, repository, kept, options)
+    deliver_to_sinks(caller, location.state, policy, report)
+    return report
+
+
+def undo(caller: Caller, reference: str) -> Report:
+    """Take back all that a run has landed. The report lists those changes, and the run is then kept as if held."""
+    with open_kept(caller, reference) as kept, locked(kept.run.repo_folder):
+        _reload_env_file(caller, kept.start)
+        policy = parse_policy(kept.start.sources)
+        recover_under_lock(caller, Location(kept.start.repo, kept.run.state))
+        learn_secrets_of(caller, kept)
+        reporter, reports = _reporter(caller, kept, "undo", kept.start.sources), list[Report]()
+        execution = replace(reporter.execution, programs=(), contacts=())
+        reporter = replace(reporter, execution=execution, verdict=Verdict(kept.landed))
+        progress, undone = partial(caller.on_progress, "undoing"), Decision("undone")
+        try:
+            undo_promotion(kept.site, record=lambda: reports.append(reporter.record(undone)), progress=progress)
+        except Conflict as conflict:
+            reports.append(reporter.record(Decision("conflict", conflict.findings)))
+    deliver_to_sinks(caller, kept.run.state, policy, reports[-1])
+    return reports[-1]
+
+
+def drop(caller: Caller, reference: str) -> str:
+    """Delete a run with all that it keeps, and return its id."""
+    with _locked_run(caller, reference) as run, locked(run.repo_folder):
+        if needs_recovery(run.repo_folder):
+            recover_under_lock(caller, Location(run.load_start().repo, run.state))
+        repo = None
+        with log.best_effort("read the start of a damaged run", SandboxrunError, FileNotFoundError):
+            repo = run.load_start().repo
+        record_maintenance(caller, run.state, {"event": "drop", "run": run.id, "repo": repo})
+        remove(trash := f"{run.repo_folder}/trash")
+        os.rename(run.folder, trash)  # so that a crash does not leave half of a run
+        remove(trash)
+        return run.id
+
+
+def collect_garbage(caller: Caller, max_age: float, max_bytes: int) -> Freed:
+    state, freed = _own_location(caller).state, Freed()
+    for folder in repository_folders(state):
+        clear_leftovers(state, folder, freed)
+        sweep(state, folder, freed, max_age, max_bytes)
+    return freed
+
+
+def _own_location(caller: Caller) -> Location:
+    refuse_nesting()
+    location = Location(caller.find_repository(), caller.state)
+    recover_if_needed(caller, location)
+    return location
 
 
 @contextmanager
@@ -57,20 +161,8 @@ def _locked_run(caller: Caller, reference: str) -> Iterator[Run]:
         yield run
 
 
-@contextmanager
-def open_kept(caller: Caller, reference: str) -> Iterator[KeptRun]:
-    """Lock a run that has ended, and load it. One that was interrupted is finished first."""
-    with _locked_run(caller, reference) as run, explaining_losses(run):
-        start = run.load_start()
-        recover_if_needed(caller, Location(start.repo, run.state))
-        if not run.has_report():
-            reload_env_file(caller, start)
-            run.save_report(_finish_interrupted(caller, run, start))
-        yield KeptRun(run, start, run.load_report(), landed(run.folder))
-
-
-def reload_env_file(caller: Caller, start: Start) -> None:
-    """The run's --env-file may name its secrets, the limits of its quotas, its ledger and the tokens of its sinks."""
+def _reload_env_file(caller: Caller, start: Start) -> None:
+    """Load the run's --env-file again. It may hold secrets, the limits of quotas, the ledger and tokens for sinks."""
     if start.env_file and os.path.isfile(start.env_file):
         caller.load_env_file(start.env_file)
 
@@ -88,39 +180,55 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
         change_set = replace(change_set, findings=(*change_set.findings, *holds), gaps=("touches that were undone",))
         verdict = evaluate(repository, Proposal(change_set, run.files), None)
         save_changes(repository, run, change_set, verdict, for_later=True)
-    origin = Origin(
-        run=run.id,
-        command=Program(start.argv),
-        repo=start.repo,
-        user=start.user,
-        parents=start.parents,
-        policy=named_path(start.sources),
-        policy_hash=fingerprint(start.sources),
-    )
-    reporter = Reporter(caller, None, "run", origin, Execution(change_set=change_set, notes=tuple(notes)))
-    reporter = with_verdict(reporter, repository, run, verdict, None, with_commits=False)
+    origin = Origin(run=run.id, command=Program(start.argv), repo=start.repo, user=start.user, parents=start.parents)
+    execution = Execution(change_set=change_set, notes=tuple(notes))
+    reporter = Reporter(caller, None, "run", origin.under(start.sources), execution, verdict, kept_commits(run))
     tidy(run, () if landed(run.folder) and not verdict.discarded else verdict.changes + verdict.discarded)
     return reporter.record(Decision("failed", notes=("sandboxrun was interrupted before it could finish this run",)))
 
 
-def drop(caller: Caller, reference: str) -> str:
-    """Delete a run with all that it keeps, and return its id."""
-    with _locked_run(caller, reference) as run, locked(run.repo_folder):
-        if needs_recovery(run.repo_folder):
-            recover_first(caller, Location(run.load_start().repo, run.state))
-        repo = None
-        with log.best_effort("read the start of a damaged run", SandboxrunError, FileNotFoundError):
-            repo = run.load_start().repo
-        record_maintenance(caller, run.state, {"event": "drop", "run": run.id, "repo": repo})
-        remove(trash := f"{run.repo_folder}/trash")
-        os.rename(run.folder, trash)  # so that a crash does not leave half of a run
-        remove(trash)
-        return run.id
+def _reporter(caller: Caller, kept: KeptRun, event: str, sources: tuple[Source, ...]) -> Reporter:
+    """Start a new report from what the stored one says of the run's origin and its command."""
+    report, waiting = kept.report, ChangeSet()
+    origin = msgspec.convert(report, Origin, from_attributes=True).under(sources)
+    if event == "apply":
+        waiting = kept.waiting_changes()
+        # Version 0.1.0 stored what could not be observed only in the report, among the checks that it skipped.
+        gaps = tuple(gap for gap in report.not_checked if not gap.startswith("check '"))
+        waiting = replace(waiting, gaps=waiting.gaps or gaps)
+    execution = Execution(
+        ending=Ending(report.command.exit_code),
+        isolation=report.isolation,
+        workspace=report.workspace,
+        change_set=waiting,
+        programs=report.commands,
+        contacts=tuple(Contact(**contact) for contact in report.network),
+    )
+    return Reporter(caller, kept.run.state, event, origin, execution, commits=report.commits)
 
 
-def collect_garbage(caller: Caller, max_age: float, max_bytes: int) -> Freed:
-    state, freed = _own_location(caller).state, Freed()
-    for folder in repository_folders(state):
-        clear_leftovers(state, folder, freed)
-        sweep(state, folder, freed, max_age, max_bytes)
-    return freed
+def _evaluate_and_land(reporter: Reporter, repository: Repository, kept: KeptRun, options: ApplyOptions) -> Report:
+    run, is_whole = kept.run, not (options.only or options.only_allowed)
+    sandbox = CheckSandbox(reporter.caller, Location(repository.path, run.state), repository.rules, kept.start.choice)
+    files = evaluate_part(repository, run, reporter.execution.change_set, sandbox, options.only, options.only_allowed)
+    verdict, commits = files, reporter.commits or kept_commits(run)
+    with_commits = bool(commits) and (options.commits or (is_whole and repository.policy.git.value == "commits"))
+    if with_commits:
+        from sandboxrun.evaluation.commits import evaluate_commits
+
+        have_landed = all(commit.branch for commit in commits)
+        done = {change.path for change in kept.landed}
+        verdict = evaluate_commits(repository, run, files, sandbox, lambda path: have_landed or path in done)
+    reporter = replace(reporter, verdict=verdict, commits=commits)
+    if any_with("refuse", verdict.findings):
+        return reporter.conclude(Decision("refused"))
+    warnings = tuple(finding for finding in verdict.findings if finding.action == "warn")
+    reporter = replace(reporter, verdict=replace(verdict, findings=warnings))
+    if not (files.changes or with_commits):
+        return reporter.conclude(Decision("unchanged"))
+    decision = Decision("promoted" if files.changes else "unchanged")
+    report = land(reporter, repository, run, decision, overwrite=options.overwrite)
+    if with_commits and report.outcome == decision.outcome:
+        report = land_commits(reporter, repository, run)
+        run.save_report(replace(kept.report, commits=report.commits))
+    return report

@@ -1,7 +1,6 @@
 """Landing what has passed, under the repository's lock and with an audit record, and recovering after a crash."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from msgspec.structs import replace
@@ -27,13 +26,18 @@ def land(
 ) -> Report:
     """Land the verdict's files, if it has any, and charge the quotas for them and for the commits that will follow."""
     caller, location = reporter.caller, Location(repository.path, run.state)
-    changes, reports = reporter.verdict.changes if reporter.verdict else (), list[Report]()
+    changes, reports = reporter.verdict.changes, list[Report]()
+    charge: AbstractContextManager[list[Finding]] = nullcontext([])
+    if reporter.verdict.creations:
+        from sandboxrun.admission.quotas import charge_creations
+
+        charge = charge_creations(repository, run, reporter.verdict, reporter.origin.user or "")
     try:
         with locked(run.repo_folder):
-            recover_first(caller, location)
-            if stopped := _by_lockdown(reporter, run):
+            recover_under_lock(caller, location)
+            if stopped := _lockdown_decision(reporter, run):
                 return reporter.conclude(stopped)
-            with _charged(reporter, repository, run) as refusals:
+            with charge as refusals:
                 if refusals:
                     return reporter.conclude(Decision("refused", refusals))
                 if not changes:
@@ -56,7 +60,7 @@ def land_commits(reporter: Reporter, repository: Repository, run: Run) -> Report
     """Put the run's commits on branches, after `land`. The record comes first, since nothing lands without one."""
     from sandboxrun.git.commits import list_commits, open_commits, replay
 
-    stopped, reporter = _by_lockdown(reporter, run), replace(reporter, event="commits")
+    stopped, reporter = _lockdown_decision(reporter, run), replace(reporter, event="commits")
     try:
         if stopped:
             return reporter.conclude(stopped)
@@ -69,41 +73,15 @@ def land_commits(reporter: Reporter, repository: Repository, run: Run) -> Report
     return report
 
 
-def _by_lockdown(reporter: Reporter, run: Run) -> Decision | None:
-    """During lockdown, a run that was under way is held, and an `apply` is denied."""
-    is_run = reporter.event == "run"
-    findings = lockdown_findings(reporter.caller, run.state, "hold" if is_run else "refuse")
-    return Decision("held" if is_run else "denied", findings) if findings else None
-
-
-@contextmanager
-def _charged(reporter: Reporter, repository: Repository, run: Run) -> Iterator[list[Finding]]:
-    """Yield the quotas' refusals. With none, the charge is made, and it is refunded if the block raises."""
-    if not (reporter.verdict and reporter.verdict.creations):
-        yield []
-        return
-    from sandboxrun.admission.quotas import charge, promotion_receipt, refund
-
-    amounts = {account: len(files) for account, files in reporter.verdict.creations.items()}
-    receipt = promotion_receipt(run) if reporter.verdict.changes else ""
-    location, user = Location(repository.path, run.state), reporter.origin.user or ""
-    refusals = charge(reporter.caller, location, repository.policy, user, amounts, receipt)
-    try:
-        yield refusals
-    except BaseException:
-        refund(reporter.caller, run)
-        raise
-
-
 def recover_if_needed(caller: Caller, location: Location) -> None:
     """Clear up after a promotion that was cut short, before anything else looks at the repository."""
     if needs_recovery(location.folder):
         with locked(location.folder):
-            recover_first(caller, location)
+            recover_under_lock(caller, location)
 
 
-def recover_first(caller: Caller, location: Location) -> None:
-    """Finish or roll back a promotion that was cut short. The caller holds the repository's lock."""
+def recover_under_lock(caller: Caller, location: Location) -> None:
+    """Finish or roll back a promotion that was cut short. Call this only while holding the repository's lock."""
     if not (recovery := recover(location.repo, location.folder)):
         return
     run = Run(recovery.run)
@@ -111,7 +89,8 @@ def recover_first(caller: Caller, location: Location) -> None:
         from sandboxrun.admission.quotas import refund
 
         refund(caller, run)
-    work, end = "undo" if recovery.undoing else "promotion", "finished" if recovery.finished else "rolled back"
+    work = "undo" if recovery.undoing else "promotion"
+    end = "finished" if recovery.finished else "rolled back"
     message = f"recovered from a crash: the {work} of run {run.id} was {end}"
     caller.notify(Finding("builtin.recovery", "warn", message))
     earlier = f"; what it held before is under {recovery.originals}" if recovery.originals else ""
@@ -119,3 +98,10 @@ def recover_first(caller: Caller, location: Location) -> None:
         caller.notify(Finding("builtin.recovery", "warn", f"edited since the crash, so left as it is{earlier}", path))
     fields = {"event": "recover", "run": run.id, "repo": location.repo, "outcome": end}
     record_maintenance(caller, run.state, fields, is_binding=False)
+
+
+def _lockdown_decision(reporter: Reporter, run: Run) -> Decision | None:
+    """Hold a run that was under way when lockdown began, and deny an `apply`. Return None if lockdown is off."""
+    is_run = reporter.event == "run"
+    findings = lockdown_findings(reporter.caller, run.state, "hold" if is_run else "refuse")
+    return Decision("held" if is_run else "denied", findings) if findings else None

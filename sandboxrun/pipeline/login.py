@@ -23,13 +23,12 @@ def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: 
     agent, login, path = find_login(caller, name)
     argv, sources = argv or login.command, (Source("login", EMPTY_POLICY),)
     program = find_command(argv[0], caller.environ, caller.cwd)
+    argv = (program, *argv[1:]) if "/" in argv[0] else argv  # the command starts in another folder
     with tempfile.TemporaryDirectory(prefix="sandboxrun-login-") as empty:
         caller.repo = empty
         location = caller.open_location()
         grant = Grant(
-            request=Request(
-                caller=caller, argv=(program, *argv[1:]) if "/" in argv[0] else argv, allow_hosts=allow_hosts
-            ),
+            request=Request(caller=caller, argv=argv, allow_hosts=allow_hosts),
             location=location,
             sources=sources,
             rules=compile_rules(parse_policy(sources), location.repo),

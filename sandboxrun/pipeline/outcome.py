@@ -1,7 +1,6 @@
 """What follows the command: evaluating its changes, deciding the outcome, and landing or keeping the work."""
 
 import os
-from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -13,8 +12,9 @@ from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import Interrupted
 from sandboxrun.evaluation.evaluate import Proposal, evaluate
 from sandboxrun.fs import durable
+from sandboxrun.judge.changes import NewCommit
 from sandboxrun.judge.findings import any_with
-from sandboxrun.judge.verdict import Verdict, merged
+from sandboxrun.judge.verdict import Verdict
 from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.reporting import Decision, Reporter, failure
 from sandboxrun.retries.steps import Attempt, next_step
@@ -29,21 +29,26 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
     execution, change_set = reporter.execution, reporter.execution.change_set
     if len(change_set.changes) > durable.FEW:
         durable.sync_in_background(run.files)
-    has_succeeded = execution.ending.exit_code == 0 and not execution.failure
-    sandbox = (
-        CheckSandbox(reporter.caller, grant.location, grant.rules, grant.request.choice) if has_succeeded else None
-    )
+    sandbox = None  # the commands of checks run only after a success
+    if execution.ending.exit_code == 0 and not execution.failure:
+        sandbox = CheckSandbox(reporter.caller, grant.location, grant.rules, grant.request.choice)
     files = evaluate(repository, Proposal(change_set, run.files), sandbox)
-    with_commits = grant.policy.git.value == "commits"
-    reporter = with_verdict(reporter, repository, run, files, sandbox, with_commits=with_commits, remember_secrets=True)
-    with_commits = with_commits and bool(reporter.commits)
-    decision = _decide(grant, run, attempt, reporter, with_commits=with_commits)
+    reporter = replace(reporter, verdict=files, commits=kept_commits(run))
+    with_commits = bool(reporter.commits) and grant.policy.git.value == "commits"
+    if reporter.commits:  # even commits that do not land now are evaluated, which stores the secrets in them
+        from sandboxrun.evaluation.commits import evaluate_commits
+
+        verdict = evaluate_commits(repository, run, files, sandbox if with_commits else None)
+        reporter = replace(reporter, verdict=verdict if with_commits else files)
+
+    decision = _decide(grant, run, attempt, reporter, with_commits)
     if files.changes or files.discarded or change_set.findings or reporter.commits:
         save_changes(repository, run, change_set, files, for_later=decision.outcome != "promoted")
-    if decision.outcome == "promoted" or (with_commits and decision.outcome == "unchanged"):
+    if _lands(decision.outcome, with_commits):
         report = land(reporter, repository, run, decision)
     else:
         report = reporter.conclude(decision)
+
     has_landed = report.outcome == "promoted"
     if decision.outcome == "promoted" and not has_landed:
         save_changes(repository, run, change_set, files, for_later=True)
@@ -51,51 +56,27 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
         tidy(run, files.discarded + (() if has_landed else files.changes))
         if has_landed:
             sweep_if_due(run)
-    if with_commits and report.outcome in ("promoted", "unchanged"):
+    if with_commits and _lands(report.outcome, with_commits):
         return land_commits(reporter, repository, run)
     return report
 
 
-def with_verdict(
-    reporter: Reporter,
-    repository: Repository,
-    run: Run,
-    files: Verdict,
-    sandbox: CheckSandbox | None,
-    *,
-    with_commits: bool,
-    remember_secrets: bool = False,
-    landed: Collection[str] = (),
-) -> Reporter:
-    """Add the verdict on the files and, `with_commits`, on the run's commits. `landed` paths were counted before.
-
-    With `remember_secrets`, the commits are evaluated even if they do not land now, which stores the secrets in them.
-    """
+def kept_commits(run: Run) -> tuple[NewCommit, ...]:
     if not os.path.isdir(run.commits):
-        return replace(reporter, verdict=files)
-    from sandboxrun.evaluation.commits import evaluate_commits
+        return ()
     from sandboxrun.git.commits import list_commits
 
-    commits, verdict = reporter.commits or list_commits(run), files
-    if with_commits or remember_secrets:
-        found = evaluate_commits(
-            repository, run, sandbox if with_commits and not any_with("refuse", files.findings) else None
-        )
-        if with_commits:
-            is_new = not all(commit.branch for commit in commits)
-            creations = {k: tuple(c for c in v if is_new and c.path not in landed) for k, v in found.creations.items()}
-            verdict = merged(files, replace(found, creations=creations))
-    return replace(reporter, verdict=verdict, commits=commits)
+    return list_commits(run)
 
 
-def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, *, with_commits: bool) -> Decision:
+def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, with_commits: bool) -> Decision:
     """Decide how an attempt ends, and what follows it. A security finding also locks the run's task."""
-    request, execution, verdict = grant.request, reporter.execution, reporter.verdict or Verdict()
+    request, execution, verdict = grant.request, reporter.execution, reporter.verdict
     outcome, number = _outcome(execution, verdict, request.review, with_commits), request.pending_signal()
     decision = Decision(outcome)
     if execution.failure:
         decision = failure(request.caller, execution.failure)
-    elif number and (outcome == "promoted" or (with_commits and outcome == "unchanged")):
+    elif number and _lands(outcome, with_commits):
         decision = failure(request.caller, Interrupted(number))
     elif outcome == "unchanged":
         decision = Decision(outcome, notes=unchanged_notes(grant.agent, request.argv))
@@ -121,3 +102,7 @@ def _outcome(execution: Execution, verdict: Verdict, review: bool, with_commits:
     if any_with("hold", verdict.findings) or (review and (verdict.changes or with_commits)):
         return "held"
     return "promoted" if verdict.changes else "unchanged"
+
+
+def _lands(outcome: Outcome, with_commits: bool) -> bool:
+    return outcome == "promoted" or (with_commits and outcome == "unchanged")

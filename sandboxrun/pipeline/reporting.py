@@ -1,4 +1,4 @@
-"""Building a report from the results of the stages, and recording it."""
+"""The last stage of a run, an apply or an undo: building its report, and recording that in the audit trail."""
 
 import hashlib
 import os
@@ -17,10 +17,13 @@ from sandboxrun.fs.paths import outermost
 from sandboxrun.judge.changes import Change, NewCommit
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict
+from sandboxrun.policy.load import Source, fingerprint, named_path
 from sandboxrun.retries.steps import Step
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.store.runs import EXIT_CODES, ChangedPath, Outcome, Problem, Report
+
+_NOT_EVALUATED = Verdict()
 
 
 class Origin(Struct, frozen=True, kw_only=True):
@@ -38,6 +41,10 @@ class Origin(Struct, frozen=True, kw_only=True):
     required: dict[str, str] = {}
     attempt: int = 1
 
+    def under(self, sources: tuple[Source, ...]) -> "Origin":
+        """Return a copy that names the policy which these layers make up."""
+        return replace(self, policy=named_path(sources), policy_hash=fingerprint(sources))
+
 
 class Decision(Struct, frozen=True):
     """How a run, an apply or an undo ends."""
@@ -50,23 +57,15 @@ class Decision(Struct, frozen=True):
     exit_code: int | None = None  # where the outcome does not decide it
 
 
-def failure(caller: Caller, error: Exception | Interrupted) -> Decision:
-    if isinstance(error, Interrupted):
-        note = f"interrupted by {signal.Signals(error.number).name}"
-        return Decision("failed", notes=(note,), exit_code=128 + error.number)
-    explained = caller.explain(error)
-    return Decision("error", error=explained, exit_code=explained.exit_code)
-
-
 class Reporter(Struct, frozen=True):
-    """Holds the results of the stages until the decision is known."""
+    """The results of the stages so far. They become a report once the decision is known."""
 
     caller: Caller
     state: str | None  # None where there is no state folder to keep a record in
     event: str  # as the audit trail calls it
     origin: Origin
     execution: Execution = field(default_factory=Execution)
-    verdict: Verdict | None = None
+    verdict: Verdict = _NOT_EVALUATED
     commits: tuple[NewCommit, ...] = ()
 
     def record(self, decision: Decision) -> Report:
@@ -83,18 +82,19 @@ class Reporter(Struct, frozen=True):
             return replace(self, state=None).record(decision if decision.error else failure(self.caller, error))
 
     def _build(self, decision: Decision) -> Report:
-        execution, verdict, error = self.execution, self.verdict or Verdict(), decision.error
+        execution, verdict, error = self.execution, self.verdict, decision.error
         creations = chain.from_iterable(verdict.creations.values()) if decision.outcome == "promoted" else ()
+        command = Program(self.origin.command.argv, execution.ending.exit_code)
         return Report(
-            **asdict(replace(self.origin, command=Program(self.origin.command.argv, execution.ending.exit_code))),
+            **asdict(replace(self.origin, command=command)),
             outcome=decision.outcome,
-            exit_code=decision.exit_code or EXIT_CODES.get(decision.outcome, execution.ending.exit_code or 1),
+            exit_code=decision.exit_code or EXIT_CODES.get(decision.outcome, command.exit_code or 1),
             uid=os.getuid(),
             step=decision.step,
             isolation=execution.isolation,
             workspace=execution.workspace,
             changes=tuple(ChangedPath(change.path, change.op, change.kind) for change in verdict.changes),
-            digest=_digest(verdict.changes) if self.verdict else None,
+            digest=None if verdict is _NOT_EVALUATED else _digest(verdict.changes),
             creations=tuple(creations),
             touched=verdict.undone,
             discarded=tuple(outermost(change.path for change in (*verdict.discarded, *verdict.litter))),
@@ -107,6 +107,15 @@ class Reporter(Struct, frozen=True):
             notes=(*execution.notes, *decision.notes),
             error=Problem(error.message, error.hint) if error else None,
         )
+
+
+def failure(caller: Caller, error: Exception | Interrupted) -> Decision:
+    """Turn an error or a signal into the decision that reports it."""
+    if isinstance(error, Interrupted):
+        note = f"interrupted by {signal.Signals(error.number).name}"
+        return Decision("failed", notes=(note,), exit_code=128 + error.number)
+    explained = caller.explain(error)
+    return Decision("error", error=explained, exit_code=explained.exit_code)
 
 
 def _digest(changes: Iterable[Change]) -> str:

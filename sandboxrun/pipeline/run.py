@@ -1,37 +1,28 @@
 """A run: admit it, run its command, evaluate the changes, land or keep them, and record the outcome."""
 
-import os
-from contextlib import suppress
-
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.admission.admit import Grant, Request, admit
+from sandboxrun.admission.admit import Grant, Request, admit, locate, nearest_policy
 from sandboxrun.audit.trail import deliver_to_sinks
-from sandboxrun.errors import CommandNotRunnable, Interrupted, PolicyError
+from sandboxrun.errors import CommandNotRunnable, Interrupted
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.execute import execute
 from sandboxrun.pipeline.landing import recover_if_needed
 from sandboxrun.pipeline.outcome import evaluate_and_land
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter, failure
-from sandboxrun.policy.load import EMPTY_POLICY, Source, fingerprint, named_path, parse_policy, read_sources
-from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location
 from sandboxrun.retries.steps import Attempt, planned_steps
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.store.runs import Report, Start, create_run
+from sandboxrun.store.runs import Report, create_run
 from sandboxrun.workspace.repository import learn_secrets, open_repository
 
 
 def run(request: Request) -> Report:
-    """Every outcome is a report, and so is every error."""
+    """Carry out a request. Every outcome is returned as a report, and so is every error."""
     caller, location, grant = request.caller, None, None
     try:
-        request.check()
-        if request.env_file:
-            caller.load_env_file(request.env_file)
-        location = caller.open_location()
-        log.debug(f"the repository is {location.repo}, and its state is in {location.folder}")
+        location = locate(request)
         recover_if_needed(caller, location)
         grant = admit(request, location)
         if grant.denials:
@@ -49,50 +40,18 @@ def run(request: Request) -> Report:
     return report
 
 
-def _never_started(
-    request: Request, location: Location | None, grant: Grant | None, error: Exception | Interrupted | None
-) -> Report:
-    """Report a denial or an error. The command line is recorded, so the repository's secrets must be known first."""
-    caller = request.caller
-    if location:
-        learn_secrets(caller, location, grant.policy if grant else _nearest_policy(request, location))
-    decision = failure(caller, error) if error else Decision("denied", grant.denials if grant else ())
-    return Reporter(caller, location.state if location else None, "run", _origin(request, location, grant)).conclude(
-        decision
-    )
-
-
-def _nearest_policy(request: Request, location: Location) -> Policy:
-    with suppress(PolicyError):  # which may be the very error that is being reported
-        return parse_policy(read_sources(request.policy, request.caller.cwd, request.caller.environ, location.repo))
-    return parse_policy([Source("built-in", EMPTY_POLICY)])
-
-
-def _origin(request: Request, location: Location | None, grant: Grant | None) -> Origin:
-    return Origin(
-        command=Program(request.argv),
-        repo=location.repo if location else None,
-        policy=named_path(grant.sources) if grant else None,
-        policy_hash=fingerprint(grant.sources) if grant else None,
-        user=request.claimed_user,
-        labels=request.labels,
-        task=request.task,
-        parents=grant.parents if grant else (),
-        required=grant.required if grant else {},
-    )
-
-
 def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
-    request, caller, location, execution = grant.request, grant.request.caller, grant.location, None
+    """Take one attempt through the stages. Each attempt is stored and recorded as a run of its own."""
+    request, caller, location = grant.request, grant.request.caller, grant.location
     with create_run(location.folder) as run:
         origin = replace(_origin(request, location, grant), run=run.id, attempt=attempt.number)
-        reporter = Reporter(caller, location.state, "run", origin)
+        reporter, execution = Reporter(caller, location.state, "run", origin), None
         try:
             repository = open_repository(caller, location.repo, grant.rules, run)
-            run.save_start(_start(grant))
+            run.save_start(grant.start_record())
             if number := request.pending_signal():
                 raise Interrupted(number)
-            execution = execute(grant, repository, run, attempt)
+            execution = execute(grant, repository, run, attempt)  # returns once every process is gone
             reporter = replace(reporter, execution=execution)
             report = evaluate_and_land(grant, repository, run, attempt, reporter)
         except BaseException as error:
@@ -109,9 +68,23 @@ def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
     return report
 
 
-def _start(grant: Grant) -> Start:
-    request = grant.request
-    argv, user = request.caller.redact((request.argv, request.claimed_user))
-    env_file = request.env_file and os.path.realpath(os.path.join(request.caller.cwd, request.env_file))
-    litter = grant.agent.profile.discard
-    return Start(grant.location.repo, argv, grant.sources, litter, grant.parents, user, env_file, request.choice)
+def _never_started(
+    request: Request, location: Location | None, grant: Grant | None, error: Exception | Interrupted | None
+) -> Report:
+    """Report a denial or an error. The command line is recorded, so the repository's secrets must be known first."""
+    caller, state = request.caller, location.state if location else None
+    if location:
+        learn_secrets(caller, location, grant.policy if grant else nearest_policy(request, location))
+    decision = failure(caller, error) if error else Decision("denied", grant.denials if grant else ())
+    return Reporter(caller, state, "run", _origin(request, location, grant)).conclude(decision)
+
+
+def _origin(request: Request, location: Location | None, grant: Grant | None) -> Origin:
+    origin = Origin(
+        command=Program(request.argv),
+        repo=location.repo if location else None,
+        user=request.claimed_user,
+        labels=request.labels,
+        task=request.task,
+    )
+    return replace(origin.under(grant.sources), parents=grant.parents, required=grant.required) if grant else origin

@@ -30,7 +30,7 @@ def run_with_retries(grant: Grant, steps: Sequence[Step], run_attempt: Callable[
     reduced = narrowed(grant, with_profile(grant.sources, profile)) if profile else grant
     attempt = Attempt()
     with thread_group(), tempfile.TemporaryFile(dir=state) as spool:
-        replay = Replay(stdin, spool.fileno())
+        replay = _Replay(stdin, spool.fileno())
         for step in steps:
             with replay.from_the_start() as source, tempfile.TemporaryFile(dir=state) as output:
                 streams = (source, stdout if step == "escalate" else output.fileno(), stderr)
@@ -49,7 +49,8 @@ def run_with_retries(grant: Grant, steps: Sequence[Step], run_attempt: Callable[
 def _next_attempt(grant: Grant, attempt: Attempt, report: Report, again: str) -> Attempt:
     refusals = [finding for finding in report.findings if finding.action == "refuse"][:_MAX_REASONS]
     reasons = [f"{finding.path}: {finding.message}" if finding.path else finding.message for finding in refusals]
-    message = f"attempt {attempt.number} was refused ({reasons[0]}{', …' * (len(reasons) > 1)}); trying {again}"
+    more = ", …" if len(reasons) > 1 else ""
+    message = f"attempt {attempt.number} was refused ({reasons[0]}{more}); trying {again}"
     grant.request.caller.notify(Finding("recovery", "warn", message))
     feedback = (
         "sandboxrun refused your previous attempt at this task:\n"
@@ -66,14 +67,14 @@ def _next_attempt(grant: Grant, attempt: Attempt, report: Report, again: str) ->
 
 def _copy_out(spool: int, stdout: int) -> None:
     position = 0
-    with suppress(OSError):  # a reader that has left changes no outcome
+    with suppress(OSError):  # the outcome stands even if nobody reads our output
         while chunk := os.pread(spool, 1 << 20, position):
             write_all(stdout, chunk)
             position += len(chunk)
 
 
-class Replay:
-    """Reads on demand and records what it read, so that a source that stays open stalls nothing."""
+class _Replay:
+    """The same stdin for every attempt. A pipe is read only on demand, so one that stays open stalls nothing."""
 
     def __init__(self, source: int, spool: int) -> None:
         self._source, self._spool = source, spool

@@ -6,9 +6,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.judge.changes import Change, ChangeSet
-from sandboxrun.judge.findings import Finding, rule_info
+from sandboxrun.evaluation.evaluate import Proposal, judge_paths
+from sandboxrun.judge.changes import Change, ChangeSet, changes_without
+from sandboxrun.judge.findings import Finding, refused_paths, rule_info
 from sandboxrun.policy.schema import Policy
+from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import Patch
 
 Step = Literal["finish", "reprompt", "reduce", "escalate", "terminate"]
@@ -23,20 +25,21 @@ class Attempt(Struct, frozen=True):
     feedback: str = ""  # why the previous one was refused
     carried: Patch | None = None  # its permitted changes, on which this one starts
 
+    def permitted_in(self, repository: Repository) -> "Attempt":
+        """Leave out the carried changes that the policy refuses. It may be narrower than for the previous attempt."""
+        if not (carried := self.carried):
+            return self
+        findings = judge_paths(repository, Proposal(ChangeSet(tuple(carried.changes)), carried.files)).findings
+        permitted = changes_without(carried.changes, refused_paths(findings))
+        return replace(self, carried=Patch(permitted, carried.files))
+
     def marking_stale(self, change_set: ChangeSet) -> ChangeSet:
-        """A carried change was made against the repository as it was then, so an edit since then is a conflict."""
+        """Mark each carried change whose file the user has edited since the last attempt, so that it conflicts."""
         if not self.carried:
             return change_set
         earlier = {change.path: change for change in self.carried.changes}
-        changes = (replace(c, stale=True) if _has_moved_on(earlier.get(c.path), c) else c for c in change_set.changes)
+        changes = (replace(c, stale=True) if _was_edited(earlier.get(c.path), c) else c for c in change_set.changes)
         return replace(change_set, changes=tuple(changes))
-
-
-def _has_moved_on(then: Change | None, now: Change) -> bool:
-    if then is None or now.kind == "dir":
-        return False
-    versions = {entry and (entry.inode, entry.ctime_ns) for entry in (then.before, now.before)}
-    return then.stale or len(versions) > 1
 
 
 def planned_steps(policy: Policy) -> list[Step]:
@@ -48,8 +51,15 @@ def planned_steps(policy: Policy) -> list[Step]:
 
 
 def next_step(findings: Iterable[Finding], on_refusal: Step) -> Step:
-    """Decide by the severity of the findings, which the table of rules gives."""
+    """Choose what follows an attempt, by the severity that the table of rules gives to its findings."""
     stopping = {(finding.action, rule_info(finding.rule).severity) for finding in findings if finding.action != "warn"}
     if stopping & {("refuse", "security"), ("refuse", "leak"), ("hold", "leak")}:
         return "terminate"
     return on_refusal if ("refuse", "soft") in stopping and ("refuse", "final") not in stopping else "finish"
+
+
+def _was_edited(then: Change | None, now: Change) -> bool:
+    if then is None or now.kind == "dir":
+        return False
+    versions = {entry and (entry.inode, entry.ctime_ns) for entry in (then.before, now.before)}
+    return then.stale or len(versions) > 1

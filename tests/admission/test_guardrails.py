@@ -161,3 +161,13 @@ def test_the_shipped_policies(box):
     box.lands("cat README.md; git status -s; git diff; echo x > /tmp/a", "reviewer")
     box.stays_out("mkdir __pycache__; rmdir __pycache__", "reviewer")
     box.stays_out("echo x > src/my_secrets.py", "coder", 121)
+
+
+def test_a_ledger_that_does_not_answer_is_asked_only_once(box):
+    box.launch_after(
+        "import sandboxrun.admission.locks as m\n"
+        "def fail(*_): print('asked', file=sys.stderr); raise m.Unreachable('it is down', 'wait')\n"
+        "m.open_ledger = fail"
+    )
+    result = box.stays_out("true", code=123, flags=["--task", "nightly"])
+    assert result.blamed == {None: "ledger"} and result.err.count("asked") == 1

@@ -3,7 +3,9 @@
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
+from sandboxrun.store.runs import Run
 from tests.support.box import NARROW, SECRET, WIDE
 
 VALUE = "invented-91c7e04b5d2a8f36"
@@ -131,3 +133,19 @@ def test_show_says_what_is_in_the_repository(box):
     box.cli("apply", "last", "--only", "dist")
     shown = box.cli("show").out
     assert "1 file changed" in shown and "left behind" not in shown
+
+
+def test_apply_repeats_what_was_not_checked_when_only_the_report_says_so(box):
+    box.stays_out("echo x > bots/a", code=121, flags=["--review"])
+    (folder,) = box.state.glob("repos/*/runs/*")
+    run = Run(str(folder))
+    run.save_changes(replace(run.load_changes(), gaps=()))
+    run.save_report(replace(run.load_report(), not_checked=("lost", "check 'x'")))
+    assert box.cli("apply", "last", "--json").json["not_checked"] == ["lost"]
+
+
+def test_undo_does_not_need_the_stored_changes(box):
+    box.lands("echo x > bots/a")
+    (changes,) = box.state.glob("repos/*/runs/*/changes.json")
+    changes.write_text("damaged")
+    assert box.cli("undo", "last").code == 0 and not box.has("bots/a")

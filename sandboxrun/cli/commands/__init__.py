@@ -1,1 +1,1 @@
-"""The commands beside the run form, on typer."""
+"""Every command but the run form. typer reads their arguments, and prints their docstrings as the help."""

@@ -1,6 +1,5 @@
 """The commands that give or take access: `login`, `lockdown` and `unlock`."""
 
-import os
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -8,38 +7,36 @@ from typer import Argument, Option
 from sandboxrun.admission.locks import set_lockdown, unlock_task
 from sandboxrun.agents.login import sign_out
 from sandboxrun.cli.caller import this_process
-from sandboxrun.cli.commands.common import Json, Repo, out, print_json
+from sandboxrun.cli.commands.common import Json, Repo, Words, print_result
 from sandboxrun.cli.text import Screen, escape
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.login import sign_in
 
 
 def unlock(task: Annotated[str, Argument(metavar="TASK")], repo: Repo = None, as_json: Json = False) -> None:
-    """Release a task that a security finding terminated."""
+    """Let a task run again after a security finding has locked it."""
     unlock_task(this_process(repo), task)
-    print_json({"unlocked": task}) if as_json else out().say(f"Task {escape(task)} may run again.")
+    print_result(as_json, {"unlocked": task}, f"Task {task} may run again.")
 
 
 def lockdown(
     switch: Annotated[Literal["on", "off"], Argument(metavar="on|off")],
-    exempt: Annotated[
-        list[str] | None, Option("--except", metavar="HOST", help="Live runs may still reach it.")
-    ] = None,
+    exempt: Annotated[Words, Option("--except", metavar="HOST", help="Live runs may still reach it.")] = None,
     as_json: Json = False,
 ) -> None:
     """Deny new runs, cut the connections of live ones, and land nothing."""
     if exempt and switch == "off":
         raise UsageError("--except goes with `lockdown on`", "leave it out")
     set_lockdown(this_process(), is_on=switch == "on", exempt=exempt or ())
-    print_json({"lockdown": switch}) if as_json else out().say(f"Lockdown is {switch}.")
+    print_result(as_json, {"lockdown": switch}, f"Lockdown is {switch}.")
 
 
 def login(
     agent: Annotated[str, Argument(metavar="AGENT", help="Such as claude or codex.")],
     command: Annotated[
-        list[str] | None, Argument(metavar="[-- COMMAND]", help="Default: the agent's own sign-in command.")
+        Words, Argument(metavar="[-- COMMAND]", help="Default: the agent's own sign-in command.")
     ] = None,
-    allow_host: Annotated[list[str] | None, Option(metavar="HOST", help="Let the sign-in reach this host too.")] = None,
+    allow_host: Annotated[Words, Option(metavar="HOST", help="Let the sign-in reach this host too.")] = None,
     forget: Annotated[bool, Option("--forget", help="Delete the stored login.")] = False,
 ) -> None:
     """Sign an agent in, for runs in any repository. Your login outside the sandbox is not touched."""
@@ -48,4 +45,4 @@ def login(
     else:
         sign_in(this_process(), agent, tuple(command or ()), tuple(allow_host or ()))
         message = f"{agent} is signed in; runs use this login whenever no key is set"
-    Screen(2, os.environ).say(f"sandboxrun: {escape(message)}")
+    Screen(2).say(f"sandboxrun: {escape(message)}")

@@ -6,7 +6,7 @@ import re
 import select
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from datetime import UTC, datetime
 from typing import Annotated, get_args
 
@@ -18,7 +18,7 @@ from sandboxrun.audit import outbox, reader
 from sandboxrun.audit.chain import trail_path
 from sandboxrun.audit.reader import Query, Record, Records, SharedTrail, describe, open_trail, search, start_of_last
 from sandboxrun.cli.caller import current_folder, this_process
-from sandboxrun.cli.commands.common import Json, out, parsed, print_json
+from sandboxrun.cli.commands.common import DEFAULT_LIMIT, Json, Limit, out, parsed, print_json, print_result
 from sandboxrun.cli.text import Screen, count, escape
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
@@ -29,8 +29,7 @@ from sandboxrun.store.ledger import is_shared, open_shared
 from sandboxrun.store.runs import Outcome, list_runs
 
 audit = typer.Typer(rich_markup_mode=None)
-Local = Annotated[bool, Option("--local", help="This machine's trail, although SANDBOXRUN_LEDGER is set.")]
-_SHOWN = 20
+Local = Annotated[bool, Option("--local", help="Read this machine's trail, even if SANDBOXRUN_LEDGER is set.")]
 _BATCH = 100
 _POLL_MILLISECONDS = 200
 
@@ -48,8 +47,8 @@ def show(
     label: Annotated[list[str] | None, Option(metavar="KEY=VALUE")] = None,
     path: Annotated[str, Option("--path", metavar="PATH", help="A file or folder, from the repository's top.")] = "",
     repo: Annotated[str | None, Option(metavar="DIR", help="Default: every repository.")] = None,
-    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Default: 20, and all with --json.")] = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing; --json is then a line a record.")] = False,
+    limit: Limit = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing; with --json, one record a line.")] = False,
     local: Local = False,
     as_json: Json = False,
 ) -> None:
@@ -67,13 +66,53 @@ def show(
         since=since and parsed(_moment, "--since", since),
         path=os.path.normpath(f"/{path}").strip("/"),
     )
-    limit = _SHOWN if limit is None and (follow or not as_json) else limit
+    limit = DEFAULT_LIMIT if limit is None and (follow or not as_json) else limit
     batches = _batches(query, limit, follow, local)
     if as_json and not follow:
         _print_array(batches)
     elif not _print_lines(batches, as_json) and not follow:
-        advice = f" For --outcome, {suggest(outcome, [*get_args(Outcome)])}" if outcome else ""
-        out().say("No records match." + advice * (outcome not in get_args(Outcome)))
+        known = [*get_args(Outcome)]
+        advice = f" For --outcome, {suggest(outcome, known)}" if outcome and outcome not in known else ""
+        out().say(f"No records match.{advice}")
+
+
+@audit.command()
+def verify(
+    context: typer.Context,
+    head: Annotated[str | None, Option(metavar="HASH", help="From a sink's latest message.")] = None,
+    local: Local = False,
+    as_json: Json = False,
+) -> int:
+    """Look for edited, removed or reordered records. With --head, also notice if the end was cut off."""
+    if head is not None and not re.fullmatch("[0-9a-fA-F]{64}", head):
+        raise UsageError("--head takes a record's whole hash", "copy its 64 digits from a sink's latest message")
+    state, local = _state(), local or _given_before(context, "local") or not is_shared(os.environ)
+    with _opener(local) as opened, opened() as trail:
+        result = reader.verify(trail, head and head.lower())
+    if local and result.ok and not result.records and _has_runs(state):
+        result = replace(result, ok=False, line=1, problem="it is empty although runs are kept: it was removed")
+    if as_json or _given_before(context, "as_json"):
+        print_json(result)
+    elif result.ok:
+        out().say(f"The audit trail is intact: {count(result.records, 'record')}. Its head is {result.head}.")
+        if trail.is_torn:
+            out().say("It ends in half a line, as a crash leaves one. The next record replaces that.")
+    else:
+        where = trail_path(state) if local else "the shared ledger"
+        out().say(escape(f"{where}: line {result.line}: {result.problem}"))
+    return 0 if result.ok else 1
+
+
+@audit.command()
+def flush(context: typer.Context, as_json: Json = False) -> int:
+    """Send every sink the records that it still lacks, and wait for that."""
+    from sandboxrun.audit.delivery import deliver
+
+    state = _state()
+    deliveries = [deliver(state, folder, os.environ) for folder in outbox.outboxes(state)]
+    lines = [_delivery_line(each) for each in deliveries] or ["No run has named a sink yet."]
+    print_result(as_json or _given_before(context, "as_json"), deliveries, *lines)
+    return int(any(each.problem for each in deliveries))
 
 
 def _state() -> str:
@@ -83,7 +122,7 @@ def _state() -> str:
 
 @contextmanager
 def _opener(local: bool) -> Iterator[Callable[[], AbstractContextManager[Records]]]:
-    """Gives the trail as it is at each call. A shared one is read on a single connection."""
+    """Yield a function that opens the trail as it is then. A shared trail is read on a single connection."""
     state = _state()
     if local or not is_shared(os.environ):
         yield lambda: open_trail(state)
@@ -116,15 +155,18 @@ def _moment(text: str) -> str:
 
 def _batches(query: Query, limit: int | None, follow: bool, local: bool) -> Iterator[list[tuple[bytes, Record]]]:
     bookmark, output = None, select.poll()
-    output.register(1, 0)  # reports only that whoever reads our output has left
+    output.register(1, 0)  # reports only that nobody reads our output any more
 
     def warn() -> None:
-        Screen(2, os.environ).say("sandboxrun: passed over a damaged line; `sandboxrun audit verify` finds it")
+        Screen(2).say("sandboxrun: passed over a damaged line; `sandboxrun audit verify` finds it")
 
     with _opener(local) as opened:
         while True:
             with opened() as trail:
-                start = trail.resume(bookmark) if bookmark else _start(trail, query, limit)
+                if bookmark:
+                    start = trail.resume(bookmark)
+                else:
+                    start = 0 if limit is None else start_of_last(trail, query, limit)
                 found = ((line, record) for _, line, record in search(trail.lines(start), query, warn))
                 while not output.poll(0) and (batch := list(itertools.islice(found, _BATCH))):
                     yield batch
@@ -133,14 +175,8 @@ def _batches(query: Query, limit: int | None, follow: bool, local: bool) -> Iter
                 return
 
 
-def _start(trail: Records, query: Query, limit: int | None) -> int:
-    return 0 if limit is None else start_of_last(trail, query, limit)
-
-
 def _json(line: bytes, record: Record) -> str:
-    with suppress(UnicodeDecodeError):
-        return line.decode("ascii").strip().replace("\r", "")
-    return stored.to_json(record)
+    return line.decode().strip().replace("\r", "") if line.isascii() else stored.to_json(record)
 
 
 def _print_array(batches: Iterator[list[tuple[bytes, Record]]]) -> None:
@@ -152,7 +188,7 @@ def _print_array(batches: Iterator[list[tuple[bytes, Record]]]) -> None:
 
 
 def _print_lines(batches: Iterator[list[tuple[bytes, Record]]], as_json: bool) -> bool:
-    """Whether there were any."""
+    """Print the records, and tell whether there were any."""
     screen, batch = out(), None
     for batch in batches:
         if as_json:
@@ -162,50 +198,8 @@ def _print_lines(batches: Iterator[list[tuple[bytes, Record]]], as_json: bool) -
     return batch is not None
 
 
-@audit.command()
-def verify(
-    context: typer.Context,
-    head: Annotated[str | None, Option(metavar="HASH", help="From a sink's latest message.")] = None,
-    local: Local = False,
-    as_json: Json = False,
-) -> int:
-    """Find an edited, removed or reordered record. With --head, also a cut-off end."""
-    if head is not None and not re.fullmatch("[0-9a-fA-F]{64}", head):
-        raise UsageError("--head takes a record's whole hash", "copy its 64 digits from a sink's latest message")
-    state, local = _state(), local or _given_before(context, "local") or not is_shared(os.environ)
-    with _opener(local) as opened, opened() as trail:
-        result = reader.verify(trail, head and head.lower())
-    if local and result.ok and not result.records and _has_runs(state):
-        result = replace(result, ok=False, line=1, problem="it is empty although runs are kept: it was removed")
-    if as_json or _given_before(context, "as_json"):
-        print_json(result)
-    elif result.ok:
-        out().say(f"The audit trail is intact: {count(result.records, 'record')}. Its head is {result.head}.")
-        if trail.is_torn:
-            out().say("It ends in half a line, as a crash leaves one. The next record replaces that.")
-    else:
-        out().say(
-            escape(f"{trail_path(state) if local else 'the shared ledger'}: line {result.line}: {result.problem}")
-        )
-    return 0 if result.ok else 1
-
-
 def _has_runs(state: str) -> bool:
     return any(run.has_report() for folder in repository_folders(state) for run in list_runs(state, folder))
-
-
-@audit.command()
-def flush(context: typer.Context, as_json: Json = False) -> int:
-    """Send every sink the records that it still lacks, and wait for that."""
-    from sandboxrun.audit.delivery import deliver
-
-    state = _state()
-    deliveries = [deliver(state, folder, os.environ) for folder in outbox.outboxes(state)]
-    if as_json or _given_before(context, "as_json"):
-        print_json(deliveries)
-    else:
-        out().say(*[escape(_delivery_line(each)) for each in deliveries] or ["No run has named a sink yet."])
-    return int(any(each.problem for each in deliveries))
 
 
 def _delivery_line(delivery: outbox.Delivery) -> str:

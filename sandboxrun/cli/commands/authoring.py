@@ -1,4 +1,4 @@
-"""Writing, validating and questioning a policy."""
+"""The commands that write, validate and explain a policy, and `completion`."""
 
 import json
 import os
@@ -12,8 +12,10 @@ from sandboxrun.authoring.generate import learned_policy, refuse_to_replace, sta
 from sandboxrun.authoring.inspection import rules_for, sources_for
 from sandboxrun.authoring.json_schema import policy_schema
 from sandboxrun.authoring.lint import check_policy
+from sandboxrun.cli.app import vocabulary
 from sandboxrun.cli.caller import print_log, this_process
-from sandboxrun.cli.commands.common import Json, Repo, conclude, out, print_json
+from sandboxrun.cli.commands.common import Json, Repo, Words, conclude, out, print_result
+from sandboxrun.cli.completion import script
 from sandboxrun.cli.run import forward_signals
 from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.errors import UsageError
@@ -22,7 +24,6 @@ from sandboxrun.policy.load import named_path
 from sandboxrun.repo.state import config_folder
 
 Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
-Profile = Annotated[str | None, Option(metavar="NAME", help="Narrow the policy by one of its profiles.")]
 
 
 def init(
@@ -41,11 +42,8 @@ def init(
         path = f"{caller.find_repository()}/sandboxrun.yaml"
         text = starter_for(caller, "Use it with `sandboxrun --policy sandboxrun.yaml -- COMMAND`.")
     write_policy(path, text, force=force)
-    if as_json:
-        print_json({"policy": path})
-    else:
-        option = "" if default else f"--policy {quote(os.path.relpath(path))} "
-        out().say(escape(f"Wrote {path}"), escape(f"  next: sandboxrun {option}-- COMMAND"))
+    option = "" if default else f"--policy {quote(os.path.relpath(path))} "
+    print_result(as_json, {"policy": path}, f"Wrote {path}", f"  next: sandboxrun {option}-- COMMAND")
 
 
 def check(
@@ -56,34 +54,33 @@ def check(
 ) -> int:
     """Validate a policy, and warn of rules that can have no effect."""
     caller = this_process(repo)
-    own = f"{caller.find_repository()}/sandboxrun.yaml"
-    names = [policy, *[own] * (policy is None and os.path.isfile(own))]  # what `init` wrote is meant too
+    own = f"{caller.find_repository()}/sandboxrun.yaml"  # what `init` writes
+    names: list[str | None] = [None, own] if policy is None and os.path.isfile(own) else [policy]
     stacks = [sources_for(caller, name) for name in names]
     checked = {named_path(sources): check_policy(caller, sources) for sources in stacks}
     warnings = [warning for found in checked.values() for warning in found]
-    if as_json:
-        print_json({"policies": list(checked), "warnings": warnings})
-    else:
-        for path, found in checked.items():
-            out().say(*(escape(f"{w.source}: warning: {w.rule}: {w.message}") for w in found))
-            out().say(escape(f"{path} is valid") + f", with {count(len(found), 'warning')}" * bool(found))
+    lines = []
+    for path, found in checked.items():
+        lines += [f"{w.source}: warning: {w.rule}: {w.message}" for w in found]
+        lines.append(f"{path} is valid, with {count(len(found), 'warning')}" if found else f"{path} is valid")
+    print_result(as_json, {"policies": list(checked), "warnings": warnings}, *lines)
     return int(strict and bool(warnings))
 
 
 def explain(
-    subjects: Annotated[list[str] | None, Argument(metavar="PATH...", help="PathJudge, hosts or variables.")] = None,
+    subjects: Annotated[Words, Argument(metavar="PATH...", help="Paths, hosts or variables.")] = None,
     policy: Annotated[str | None, Option(metavar="FILE", help="Default: the one that a run would use.")] = None,
-    profile: Profile = None,
-    path: Annotated[list[str] | None, Option("--path", metavar="PATH", help="Read it as a path.")] = None,
-    host: Annotated[list[str] | None, Option("--host", metavar="HOST", help="Read it as a host.")] = None,
-    env: Annotated[list[str] | None, Option("--env", metavar="NAME", help="Read it as a variable.")] = None,
+    profile: Annotated[str | None, Option(metavar="NAME", help="Narrow the policy by one of its profiles.")] = None,
+    path: Annotated[Words, Option("--path", metavar="PATH", help="Read it as a path.")] = None,
+    host: Annotated[Words, Option("--host", metavar="HOST", help="Read it as a host.")] = None,
+    env: Annotated[Words, Option("--env", metavar="NAME", help="Read it as a variable.")] = None,
     for_prompt: Annotated[bool, Option("--for-prompt", help="Print the rules for an agent's prompt.")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> None:
-    """Say what a policy makes of a path, host or variable, and why."""
+    """Say how a policy treats a path, host or variable, and why."""
     caller = this_process(repo)
-    given: dict[SubjectKind, list[str] | None] = {"path": path, "host": host, "variable": env}
+    given: dict[SubjectKind, Words] = {"path": path, "host": host, "variable": env}
     questions = [(guess_kind(caller, subject), subject) for subject in subjects or ()]
     questions += [(kind, subject) for kind, named in given.items() for subject in named or ()]
     if for_prompt == bool(questions):
@@ -91,27 +88,25 @@ def explain(
     rules = rules_for(caller, sources_for(caller, policy, profile))
     if for_prompt:
         lines = [escape(line) for line in prompt_lines(rules)]
-        return print_json({"prompt": "\n".join(lines)}) if as_json else out().say(*lines)
-    found = list(answers(caller, rules, questions))
-    if as_json:
-        return print_json(found)
+        print_result(as_json, {"prompt": "\n".join(lines)}, *lines)
+        return
+    found, lines = list(answers(caller, rules, questions)), []
     for one in found:
         origin = ", ".join(filter(None, (one.rule, one.source)))
-        out().say(escape(f"{one.kind} {one.subject}: {one.answer}: {one.reason} ({origin})"))
-    return None
+        lines.append(f"{one.kind} {one.subject}: {one.answer}: {one.reason} ({origin})")
+    print_result(as_json, found, *lines)
 
 
 def learn(
     argv: Annotated[list[str], Argument(metavar="COMMAND", help="With its arguments, after `--`.")],
     output: Annotated[str, Option("-o", "--output", metavar="FILE", help="Where to write the policy.")],
-    allow_host: Annotated[list[str] | None, Option(metavar="HOST", help="Let the command reach this host.")] = None,
+    allow_host: Annotated[Words, Option(metavar="HOST", help="Let the command reach this host.")] = None,
     env_file: Annotated[str | None, Option(metavar="FILE", help="Adds to sandboxrun's own environment.")] = None,
     force: Force = False,
     repo: Repo = None,
     verbose: Annotated[bool, Option("--verbose", help="Print what sandboxrun does and decides.")] = False,
 ) -> int:
     """Write a policy for what a command does. Nothing lands."""
-
     if verbose:
         print_log()
     path = os.path.abspath(output)
@@ -131,9 +126,9 @@ def learn(
         return conclude(report, as_json=False)
     text, remarks = learned_policy(request, report, path)
     write_policy(path, text, force=force)
-    Screen(2, os.environ).say(
+    Screen(2).say(
         escape(f"sandboxrun: wrote {path} from run {report.run}; nothing landed"),
-        *(f"  note: {remark}" for remark in remarks),
+        *(f"  note: {remark}" for remark in request.caller.redact(remarks)),
         escape(f"  next: read it, then sandboxrun --policy {quote(path)} -- COMMAND"),
     )
     return 0
@@ -146,7 +141,4 @@ def schema(as_json: Json = True) -> None:
 
 def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Argument(metavar="bash|zsh|fish")]) -> None:
     """Print a completion script for your shell to load."""
-    from sandboxrun.cli.app import vocabulary
-    from sandboxrun.cli.completion import script
-
     out().say(script(shell, *vocabulary()))

@@ -1,4 +1,4 @@
-"""Saying what works on this machine."""
+"""The `doctor` command, which says what works on this machine."""
 
 from collections.abc import Iterator
 from typing import Annotated

@@ -8,34 +8,39 @@ from typer import Argument, Option
 
 from sandboxrun.admission.admit import Request
 from sandboxrun.cli.caller import this_process
-from sandboxrun.cli.commands.common import Json, Repo, RunName, conclude, out, parsed, print_json
+from sandboxrun.cli.commands.common import (
+    DEFAULT_LIMIT,
+    Json,
+    Limit,
+    Repo,
+    RunName,
+    conclude,
+    out,
+    parsed,
+    print_json,
+    print_result,
+)
 from sandboxrun.cli.output import ReportFile
 from sandboxrun.cli.review import show_diff, show_stat, stats
 from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import count, escape, quote
-from sandboxrun.pipeline import apply as applying
 from sandboxrun.pipeline import kept as keeping
 from sandboxrun.pipeline import run as pipeline
-from sandboxrun.pipeline.kept import describe_runs, open_kept
-from sandboxrun.policy.load import parse_policy
+from sandboxrun.pipeline.kept import ApplyOptions, collect_garbage, describe_runs, learn_secrets_of, open_kept
 from sandboxrun.policy.values import parse_size, parse_time, show_size
-from sandboxrun.repo.state import Location
 from sandboxrun.store import retention
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.transfer import export_run
-from sandboxrun.workspace.repository import learn_secrets
-
-_SHOWN = 20
 
 
 def runs(
-    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Default: 20, and all with --json.")] = None,
-    everywhere: Annotated[bool, Option("--all", help="Those of every repository.")] = False,
+    limit: Limit = None,
+    everywhere: Annotated[bool, Option("--all", help="List the runs of every repository.")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> None:
     """List this repository's runs, the newest first."""
-    limit = _SHOWN if limit is None and not as_json else limit
+    limit = DEFAULT_LIMIT if limit is None and not as_json else limit
     listed = describe_runs(this_process(repo), everywhere=everywhere, limit=limit)
     if as_json:
         print_json(listed)
@@ -51,14 +56,14 @@ def runs(
 def show(run: RunName = "last", repo: Repo = None, as_json: Json = False) -> None:
     """Show a run's report, with every change and finding."""
     with open_kept(caller := this_process(repo), run) as kept:
-        if kept.landed:  # the paths that landed are not stored redacted, as those of the report are
-            learn_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
+        if kept.landed:  # unlike the report, the list of landed paths is stored unredacted
+            learn_secrets_of(caller, kept)
         report, landed = caller.redact((kept.current_report, [change.path for change in kept.landed]))
     if as_json:
         print_json(msgspec.to_builtins(report) | {"status": kept.status})
         return
     is_partly = kept.status == "partly applied"
-    steps = [f"diff {report.run}", f"undo {report.run}"] * is_partly
+    steps = [f"diff {report.run}", f"undo {report.run}"] if is_partly else []
     headline, *details = summary(out(), report, whole=True, steps=steps)
     status = [f"  since then: {kept.status}"] if kept.status != report.outcome else []
     if is_partly:
@@ -88,31 +93,33 @@ def apply(
     policy: Annotated[str | None, Option(metavar="FILE", help="Judge by this instead of the run's own.")] = None,
     only: Annotated[list[str] | None, Option(metavar="PATH", help="Take this part, also a discarded one.")] = None,
     only_allowed: Annotated[bool, Option("--only-allowed", help="Take the permitted part of a refused run.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Win a conflict; `undo` brings the loser back.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Land despite a conflict; `undo` restores.")] = False,
     commits: Annotated[bool, Option("--commits", help="Also land its commits, as sandboxrun/RUN.")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> int:
     """Judge a kept run again, and land it."""
-    choice = applying.ApplyOptions(
+    choice = ApplyOptions(
         policy=policy, only=only or (), only_allowed=only_allowed, overwrite=overwrite, commits=commits
     )
-    report = applying.apply(this_process(repo), run, choice)
+    caller = this_process(repo)
+    report = keeping.apply(caller, run, choice)
     words = ["--policy", policy] if policy else []
     words += [word for path in choice.only for word in ("--only", path)]
     words += ["--only-allowed"] * only_allowed + ["--overwrite"] * overwrite + ["--commits"] * commits
-    return conclude(report, as_json, retry=" ".join(["apply", str(report.run), *map(quote, words)]))
+    retry = " ".join(["apply", str(report.run), *map(quote, caller.redact(words))])
+    return conclude(report, as_json, retry=retry)
 
 
 def undo(run: RunName, repo: Repo = None, as_json: Json = False) -> int:
     """Take back all that a run has landed."""
-    return conclude(applying.undo(this_process(repo), run), as_json, is_undo=True)
+    return conclude(keeping.undo(this_process(repo), run), as_json, is_undo=True)
 
 
 def drop(run: RunName, repo: Repo = None, as_json: Json = False) -> None:
     """Delete a run, with its unlanded work and its undo data."""
     dropped = keeping.drop(this_process(repo), run)
-    print_json({"dropped": dropped}) if as_json else out().say(f"Dropped run {dropped}.")
+    print_result(as_json, {"dropped": dropped}, f"Dropped run {dropped}.")
 
 
 def gc(
@@ -122,9 +129,9 @@ def gc(
 ) -> None:
     """Free old undo data. Unlanded work, and files that a run deleted, stay."""
     bounds = parsed(parse_time, "--older-than", older_than), parsed(parse_size, "--max-size", max_size)
-    freed = keeping.collect_garbage(this_process(), *bounds)
+    freed = collect_garbage(this_process(), *bounds)
     text = f"Freed {show_size(freed.bytes)}. {count(len(freed.expired), 'run')} can no longer be undone."
-    print_json(freed) if as_json else out().say(text)
+    print_result(as_json, freed, text)
 
 
 def export(
@@ -134,13 +141,10 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run's changes to a bundle, for `import` to judge elsewhere."""
-
     with open_kept(caller := this_process(repo), run) as kept:
         manifest = export_run(caller, kept, output)
-    if as_json:
-        print_json({"run": manifest.run, "bundle": output, "changes": len(manifest.items)})
-    else:
-        out().say(f"Wrote {count(len(manifest.items), 'change')} of run {manifest.run} to {escape(output)}.")
+    text = f"Wrote {count(len(manifest.items), 'change')} of run {manifest.run} to {output}."
+    print_result(as_json, {"run": manifest.run, "bundle": output, "changes": len(manifest.items)}, text)
 
 
 def import_(
@@ -153,13 +157,11 @@ def import_(
     repo: Repo = None,
     as_json: Json = False,
 ) -> int:
-    """Judge a bundle afresh, and land it. Nothing in it is trusted."""
-
+    """Judge a bundle from scratch, and land it. Nothing in it is trusted."""
     report_file = ReportFile(report) if report else None
     argv, caller = ("sandboxrun", "import", file), this_process(repo)
-    result = pipeline.run(
-        Request(caller=caller, argv=argv, bundle=file, policy=policy, profile=profile, user=user, review=review)
-    )
+    request = Request(caller=caller, argv=argv, bundle=file, policy=policy, profile=profile, user=user, review=review)
+    result = pipeline.run(request)
     if report_file:
         report_file.write(result)
     return conclude(result, as_json)
