@@ -8,12 +8,12 @@ from pathlib import Path
 
 from sandboxrun.judge.findings import SECRET_RULE
 from sandboxrun.secrets.detectors import KnownSecrets
-from sandboxrun.secrets.scan import scan_content, whole
+from sandboxrun.secrets.scan import scan_content, whole_segment
 
 
 def measure(folder: Path) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-    pieces = [whole(os.fspath(path.relative_to(folder)), path.read_bytes()) for path in files]
+    pieces = [whole_segment(os.fspath(path.relative_to(folder)), path.read_bytes()) for path in files]
     started = time.process_time()
     findings = scan_content(KnownSecrets(), pieces, lambda _: (), lambda _: False)
     seconds, megabytes = time.process_time() - started, sum(len(piece.data) for piece in pieces) / 1e6

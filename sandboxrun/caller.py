@@ -16,7 +16,7 @@ from sandboxrun.repo.state import Location, find_repository, is_project, new_id,
 from sandboxrun.secrets.detectors import KnownSecrets, Secret
 from sandboxrun.secrets.files import is_secret_name
 from sandboxrun.secrets.redaction import redact
-from sandboxrun.secrets.variables import entries_in, read_env_file, secrets_in_entries, secrets_in_environment
+from sandboxrun.secrets.variables import read_env_entries, read_env_file, secrets_in_entries, secrets_in_environment
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class Caller:
         yield from self.own_secrets()
         with suppress(UsageError):  # there is no repository
             repo = self.find_repository()
-            yield from secrets_in_entries(entries_in(repo, filter(is_secret_name, names_in(repo))))
+            yield from secrets_in_entries(read_env_entries(repo, filter(is_secret_name, names_in(repo))))
 
     def notify(self, finding: Finding) -> None:
         self.on_finding(self.redact(finding))

@@ -99,7 +99,7 @@ def examine(caller: Caller, *, self_test: bool) -> Checkup:
         state=state,
         backends=backends,
         agents=agents,
-        problems=tuple(problems),
+        problems=caller.redact(tuple(problems)),
         apparmor_profile=apparmor_profile(bwrap) if bwrap and "bwrap" not in working else None,
     )
 

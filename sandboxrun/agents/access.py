@@ -13,7 +13,7 @@ from sandboxrun.network.plan import Gateway, credential_gateways, placeholder_fo
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import config_folder
 from sandboxrun.secrets.detectors import Secret
-from sandboxrun.secrets.variables import looks_secret, secrets_in_environment
+from sandboxrun.secrets.variables import is_secret_variable, secrets_in_environment
 
 
 class Access(Struct, frozen=True):
@@ -42,7 +42,7 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
         return Access((*own, *granted), stored, login.hosts)
     # The policy may pass a key itself, as for a provider that the profile does not know.
     passed = (*policy.env.pass_[0].values, *policy.env.set)
-    passed_keys = (name for name in passed if looks_secret(name) and "*" not in name)
+    passed_keys = (name for name in passed if is_secret_variable(name) and "*" not in name)
     if (agent.profile.endpoints or login) and not (own or granted or any(passed_keys) or needs_no_model(argv)):
         raise _no_access(agent)
     return Access((*own, *granted))

@@ -15,13 +15,13 @@ from sandboxrun.fs import durable
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import head
 from sandboxrun.fs.paths import relocated
-from sandboxrun.linux.mounts import OWN, Bind, Mount, Text
+from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Mount, Text
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location, RunFolder, home_folder
 from sandboxrun.sandbox.home import Home, empty_home, get_file, home_inside, put_file
 
 _LONGEST_NAME = 200
-_FEEDBACK_FILE = f"{OWN}/feedback"
+_FEEDBACK_FILE = f"{RUNTIME_FOLDER}/feedback"
 _MAX_INSTRUCTION_BYTES = 1 << 22
 
 

@@ -15,9 +15,9 @@ from sandboxrun.fs import durable
 from sandboxrun.fs.durable import locked
 from sandboxrun.policy.document import suggest
 from sandboxrun.repo.state import open_state, refuse_nesting
-from sandboxrun.sandbox.home import get_file, put_file, swap_file
+from sandboxrun.sandbox.home import get_file, put_file, replace_file
 from sandboxrun.secrets.detectors import Secret
-from sandboxrun.secrets.variables import could_be_secret, looks_secret
+from sandboxrun.secrets.variables import could_be_secret, is_secret_variable
 from sandboxrun.threads import start_thread
 
 _POLL_SECONDS = 0.2
@@ -45,7 +45,7 @@ def login_secrets(state: str) -> Iterator[Secret]:
     for fields in pending:
         pending += (value for value in fields.values() if isinstance(value, dict))
         for name, value in fields.items():
-            is_token = name in ("access", "refresh") or looks_secret(name)
+            is_token = name in ("access", "refresh") or is_secret_variable(name)
             if is_token and isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and could_be_secret(value):
                 token = value.encode(errors="replace")
                 yield Secret(token, "a token of an agent's login", is_certain=True, is_login_token=True)
@@ -108,7 +108,7 @@ def _synchronize(path: str, login: Login, home: str, agreed: dict[str, Any]) -> 
     with locked(os.path.dirname(path)):
         stored = _load(path)
         if stored != agreed:
-            swap_file(home, login.file, json.dumps(stored).encode())
+            replace_file(home, login.file, json.dumps(stored).encode())
             return stored
         refreshed: dict[str, Any] = _refreshed(stored, read_login(home, login), login.tokens)
         if refreshed != stored:

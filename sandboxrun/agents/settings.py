@@ -11,7 +11,7 @@ from msgspec import Struct
 from sandboxrun import log
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.judge import builtin
-from sandboxrun.linux.mounts import Bind, Link, Mount, Scratch
+from sandboxrun.linux.mounts import Bind, Link, Mount, Tmpfs
 from sandboxrun.secrets.files import is_secret_name, is_suspect_name
 
 
@@ -79,7 +79,7 @@ def _masks(real: str, target: str) -> Iterator[Mount]:
             path = f"{folder}/{name}"
             if not os.path.islink(path) and _is_private(path, name):
                 inside = target + path.removeprefix(real)
-                yield Scratch(inside) if name in folders else Bind("/dev/null", inside)
+                yield Tmpfs(inside) if name in folders else Bind("/dev/null", inside)
         folders[:] = [
             name for name in folders if name not in builtin.LITTER and not _is_private(f"{folder}/{name}", name)
         ]

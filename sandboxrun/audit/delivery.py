@@ -129,7 +129,7 @@ def _request(method: str, url: str, headers: dict[str, str], body: bytes | None)
     for _ in range(_MAX_RETRIES):
         if (answer := _fetch_with_deadline(request)).status != 429:
             return answer
-        time.sleep(min(int(answer.retry_after), _TIMEOUT_SECONDS) if answer.retry_after.isdecimal() else 5)
+        time.sleep(min(float(answer.retry_after), _TIMEOUT_SECONDS) if answer.retry_after.isdecimal() else 5)
     return _fetch_with_deadline(request)
 
 

@@ -86,7 +86,7 @@ class SharedTrail:
         return bookmark[0] if self.bookmark(bookmark[0]) == bookmark else 0
 
 
-Records = Trail | SharedTrail
+AnyTrail = Trail | SharedTrail
 
 
 class Verification(Struct, frozen=True):
@@ -149,7 +149,7 @@ def parse(line: bytes) -> Record | None:
     return None
 
 
-def verify(trail: Records, known_head: str | None = None) -> Verification:
+def verify(trail: AnyTrail, known_head: str | None = None) -> Verification:
     """Check the chain of hashes. `known_head` is a hash that was kept elsewhere, which the chain must pass through."""
     head, count, wanted = FIRST.encode(), 0, known_head and known_head.encode()
     problem = None
@@ -207,7 +207,7 @@ def search(
                 yield offset, line, record
 
 
-def start_of_last(trail: Records, query: Query, count: int) -> int:
+def start_of_last(trail: AnyTrail, query: Query, count: int) -> int:
     """Return the offset at which the last `count` matches begin, reading no further back than that."""
     start = trail.end
     for _, (offset, _, _) in zip(range(count), search(trail.lines_backwards(), query), strict=False):

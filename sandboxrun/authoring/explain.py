@@ -26,7 +26,7 @@ from sandboxrun.policy import hosts
 from sandboxrun.policy.items import Check
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Limits, Policy
-from sandboxrun.sandbox.contents import passes
+from sandboxrun.sandbox.contents import passes_variable
 
 SubjectKind = Literal["path", "host", "variable"]
 _Ruling = tuple[str, str, str | None, str]  # the last four fields of an Answer
@@ -74,7 +74,9 @@ def answers(caller: Caller, rules: Rules, questions: Sequence[tuple[SubjectKind,
         elif kind == "variable":
             name = subject.removeprefix("$")
             value = caller.environ.get(name, "")
-            is_passed = passes(rules.policy, name, value, lambda: {entry.name for entry in repository().env_entries()})
+            is_passed = passes_variable(
+                rules.policy, name, value, lambda: {entry.name for entry in repository().env_entries()}
+            )
             ruling = _explain_variable(rules.policy, name, is_passed)
         elif (path := _in_repository(caller, subject)) is None:
             ruling = ("outside", "builtin.outside", None, "not in the repository, so no change to it can land")

@@ -68,7 +68,7 @@ home: keep
 _HEADER = "# Learned from one run. Read it, and widen it where names vary from run to run.\n"
 
 
-def starter(use: str, allow: Iterable[str], names: Collection[str] = ()) -> str:
+def initial_policy(use: str, allow: Iterable[str], names: Collection[str] = ()) -> str:
     """Return the text of a first policy. `names` are the files at the repository's top, which suggest its tools."""
     found = [row for row in _ECOSYSTEMS if row[0] in names]
     return _TEMPLATE.format(
@@ -79,7 +79,7 @@ def starter(use: str, allow: Iterable[str], names: Collection[str] = ()) -> str:
     )
 
 
-def starter_for(caller: Caller, use: str) -> str:
+def initial_policy_for(caller: Caller, use: str) -> str:
     """Return a policy that allows what is at the top now, except dot files and what a run hides, holds or discards."""
     repository = repository_for(caller, rules_for(caller, [Source("/dev/null/starter", EMPTY_POLICY)]))
     with os.scandir(repository.path) as entries:
@@ -90,7 +90,7 @@ def starter_for(caller: Caller, use: str) -> str:
         statuses = {name: paths.status(name, is_dir) for name, is_dir in sorted(top.items())}
     free = [name for name, status in statuses.items() if not (status.hidden or status.discard or status.held_at)]
     allow = [pattern for name in free if (pattern := _exact_pattern(name + "/" * top[name]))]
-    return starter(use, allow or ["**"], top)
+    return initial_policy(use, allow or ["**"], top)
 
 
 def refuse_to_replace(path: str, *, force: bool) -> None:
@@ -135,6 +135,7 @@ def learned_policy(request: Request, report: Report, output: str) -> tuple[str, 
     if scratch:  # their names are often random, and allowing them would let them land
         write["undone"] = "warn"
         remarks.append(f"undone is warn, since the command used temporary paths such as {scratch[0].path!r}")
+    remarks = request.caller.redact(remarks)
     return _HEADER + _dump(document) + "".join(f"# {remark}\n" for remark in remarks), remarks
 
 

@@ -18,7 +18,7 @@ from sandboxrun.policy.keys import Rule
 from sandboxrun.policy.load import Source, profile_names, with_profile
 from sandboxrun.policy.patterns import components, patterns_overlap
 from sandboxrun.policy.schema import Policy
-from sandboxrun.secrets.variables import looks_secret
+from sandboxrun.secrets.variables import is_secret_variable
 
 _ANY = "q0z0q"  # stands for a wildcard: a rule that matches this name matches every name
 _Warning = tuple[Rule[Any], str]
@@ -55,7 +55,7 @@ def _warnings(rules: Rules, repo: str) -> Iterator[_Warning]:
     for alone in (Policy([layer]) for layer in layers):
         yield from _dead_patterns(rules, alone, repo)
         for rule in alone.env.pass_[0].rules:
-            if "*" in rule.value and looks_secret(rule.value.replace("*", _ANY)):
+            if "*" in rule.value and is_secret_variable(rule.value.replace("*", _ANY)):
                 yield rule, "never matches: a wildcard passes no secret-looking name; spell the name out"
         for rule in alone.reveal:
             if hide := rules.hide.match(_sample(rule.value)):

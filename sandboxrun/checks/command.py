@@ -18,7 +18,7 @@ from sandboxrun.repo.state import Location, temporary_run
 from sandboxrun.sandbox.backends import SandboxChoice
 from sandboxrun.sandbox.job import Execution, Job
 from sandboxrun.sandbox.launcher import launch
-from sandboxrun.secrets.variables import looks_secret
+from sandboxrun.secrets.variables import is_secret_variable
 from sandboxrun.threads import start_thread, thread_group
 from sandboxrun.workspace.repository import open_repository
 from sandboxrun.workspace.states import Patch
@@ -55,7 +55,9 @@ class CheckSandbox(Struct, frozen=True):
 
     def _launch(self, check: Check, patches: Sequence[Patch], tail: bytearray) -> Execution:
         keys, repo = self.rules.policy.secret_variables, self.location.repo
-        environ = {name: text for name, text in self.caller.environ.items() if not (name in keys or looks_secret(name))}
+        environ = {
+            name: text for name, text in self.caller.environ.items() if not (name in keys or is_secret_variable(name))
+        }
         with thread_group(), temporary_run(self.location) as run, memory_file() as nothing, _tail_pipe(tail) as output:
             job = Job(
                 argv=check.run,

@@ -167,7 +167,5 @@ def _difference(old: list[str], new: list[str]) -> tuple[list[int], list[int]]:
 
 
 def _common_prefix(old: list[str], new: list[str]) -> int:
-    for number, (one, other) in enumerate(zip(old, new, strict=False)):
-        if one != other:
-            return number
-    return min(len(old), len(new))
+    differing = (number for number, (one, other) in enumerate(zip(old, new, strict=False)) if one != other)
+    return next(differing, min(len(old), len(new)))

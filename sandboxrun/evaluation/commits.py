@@ -19,7 +19,7 @@ from sandboxrun.judge.findings import SECRET_RULE, Finding, any_with, refused_pa
 from sandboxrun.judge.verdict import Verdict, merged
 from sandboxrun.repo.git import Git, between
 from sandboxrun.repo.state import RunFolder
-from sandboxrun.secrets.scan import scan_content, whole
+from sandboxrun.secrets.scan import scan_content, whole_segment
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import WorkingTree
 
@@ -88,7 +88,7 @@ def _evaluate_range(
 
 def _scan_texts(repository: Repository, git: Git, commit: Commit) -> list[Finding]:
     message = git.contents([commit.id])[0] or b""
-    texts = [whole("", os.fsencode(commit.tip), "the branch's name"), whole("", message, "the message")]
+    texts = [whole_segment("", os.fsencode(commit.tip), "the branch's name"), whole_segment("", message, "the message")]
     findings = scan_content(repository.known_secrets, texts, lambda _: (), repository.is_visible)
     return [finding for finding in findings if finding.rule == SECRET_RULE]
 

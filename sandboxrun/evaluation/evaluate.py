@@ -15,12 +15,12 @@ from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import HostError, UsageError
 from sandboxrun.fs.paths import is_within
 from sandboxrun.fs.tree import CHUNK, Tree
-from sandboxrun.judge.changes import Change, ChangeSet, Entry, changes_under, changes_without, sparing_hidden
+from sandboxrun.judge.changes import Change, ChangeSet, Entry, changes_under, changes_without, protect_hidden
 from sandboxrun.judge.findings import Finding, any_with, refused_paths
 from sandboxrun.judge.verdict import Verdict, judge
 from sandboxrun.policy.items import Check
 from sandboxrun.policy.keys import Limit
-from sandboxrun.secrets.scan import Segment, scan_content, segments, whole
+from sandboxrun.secrets.scan import Segment, scan_content, segments, whole_segment
 from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import ChangedTree, Patch, TreeState, WorkingTree
@@ -77,7 +77,7 @@ def evaluate_part(
     repository: Repository, run: Run, waiting: ChangeSet, sandbox: CheckSandbox, only: Sequence[str], only_allowed: bool
 ) -> Verdict:
     """Judge the waiting changes: those at the paths in `only`, or with `only_allowed` the largest part that passes."""
-    change_set, fetched = sparing_hidden(waiting, repository.survey.private), frozenset[str]()
+    change_set, fetched = protect_hidden(waiting, repository.survey.private), frozenset[str]()
     # Where the scan gave up, no change is listed, so the folders above such a path are incomplete.
     unscanned = {f.path: f for f in change_set.findings if f.rule == "builtin.limit" and f.path}
     if only:
@@ -135,16 +135,16 @@ def _read_changes(repository: Repository, base: TreeState, patch: Patch) -> tupl
         for change in repository.caller.counted("reading", patch.changes):
             path, after = change.path, change.after
             if not change.before:
-                yield whole(path, os.fsencode(path), "the name")
+                yield whole_segment(path, os.fsencode(path), "the name")
             if after and after.kind == "symlink":
-                yield whole(path, os.fsencode(after.content), "the link's target")
+                yield whole_segment(path, os.fsencode(after.content), "the link's target")
             if not after or after.kind != "file":
                 read.append(change)
                 continue
             digest = sha256()
             if after.size < CHUNK:
                 digest.update(data := files.read_small(path, after.size))
-                yield whole(path, data)
+                yield whole_segment(path, data)
             else:
                 yield from segments(path, _tee(digest.update, files.chunks(path)))
             entry = Entry("file", after.mode, after.size, digest.hexdigest(), after.inode, after.ctime_ns)
@@ -153,7 +153,7 @@ def _read_changes(repository: Repository, base: TreeState, patch: Patch) -> tupl
     def old(only: str | None) -> Iterator[Segment]:
         for path in replaced if only is None else replaced.keys() & {only}:
             if not repository.survey.is_hidden(path):
-                yield whole(path, os.fsencode(f"{path}\n{replaced[path].content}"))
+                yield whole_segment(path, os.fsencode(f"{path}\n{replaced[path].content}"))
                 with log.best_effort(f"read the old version of {path}"):
                     if replaced[path].kind == "file":
                         yield from segments(path, Tree.chunks(*base.content_of(path)))

@@ -5,6 +5,9 @@ import fcntl
 import os
 import stat
 
+from sandboxrun.fs.tree import NEW_FILE, opened
+from sandboxrun.linux.libc import closing_fd
+
 FileAt = tuple[int | None, str]  # a folder's descriptor, and a name in that folder
 _FICLONE = 0x40049409
 _MIN_REFLINK_BYTES = 1 << 15
@@ -28,22 +31,16 @@ def copy_range(reader: int, writer: int, start: int, end: int) -> None:
 
 def copy_file(source: FileAt, target: FileAt, mode: int | None = None, umask: int = 0o777) -> None:
     """Copy a regular file to a name that does not exist yet. Passing the process's umask can save a chmod."""
-    reader = os.open(source[1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=source[0])
-    try:
+    with opened(source[1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, source[0]) as reader:
         status = os.fstat(reader)
         if not stat.S_ISREG(status.st_mode):
             return
         mode = status.st_mode & 0o777 if mode is None else mode
-        writer = os.open(target[1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=target[0])
-        try:
+        with closing_fd(os.open(target[1], NEW_FILE, mode, dir_fd=target[0])) as writer:
             copy_content(reader, writer, status)
             if mode & umask:
                 os.fchmod(writer, mode)
             os.utime(writer, ns=(status.st_atime_ns, status.st_mtime_ns))  # build tools compare mtimes
-        finally:
-            os.close(writer)
-    finally:
-        os.close(reader)
 
 
 def _copy_sparse(reader: int, writer: int, size: int) -> None:

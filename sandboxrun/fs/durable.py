@@ -13,7 +13,7 @@ from sandboxrun.fs.tree import NEW_FILE, Tree, opened
 from sandboxrun.linux import libc
 from sandboxrun.linux.libc import write_all
 
-FEW = 48  # beyond this, one syncfs is cheaper than an fsync each, though it writes everyone's dirty pages
+MAX_FSYNCS = 48  # beyond this, one syncfs is cheaper than an fsync each, though it writes everyone's dirty pages
 
 
 class Barrier:
@@ -40,7 +40,7 @@ class Barrier:
         if (tree.root, path) not in self._folders:
             self._folders.add((tree.root, path))
             fd = tree.folder(path)
-            if len(self._fds) <= FEW or os.fstat(fd).st_dev not in self._devices:
+            if len(self._fds) <= MAX_FSYNCS or os.fstat(fd).st_dev not in self._devices:
                 self._hold(os.dup(fd))
 
     def parent(self, tree: Tree, path: str) -> None:
@@ -48,7 +48,7 @@ class Barrier:
 
     def file(self, tree: Tree, path: str) -> None:
         """Add a regular file's content and mode, but not its name."""
-        if len(self._fds) <= FEW:
+        if len(self._fds) <= MAX_FSYNCS:
             self._hold(tree.open(path))
         else:
             self.parent(tree, path)  # syncfs needs only one descriptor on each filesystem
@@ -58,7 +58,7 @@ class Barrier:
         self._devices.add(os.fstat(fd).st_dev)
 
     def _flush(self) -> None:
-        if len(self._fds) <= FEW:
+        if len(self._fds) <= MAX_FSYNCS:
             for fd in self._fds:
                 os.fsync(fd)
         else:
@@ -66,17 +66,17 @@ class Barrier:
                 libc.call("syncfs", fd)
 
 
-def replace(path: str, data: bytes, *, sync: bool = True) -> None:
+def replace(path: str, data: bytes, *, sync: bool = True, dir_fd: int | None = None) -> None:
     """Replace a file's content atomically. Without `sync`, a power loss may leave the file empty."""
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
-    with opened(draft, NEW_FILE) as fd:
+    with opened(draft, NEW_FILE, dir_fd) as fd:
         try:
             write_all(fd, data)
             if sync:
                 os.fsync(fd)
-            os.rename(draft, path)
+            os.rename(draft, path, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
         except BaseException:
-            os.unlink(draft)
+            os.unlink(draft, dir_fd=dir_fd)
             raise
     if sync:
         sync_folder(os.path.dirname(path))

@@ -18,7 +18,7 @@ from sandboxrun.git.settings import config_text, rule_files
 from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
-from sandboxrun.linux.mounts import OWN, Bind
+from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind
 from sandboxrun.repo.git import Checkout, as_lines, read_or_empty, write_files
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets import files as secret_files
@@ -89,7 +89,7 @@ def _make(
         for name in os.listdir(checkout.git_dir):
             if name.startswith("sharedindex.") or name == "MERGE_HEAD":
                 files[name] = read_or_empty(f"{checkout.git_dir}/{name}")
-    own = f"{OWN}/objects/{len(mounts)}"
+    own = f"{RUNTIME_FOLDER}/objects/{len(mounts)}"
     stores = [own, f"{own}-host"] if view.shared else [own]
     mounts.append(Bind(packs, f"{own}/pack"))
     # Packs are mounted one by one, because a pack that the host writes during the run has not been searched.

@@ -122,7 +122,7 @@ def changes_without(changes: Sequence[Change], refused: Collection[str]) -> tupl
     return tuple(reversed(rest))
 
 
-def sparing_hidden(change_set: ChangeSet, private: Iterable[str]) -> ChangeSet:
+def protect_hidden(change_set: ChangeSet, private: Iterable[str]) -> ChangeSet:
     """Protect the hidden files, which may have appeared since the run. Not even --overwrite removes them."""
     holders = {folder for path in private for folder in ancestors(path)}
     changes = tuple(change for change in change_set.changes if change.after or change.path not in holders)

@@ -37,13 +37,13 @@ class Loop:
     def after(self, seconds: float, callback: Callback) -> None:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
 
-    def every(self, seconds: float, callback: Callback, share: int = 10) -> None:
-        """Call back repeatedly. A slow callback stretches the interval, so it takes about 1/`share` of the time."""
+    def every(self, seconds: float, callback: Callback, slowdown: int = 10) -> None:
+        """Call back repeatedly. A slow callback stretches the interval, to take about 1/`slowdown` of the time."""
 
         def tick() -> None:
             began = time.monotonic()
             callback()
-            self.after(max(seconds, share * (time.monotonic() - began)), tick)
+            self.after(max(seconds, slowdown * (time.monotonic() - began)), tick)
 
         self.after(seconds, tick)
 

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from sandboxrun.linux import libc
 
-OWN = "/run/sandboxrun"  # inside the sandbox, this folder holds everything that we add
-MARKER = f"{OWN}/inside"  # this file exists only inside a sandbox
-SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+RUNTIME_FOLDER = "/run/sandboxrun"  # inside the sandbox, this folder holds everything that we add
+MARKER = f"{RUNTIME_FOLDER}/inside"  # this file exists only inside a sandbox
+SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 NS_GET_USERNS = 0xB701
 MS_NOSUID, MS_NODEV = 2, 4
@@ -32,7 +32,7 @@ class Link(Struct, frozen=True, tag=True):
     target: str
 
 
-class Scratch(Struct, frozen=True, tag=True):
+class Tmpfs(Struct, frozen=True, tag="Scratch"):  # stored baselines have this tag
     """An empty, private folder that vanishes with the run."""
 
     target: str
@@ -52,7 +52,7 @@ class Overlay(Struct, frozen=True):
     target: str
 
 
-Mount = Bind | Link | Scratch | Text
+Mount = Bind | Link | Tmpfs | Text
 
 
 def mounted_filesystems() -> dict[str, str]:

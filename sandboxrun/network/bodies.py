@@ -105,15 +105,17 @@ def internal_address(data: bytes, is_listed: Callable[[Destination], bool]) -> s
     """Return an internal address that a URL in the data points to, unless the policy lists it."""
     seen = set()
     for at in (*occurrences(data, b"://"), *occurrences(data, b":\\/")):
-        if (found := _AUTHORITY.match(data, at + 1)) and (authority := found[1].decode()) not in seen:
-            seen.add(authority)
+        default_port = 443 if data[max(at - 5, 0) : at].lower().endswith((b"https", b"wss")) else 80
+        if (found := _AUTHORITY.match(data, at + 1)) and (found[1], default_port) not in seen:
+            seen.add((found[1], default_port))
+            authority = found[1].decode()
             try:
                 host, port = parse_authority(authority)
             except ValueError:
                 if _NUMERIC.fullmatch(authority):  # resolvers read 2130706433 and 0x7f.1 as addresses
                     return authority
                 continue
-            if is_internal(host) and not is_listed(Destination(host, port or 80)):
+            if is_internal(host) and not is_listed(Destination(host, port or default_port)):
                 return authority
     return next((name.decode() for name in _METADATA if name in data), None)
 

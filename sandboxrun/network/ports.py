@@ -47,7 +47,7 @@ class PortServer(Struct):
 
             guard = replace(self._plan.guard, find_known=self._find_known, stop=self._stop)
             self._egress = Egress(replace(self._plan, guard=guard), self._report)
-            self._loop.every(_LOCKDOWN_SECONDS, self._egress.cut_locked_out, share=1)
+            self._loop.every(_LOCKDOWN_SECONDS, self._egress.cut_locked_out, slowdown=1)
         with log.best_effort("accept a connection"):
             self._egress.serve(listener.accept()[0], port)
 

@@ -65,5 +65,5 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         network=network,
         patches=[attempt.carried] if attempt.carried else (),
         interrupts=request.interrupts,
-        unsure_names=profile.inserts,
+        unreported_names=profile.inserts,
     )

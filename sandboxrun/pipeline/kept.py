@@ -35,11 +35,11 @@ from sandboxrun.repo.state import Location, refuse_nesting, repository_folders
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.sandbox.supervisor import Ending
-from sandboxrun.store.kept import KeptRun, RunSummary, describe_run, explaining_losses, save_changes, tidy
+from sandboxrun.store.kept import KeptRun, RunSummary, describe_run, explaining_losses, prune_workspace, save_changes
 from sandboxrun.store.retention import Freed, clear_leftovers, sweep
 from sandboxrun.store.runs import Report, Run, Start, find_run, list_runs
 from sandboxrun.workspace.overlay import load_baseline
-from sandboxrun.workspace.repository import Repository, compile_rules, learn_secrets, open_repository
+from sandboxrun.workspace.repository import Repository, compile_rules, open_repository, register_secrets
 from sandboxrun.workspace.scan import scan
 
 
@@ -70,11 +70,11 @@ def open_kept(caller: Caller, reference: str) -> Iterator[KeptRun]:
         yield KeptRun(run, start, run.load_report(), landed(run.folder))
 
 
-def learn_secrets_of(caller: Caller, kept: KeptRun) -> None:
+def register_secrets_of(caller: Caller, kept: KeptRun) -> None:
     """Make the caller redact the secrets that the run knew, as far as they can still be read."""
     with log.best_effort("read the run's --env-file", SandboxrunError):
         _reload_env_file(caller, kept.start)
-    learn_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
+    register_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
 
 
 def apply(caller: Caller, reference: str, options: ApplyOptions) -> Report:
@@ -106,7 +106,7 @@ def undo(caller: Caller, reference: str) -> Report:
         _reload_env_file(caller, kept.start)
         policy = parse_policy(kept.start.sources)
         recover_under_lock(caller, Location(kept.start.repo, kept.run.state))
-        learn_secrets_of(caller, kept)
+        register_secrets_of(caller, kept)
         reporter, reports = _reporter(caller, kept, "undo", kept.start.sources), list[Report]()
         execution = replace(reporter.execution, programs=(), contacts=())
         reporter = replace(reporter, execution=execution, verdict=Verdict(kept.landed))
@@ -183,7 +183,7 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
     origin = Origin(run=run.id, command=Program(start.argv), repo=start.repo, user=start.user, parents=start.parents)
     execution = Execution(change_set=change_set, notes=tuple(notes))
     reporter = Reporter(caller, None, "run", origin.under(start.sources), execution, verdict, kept_commits(run))
-    tidy(run, () if landed(run.folder) and not verdict.discarded else verdict.changes + verdict.discarded)
+    prune_workspace(run, () if landed(run.folder) and not verdict.discarded else verdict.changes + verdict.discarded)
     return reporter.record(Decision("failed", notes=("sandboxrun was interrupted before it could finish this run",)))
 
 

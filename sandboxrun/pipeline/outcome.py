@@ -19,7 +19,7 @@ from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.reporting import Decision, Reporter, failure
 from sandboxrun.retries.steps import Attempt, next_step
 from sandboxrun.sandbox.job import Execution
-from sandboxrun.store.kept import save_changes, tidy
+from sandboxrun.store.kept import emptying_scratch, prune_workspace, save_changes
 from sandboxrun.store.retention import sweep_if_due
 from sandboxrun.store.runs import Outcome, Report, Run
 from sandboxrun.workspace.repository import Repository
@@ -27,7 +27,7 @@ from sandboxrun.workspace.repository import Repository
 
 def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter) -> Report:
     execution, change_set = reporter.execution, reporter.execution.change_set
-    if len(change_set.changes) > durable.FEW:
+    if len(change_set.changes) > durable.MAX_FSYNCS:
         durable.sync_in_background(run.files)
     sandbox = None  # the commands of checks run only after a success
     if execution.ending.exit_code == 0 and not execution.failure:
@@ -44,16 +44,17 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
     decision = _decide(grant, run, attempt, reporter, with_commits)
     if files.changes or files.discarded or change_set.findings or reporter.commits:
         save_changes(repository, run, change_set, files, for_later=decision.outcome != "promoted")
-    if _lands(decision.outcome, with_commits):
-        report = land(reporter, repository, run, decision)
-    else:
-        report = reporter.conclude(decision)
+    with emptying_scratch(run, files.discarded + files.changes):
+        if _lands(decision.outcome, with_commits):
+            report = land(reporter, repository, run, decision)
+        else:
+            report = reporter.conclude(decision)
 
     has_landed = report.outcome == "promoted"
     if decision.outcome == "promoted" and not has_landed:
         save_changes(repository, run, change_set, files, for_later=True)
     with log.best_effort("tidy the run's folder"):
-        tidy(run, files.discarded + (() if has_landed else files.changes))
+        prune_workspace(run, files.discarded + (() if has_landed else files.changes))
         if has_landed:
             sweep_if_due(run)
     if with_commits and _lands(report.outcome, with_commits):

@@ -15,7 +15,7 @@ from sandboxrun.repo.state import Location
 from sandboxrun.retries.steps import Attempt, planned_steps
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.store.runs import Report, create_run
-from sandboxrun.workspace.repository import learn_secrets, open_repository
+from sandboxrun.workspace.repository import open_repository, register_secrets
 
 
 def run(request: Request) -> Report:
@@ -48,6 +48,8 @@ def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
         reporter, execution = Reporter(caller, location.state, "run", origin), None
         try:
             repository = open_repository(caller, location.repo, grant.rules, run)
+            for checkout in repository.checkouts[:1]:
+                checkout.prefetch_config()
             run.save_start(grant.start_record())
             if number := request.pending_signal():
                 raise Interrupted(number)
@@ -74,7 +76,7 @@ def _never_started(
     """Report a denial or an error. The command line is recorded, so the repository's secrets must be known first."""
     caller, state = request.caller, location.state if location else None
     if location:
-        learn_secrets(caller, location, grant.policy if grant else nearest_policy(request, location))
+        register_secrets(caller, location, grant.policy if grant else nearest_policy(request, location))
     decision = failure(caller, error) if error else Decision("denied", grant.denials if grant else ())
     return Reporter(caller, state, "run", _origin(request, location, grant)).conclude(decision)
 

@@ -179,7 +179,10 @@ class _DocumentReader:
         if kind is Any:
             import yaml
 
-            return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(node.tag, node.value))
+            try:
+                return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(node.tag, node.value))
+            except (yaml.YAMLError, ValueError, LookupError, AttributeError):
+                self.fail(node, where, f"YAML cannot read '{node.value}' as a date or a number", "put quotes around it")
         # Convert the text and ignore YAML's guess at a type, so that `off` and `1.10` stay as they were typed.
         try:
             return msgspec.convert(node.value, kind, strict=False)

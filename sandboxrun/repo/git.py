@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from sandboxrun.errors import HostError
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.fs.paths import is_within
 from sandboxrun.linux.process import output_of
+from sandboxrun.threads import start_thread
 
 _PASSED_VARIABLES = ("PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 _OFFLINE = {
@@ -99,6 +101,15 @@ class Checkout(Git):
             stores += sorted(filter(os.path.isdir, others.difference(stores)))
         return stores
 
+    def prefetch_config(self) -> None:
+        """Read the settings on another thread. If that fails, whoever needs them tries again and gets the error."""
+
+        def read() -> None:
+            with suppress(HostError, OSError):
+                _ = self.config
+
+        start_thread("git config", read)
+
     @cached_property
     def config(self) -> list[tuple[str, str]]:
         """Every setting in force, in the order that git reads them."""
@@ -125,7 +136,7 @@ class Checkout(Git):
         rows = (entry.split(" ", {"1": 8, "u": 10}.get(entry[0], 1)) for entry in fields(status))
         return {row[-1]: [] if row[0] == "?" else row[-3:-1] for row in rows}
 
-    def run_by_host(self) -> set[str]:
+    def hook_and_config_paths(self) -> set[str]:
         """Return the real paths that the user's git takes hooks or settings from."""
         places = [f"{self.common_dir}/hooks"]
         for key, value in self.config:

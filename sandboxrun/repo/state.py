@@ -13,7 +13,7 @@ from sandboxrun.errors import HostError, UsageError
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.paths import ancestors, is_within
 from sandboxrun.fs.tree import remove
-from sandboxrun.linux.mounts import MARKER, SYSTEM
+from sandboxrun.linux.mounts import MARKER, SYSTEM_FOLDERS
 
 _ADVICE = "set SANDBOXRUN_STATE_DIR to a folder of your own, outside the repository"
 
@@ -70,7 +70,7 @@ def find_repository(cwd: str, named: str | None) -> str:
 
 def is_project(repo: str, environ: Mapping[str, str]) -> bool:
     """Tell whether the folder may be a repository: it must hold neither the system nor the home folder."""
-    return not (repo == "/" or repo in SYSTEM or is_within(os.path.realpath(home_folder(environ)), repo))
+    return not (repo == "/" or repo in SYSTEM_FOLDERS or is_within(os.path.realpath(home_folder(environ)), repo))
 
 
 def refuse_nesting() -> None:

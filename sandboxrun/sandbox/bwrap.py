@@ -13,7 +13,7 @@ from sandboxrun.errors import CommandNotRunnable, HostError, NoIsolation, Overla
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.linux import seccomp
 from sandboxrun.linux.libc import closing_fd, is_readable, memory_file
-from sandboxrun.linux.mounts import Bind, Link, Scratch, listen_inside, prepare_for_bwrap
+from sandboxrun.linux.mounts import Bind, Link, Tmpfs, listen_inside, prepare_for_bwrap
 from sandboxrun.linux.process import HELPER_SECONDS, Child, ChildFailed, Send, prepare_exec
 from sandboxrun.sandbox.backends import MOUNTS_HINT, HostView, Sandbox, SandboxPlan
 from sandboxrun.sandbox.bwrap_host import FILTER, ISOLATION, diagnose, needs_probe, refusal
@@ -159,7 +159,7 @@ def _options(plan: SandboxPlan, in_memory: Callable[[bytes], int]) -> Iterator[s
             yield from ("--bind" if mount.writable else "--ro-bind", mount.source, mount.target)
         elif isinstance(mount, Link):
             yield from ("--symlink", mount.source, mount.target)
-        elif isinstance(mount, Scratch):
+        elif isinstance(mount, Tmpfs):
             yield from ("--tmpfs", mount.target)
         else:
             yield from ("--perms", "0644", "--file", str(in_memory(mount.content)), mount.target)

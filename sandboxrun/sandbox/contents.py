@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
 
 from sandboxrun.fs.host import head, login_name, names_in
-from sandboxrun.linux.mounts import OWN, Bind, Mount, Text
+from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Mount, Text
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import RunFolder, home_folder
@@ -17,7 +17,7 @@ from sandboxrun.sandbox.job import Job
 from sandboxrun.sandbox.programs import EXEC_CALLS, RENAME_CALLS
 from sandboxrun.sandbox.toolchains.tools import gather_tools
 from sandboxrun.secrets.files import credential_files
-from sandboxrun.secrets.variables import looks_secret
+from sandboxrun.secrets.variables import is_secret_variable
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
 
@@ -27,8 +27,8 @@ _ALWAYS_PASSED = frozenset(
     LC_NUMERIC LC_TIME
     """.split()  # noqa: SIM905
 )
-_NODE_PRELOAD = f"{OWN}/proxy.cjs"
-_BUNDLE = f"{OWN}/certificates.pem"
+_NODE_PRELOAD = f"{RUNTIME_FOLDER}/proxy.cjs"
+_BUNDLE = f"{RUNTIME_FOLDER}/certificates.pem"
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
     "PIP_CERT", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "npm_config_cafile",
@@ -64,7 +64,7 @@ def plan_sandbox(
     )
 
 
-def passes(policy: Policy, name: str, value: str, hidden_names: Callable[[], Container[str]]) -> bool:
+def passes_variable(policy: Policy, name: str, value: str, hidden_names: Callable[[], Container[str]]) -> bool:
     """Decide whether the command gets one of our variables. `hidden_names` lists those that hidden env files define."""
     if name in _ALWAYS_PASSED or name == "SANDBOXRUN_LEDGER":  # whoever has the ledger can lift quotas and lockdown
         return name in _ALWAYS_PASSED
@@ -73,7 +73,7 @@ def passes(policy: Policy, name: str, value: str, hidden_names: Callable[[], Con
     if name in policy.env.pass_[0].values:
         return True
     has_login = re.search(r"://[^/\s]*@", value)
-    return not (looks_secret(name) or name in policy.secret_variables or has_login or name in hidden_names())
+    return not (is_secret_variable(name) or name in policy.secret_variables or has_login or name in hidden_names())
 
 
 def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -> dict[str, str]:
@@ -81,7 +81,7 @@ def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -
     hidden_names = cache(lambda: {entry.name for entry in repository.env_entries()})
     ours = {"HOME": home.inside, "USER": login_name(), "LOGNAME": login_name(), "SANDBOXRUN_RUN": run.id}
     defaults = {"PATH": os.defpath, "SHELL": "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"}
-    passed = {name: value for name, value in job.environ.items() if passes(policy, name, value, hidden_names)}
+    passed = {name: value for name, value in job.environ.items() if passes_variable(policy, name, value, hidden_names)}
     return home.variables | ours | defaults | passed | {name: rule.value for name, rule in policy.env.set.items()}
 
 

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from sandboxrun import log
+from sandboxrun.fs import durable
 from sandboxrun.fs.paths import ancestors, is_within_any
 from sandboxrun.fs.tree import Tree, remove
-from sandboxrun.linux.libc import write_all
-from sandboxrun.linux.mounts import SYSTEM, Bind, Mount, Scratch
+from sandboxrun.linux.mounts import SYSTEM_FOLDERS, Bind, Mount, Tmpfs
 from sandboxrun.repo.state import RunFolder, home_folder
 
 _MAX_SETTINGS_BYTES = 1 << 25
@@ -30,7 +30,7 @@ def home_inside(folder: str, environ: Mapping[str, str], moves: Mapping[str, str
     if moves:
         return folder
     home = home_folder(environ)
-    return "/home/sandbox" if home in ("/", "/tmp") or is_within_any(home, *SYSTEM, "/dev") else home
+    return "/home/sandbox" if home in ("/", "/tmp") or is_within_any(home, *SYSTEM_FOLDERS, "/dev") else home
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def clear_mount_points(home: str, inside: str, mounts: Iterable[Mount]) -> None:
         for mount in mounts:
             if mount.target.startswith(inside + "/"):
                 path = mount.target[len(inside) + 1 :]
-                is_folder = isinstance(mount, Scratch) or (isinstance(mount, Bind) and os.path.isdir(mount.source))
+                is_folder = isinstance(mount, Tmpfs) or (isinstance(mount, Bind) and os.path.isdir(mount.source))
                 _clear_path(tree, path, keep_folder=is_folder)
 
 
@@ -60,23 +60,14 @@ def put_file(home: str, path: str, content: bytes | None) -> None:
     with Tree(home) as tree:
         _clear_path(tree, path, keep_folder=False)
     if content is not None:
-        swap_file(home, path, content)
+        replace_file(home, path, content)
 
 
-def swap_file(home: str, path: str, content: bytes) -> None:
+def replace_file(home: str, path: str, content: bytes) -> None:
     """Replace a file atomically. No link is followed, so this is safe while a command runs."""
     with Tree(home) as tree:
         parent, name = tree.at(path, create=True)
-        temporary = f".{os.urandom(8).hex()}.tmp"
-        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-        try:
-            write_all(fd, content)
-            os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
-        except OSError:
-            os.unlink(temporary, dir_fd=parent)
-            raise
-        finally:
-            os.close(fd)
+        durable.replace(name, content, sync=False, dir_fd=parent)
 
 
 def _clear_path(tree: Tree, path: str, *, keep_folder: bool) -> None:

@@ -32,7 +32,7 @@ class Job(Struct, frozen=True, kw_only=True):
     timeout: float | None = None  # in seconds; the policy's own limit applies too
     # A throwaway job's writes are neither watched nor scanned. It gets no git, and may start any program.
     is_throwaway: bool = False
-    unsure_names: Collection[str] = ()  # changes to these files are not reported while the command runs
+    unreported_names: Collection[str] = ()  # changes to these files are not reported while the command runs
 
 
 class Execution(Struct, kw_only=True):

@@ -17,7 +17,7 @@ from sandboxrun.fs.tree import remove
 from sandboxrun.git.scratch import make_scratch_gits
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.linux.libc import closing_fd
-from sandboxrun.linux.mounts import OWN
+from sandboxrun.linux.mounts import RUNTIME_FOLDER
 from sandboxrun.linux.process import closed_in_background
 from sandboxrun.network.ports import PortServer
 from sandboxrun.repo.state import Location, RunFolder
@@ -126,8 +126,8 @@ class _Attempt(Struct):
         with ExitStack() as stack:
             watcher = server = None
             if not job.is_throwaway:
-                watcher = Watcher(sandbox.view, repository.survey, repository.rules, new_secrets.concealed)
-                TouchReporter(repository, stack.enter_context(closing(watcher)), loop, job.unsure_names)
+                watcher = Watcher(sandbox.view, repository.survey, repository.rules, new_secrets.masked)
+                TouchReporter(repository, stack.enter_context(closing(watcher)), loop, job.unreported_names)
             slow_to_close = [sandbox.view, watcher.fileno()] if watcher else [sandbox.view]
             after_sandbox.enter_context(closed_in_background(slow_to_close))
             listeners = sandbox.listen()
@@ -177,7 +177,7 @@ class _Attempt(Struct):
 
 def _launch_under(backend: Backend, job: Job, repository: Repository, run: RunFolder, notes: list[str]) -> Execution:
     """Run the job under one back end, on an overlay if one can be mounted and otherwise on a copy."""
-    moves = {} if backend.has_mounts else {repository.path: run.files, OWN: f"{run.scratch}/own"}
+    moves = {} if backend.has_mounts else {repository.path: run.files, RUNTIME_FOLDER: f"{run.scratch}/own"}
     host = HostView(job.environ, Location(repository.path, run.state), moves)
     sandbox_class = backend.load()
     if problem := sandbox_class.find_problem(host, thorough=False):

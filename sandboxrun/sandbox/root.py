@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from sandboxrun.fs.paths import is_within
-from sandboxrun.linux.mounts import MARKER, SYSTEM, Bind, Link, Mount, Scratch, Text, windows_folders
+from sandboxrun.linux.mounts import MARKER, SYSTEM_FOLDERS, Bind, Link, Mount, Text, Tmpfs, windows_folders
 
 _ETC = (
     "alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "mime.types", "terminfo",
@@ -19,15 +19,15 @@ def system_mounts(user: str, home: str) -> list[Mount]:
     uid, gid = os.getuid(), os.getgid()
     accounts = f"{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
     return [
-        *(mount for path in (*SYSTEM, *(f"/etc/{name}" for name in _ETC)) for mount in _as_on_host(path)),
+        *(mount for path in (*SYSTEM_FOLDERS, *(f"/etc/{name}" for name in _ETC)) for mount in _as_on_host(path)),
         *_java_settings(),
-        *(Scratch(folder) for folder in windows_folders() if is_within(folder, "/usr")),
+        *(Tmpfs(folder) for folder in windows_folders() if is_within(folder, "/usr")),
         Text(os.fsencode(accounts), "/etc/passwd"),
         Text(os.fsencode(f"{user}:x:{gid}:\nnogroup:x:65534:\n"), "/etc/group"),
         Text(b"127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hosts"),
         Text(b"", MARKER),
-        Scratch("/tmp"),
-        Scratch("/var/tmp"),
+        Tmpfs("/tmp"),
+        Tmpfs("/var/tmp"),
     ]
 
 
@@ -41,7 +41,7 @@ def masks(mounts: Iterable[Mount], private: Iterable[str]) -> list[Mount]:
             for path in paths:
                 if is_within(path, source) and os.path.exists(path):
                     target = mount.target + path.removeprefix(source)
-                    found.append(Scratch(target) if os.path.isdir(path) else Bind("/dev/null", target))
+                    found.append(Tmpfs(target) if os.path.isdir(path) else Bind("/dev/null", target))
     return found
 
 

@@ -51,7 +51,7 @@ class _Occurrence(Struct, frozen=True, gc=False):
     fingerprint: int  # equal for the same key, or for the same line with a warning
 
 
-def whole(path: str, data: bytes, part: str = "") -> Segment:
+def whole_segment(path: str, data: bytes, part: str = "") -> Segment:
     return Segment(path, data, 0, len(data), 1, part)
 
 

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache
-from importlib.machinery import PathFinder
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -23,6 +22,10 @@ from sandboxrun.secrets.detectors import Secret
 _MAX_BYTES = 1 << 20
 _SHORTEST = 6
 _SECRET_ENDINGS = ("PASSWORD", "PASSWD", "PASS", "PASSPHRASE", "PWD", "PW", "SECRET", "TOKEN", "KEY", "SALT")
+_SECRET_PARTS = (
+    "KEY", "TOKEN", "SECRET", "PASS", "CRED", "AUTH", "PRIVATE", "COOKIE", "SESSION", "SALT", "WEBHOOK", "_PWD"
+)  # fmt: skip
+_SECRET_WORDS = frozenset({"DSN", "PAT", "PW", "JWT", "SK"})
 _SETTING_ENDINGS = (
     "_ID", "_SHA", "_COMMIT", "_VERSION", "_FILE", "_PATH", "_DIR", "_SOCK", "_NAME", "_USER", "_USERNAME", "_EMAIL",
     "_HOST", "_DOMAIN", "_TYPE", "_REGION", "_ALGORITHM", "_ADDRESS", "_TTL", "_TIMEOUT", "_MANAGER", "PUBLIC_KEY",
@@ -76,7 +79,7 @@ def env_entries(data: bytes) -> Iterator[tuple[str, str]]:
             yield name, value.partition(" #")[0].strip(" \t;,'\"`" + CURLY_QUOTES)
 
 
-def entries_in(repo: str, paths: Iterable[str]) -> list[EnvEntry]:
+def read_env_entries(repo: str, paths: Iterable[str]) -> list[EnvEntry]:
     """Read those of the repository's paths that are named like env files. Links are followed."""
     entries = []
     for path in paths:
@@ -118,7 +121,7 @@ def credentials_in(name: str, value: str, *, any_name: bool) -> Iterator[str]:
         return
     name = name.upper()
     if "://" in value:
-        parts = _credentials_in_url(value, has_token=any_name or looks_secret(name))
+        parts = _credentials_in_url(value, has_token=any_name or is_secret_variable(name))
         yield from filter(could_be_secret, parts)
     elif _is_credential(name, value, any_name) and could_be_secret(value):
         yield value
@@ -126,10 +129,10 @@ def credentials_in(name: str, value: str, *, any_name: bool) -> Iterator[str]:
             yield token
 
 
-def looks_secret(variable: str) -> bool:
+def is_secret_variable(variable: str) -> bool:
     """Tell whether an environment variable's name suggests a credential."""
-    anywhere = "KEY|TOKEN|SECRET|PASS|CRED|AUTH(?!OR(?!IZ))|PRIVATE|COOKIE|SESSION|SALT|WEBHOOK|_PWD"
-    return re.search(f"{anywhere}|(?:^|_)(?:DSN|PAT|PW|JWT|SK)(?:_|$)", variable.upper()) is not None
+    name = variable.upper().replace("AUTHORIZ", "AUTH").replace("AUTHOR", "-")
+    return any(part in name for part in _SECRET_PARTS) or not _SECRET_WORDS.isdisjoint(name.split("_"))
 
 
 def secrets_in_environment(
@@ -152,6 +155,8 @@ def secrets_in_entries(entries: Iterable[EnvEntry]) -> Iterator[Secret]:
 @cache
 def _dotenv_parser() -> Any:
     """Load dotenv.parser without its package, which would import logging, pathlib and more. That saves 6 ms a run."""
+    from importlib.machinery import PathFinder
+
     package = PathFinder.find_spec("dotenv")
     spec = PathFinder.find_spec("dotenv.parser", package.submodule_search_locations if package else None)
     assert spec and spec.loader
@@ -165,7 +170,7 @@ def _is_credential(name: str, value: str, any_name: bool) -> bool:
         return False
     if name.endswith(_SETTING_ENDINGS):
         return False
-    if not looks_secret(name):
+    if not is_secret_variable(name):
         return any_name and "PUBLIC" not in name and _looks_random(value)
     if name.endswith(_SECRET_ENDINGS) or "PASSWORD" in name or _looks_random(value):
         return True

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sandboxrun.caller import Caller
 from sandboxrun.errors import SandboxrunError, UsageError
 from sandboxrun.fs.tree import NEW_FILE, Tree, opened
-from sandboxrun.judge.changes import Change, ChangeSet, Entry, sparing_hidden, tree_order
+from sandboxrun.judge.changes import Change, ChangeSet, Entry, protect_hidden, tree_order
 from sandboxrun.judge.findings import rule_info
 from sandboxrun.linux.libc import write_all
 from sandboxrun.promotion.landed import locate
@@ -74,7 +74,7 @@ def import_bundle(repository: Repository, run: Run, name: str) -> Execution:
         raise UsageError(f"cannot read {name}: {error.strerror}", "check the path") from None
     with file:
         reader = BundleReader(file, name)
-        change_set = sparing_hidden(_unpack(repository, run, reader), repository.survey.private)
+        change_set = protect_hidden(_unpack(repository, run, reader), repository.survey.private)
     gap = "what the command did beside these changes, and secrets that only its machine knows"
     note = f"imported; the bundle says that it is run {reader.manifest.run[:20]}"
     return Execution(ending=Ending(0), change_set=replace(change_set, gaps=(gap,)), notes=(note,))

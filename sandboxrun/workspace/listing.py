@@ -22,7 +22,14 @@ Folder = tuple[int, int, int, str, str, str]
 def cache_key(rules: Rules) -> str:
     """Describe all that decides which names are notable, so that a cache made under other rules is never used."""
     code = [os.stat(file) for file in (__file__, builtin.__file__, secret_files.__file__)]
-    return repr((os.geteuid(), [rule.value for rule in rules.hide.rules], [(s.st_ino, s.st_ctime_ns) for s in code]))
+    return repr(
+        (
+            os.geteuid(),
+            os.getegid(),
+            [rule.value for rule in rules.hide.rules],
+            [(s.st_ino, s.st_ctime_ns) for s in code],
+        )
+    )
 
 
 def load_folders(path: str, key: str | None = None) -> dict[str, Folder]:
@@ -63,10 +70,23 @@ def read_folder(root: int, path: str, rules: Rules, started: int) -> Folder:
     return status.st_ino, ctime, stat.S_IMODE(status.st_mode), names, "\0".join(subfolders), "/".join(notable)
 
 
+def is_foreign(status: os.stat_result) -> bool:
+    """Tell whether a file has another owner or group, in which case an overlay cannot write to it."""
+    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+
+
+def may_lead_to_held(name: str) -> bool:
+    """Tell whether the host would run what a link of this name leads to."""
+    return name.lower() in builtin.HELD or name.lower() in builtin.HELD_PARENTS or name == "workflows"
+
+
 def _is_notable(entry: os.DirEntry[str]) -> bool:
     name = entry.name
+    with suppress(FileNotFoundError):  # it was removed meanwhile
+        if is_foreign(entry.stat(follow_symlinks=False)):
+            return True
     if entry.is_symlink():
-        if name.lower() in builtin.HELD or name.lower() in builtin.HELD_PARENTS or name == "workflows":
+        if may_lead_to_held(name):
             return True
     elif not entry.is_file() and not entry.is_dir():
         return True

@@ -30,13 +30,13 @@ class NewSecretWatch:
         self, repository: Repository, run: RunFolder, workspace: Workspace, view: int, stop: Callable[[Finding], None]
     ) -> None:
         """`view` is open on the command's tree. `stop` ends the command where a secret cannot be hidden."""
-        self.concealed: set[str] = set()
+        self.masked: set[str] = set()
         self._repository, self._run, self._workspace, self._view, self._stop = repository, run, workspace, view, stop
         self._known = repository.survey.private
 
     def start(self, loop: Loop) -> None:
         if self._workspace.overlays or self._workspace.shared:
-            loop.every(_POLL_SECONDS, self._poll, share=30)
+            loop.every(_POLL_SECONDS, self._poll, slowdown=30)
 
     def _poll(self) -> None:
         cache, listing = f"{self._run.repo_folder}/listing", f"{self._run.scratch}/later-listing"
@@ -60,7 +60,7 @@ class NewSecretWatch:
                 status = written.stat(path)
                 if status and not stat.S_ISDIR(status.st_mode):
                     continue  # the command's own file, or its whiteout, already covers the host's
-            self.concealed.add(path)
+            self.masked.add(path)
             _remove_from_view(self._view, path.split("/"))
 
     def _stop_if_shared(self, now: Survey) -> None:

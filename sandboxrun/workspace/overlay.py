@@ -17,10 +17,10 @@ from sandboxrun.judge.rules import Rules
 from sandboxrun.linux.mounts import Mount, Overlay
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.files import USUAL_SECRETS
-from sandboxrun.workspace.listing import load_folders
+from sandboxrun.workspace.listing import is_foreign, load_folders
 from sandboxrun.workspace.survey import Survey
 
-_SAMPLED_FILES = 1000
+_SAMPLED_FILES = 50
 
 
 class Workspace(Struct, frozen=True):
@@ -85,8 +85,7 @@ def _make_whiteouts(survey: Survey, masks: str, paths: set[str]) -> None:
 
 
 def _foreign_file(survey: Survey) -> str | None:
-    """Find a file of another user or group. In a large repository, only those nearest the top are examined."""
-    owner = (os.geteuid(), os.getegid())
+    """Look again at the files nearest the top. A change of owner does not make the survey read a folder again."""
     paths = (join(folder, name) for folder in survey.folders for name in survey.names(folder))
     with Tree(survey.repo) as tree:
         root = tree.folder("")
@@ -95,6 +94,6 @@ def _foreign_file(survey: Survey) -> str | None:
                 status = os.stat(path, dir_fd=root, follow_symlinks=False)
             except OSError:  # it is gone or out of reach, and this is only a sample
                 continue
-            if (status.st_uid, status.st_gid) != owner:
+            if is_foreign(status):
                 return path
     return None

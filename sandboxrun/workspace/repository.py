@@ -23,7 +23,7 @@ from sandboxrun.repo.git import Checkout, open_checkouts
 from sandboxrun.repo.state import Location, RunFolder, temporary_run
 from sandboxrun.secrets.detectors import KnownSecrets, Secret
 from sandboxrun.secrets.files import is_secret_name
-from sandboxrun.secrets.variables import EnvEntry, entries_in, secrets_in_entries
+from sandboxrun.secrets.variables import EnvEntry, read_env_entries, secrets_in_entries
 from sandboxrun.workspace.states import WorkingTree, entry_at
 from sandboxrun.workspace.survey import Survey, files_below, take_survey
 
@@ -53,7 +53,7 @@ class Repository:
         tops = (top for top in self.survey.secrets if "node_modules/" not in top and not builtin.is_git(name_of(top)))
         with suppress(FileNotFoundError), Tree(self.path) as tree:  # the repository may be gone by now
             paths = [path for top in tops for path, _ in islice(files_below(tree, top), _MAX_FILES_BELOW)]
-            return entries_in(self.path, paths)
+            return read_env_entries(self.path, paths)
         return []
 
     def _is_visible(self, secret: Secret) -> bool:
@@ -76,7 +76,7 @@ class Repository:
 
     def facts(self, tree: Tree, paths: dict[str, bool]) -> Facts:
         """Gather what the judge needs to know. `paths` says of each path to be judged whether it is a folder."""
-        run_by_host = (place for checkout in self.checkouts for place in checkout.run_by_host())
+        hook_and_config_paths = (place for checkout in self.checkouts for place in checkout.hook_and_config_paths())
         resolved = (resolve_on_host(layer.path) for layer in self.policy.layers)
         policy_paths = (f"/{path}" for each in resolved for path in (each.path, *each.links) if path)
         return Facts(
@@ -86,7 +86,7 @@ class Repository:
             virtualenvs=frozenset(self.survey.virtualenvs),
             ignored=_ignored(tree, self.checkouts, paths) if self.rules.discards_ignored else frozenset(),
             tracked=_Tracked(self.checkouts),
-            host_runs=_relative(self.path, run_by_host) | self.survey.host_runs,
+            host_runs=_relative(self.path, hook_and_config_paths) | self.survey.host_runs,
             policy_files=_relative(self.path, policy_paths),
         )
 
@@ -108,7 +108,7 @@ def open_repository(caller: Caller, repo: str, rules: Rules, run: RunFolder) -> 
     return repository
 
 
-def learn_secrets(caller: Caller, location: Location, policy: Policy) -> None:
+def register_secrets(caller: Caller, location: Location, policy: Policy) -> None:
     """Survey a repository only so that the caller redacts every secret that a run there would have known."""
     with log.best_effort("survey the repository", SandboxrunError, OSError), temporary_run(location) as run:
         open_repository(caller, location.repo, compile_rules(policy, location.repo), run)

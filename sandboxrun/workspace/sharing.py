@@ -8,13 +8,13 @@ from msgspec import Struct
 from sandboxrun import log
 from sandboxrun.fs.paths import ancestors, is_within, is_within_any, join, name_of, outermost, parent_of, relative_to
 from sandboxrun.fs.tree import Tree
-from sandboxrun.linux.mounts import OWN, Bind, Mount, Scratch
+from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Mount, Tmpfs
 from sandboxrun.repo.git import nearest_checkout
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey
 
 # Laid out like the repository, because Node looks for a package's dependencies in the folders above its real path.
-SHARED = f"{OWN}/shared"
+SHARED = f"{RUNTIME_FOLDER}/shared"
 _NODE = "node_modules"
 _MIN_ENTRIES = 2000  # fewer than this are simply copied
 _MAX_MASKS = 200  # each is a mount
@@ -50,7 +50,7 @@ def plan_sharing(repository: Repository) -> Sharing:
         mounts.append(Bind(f"{survey.repo}/{store}", f"{SHARED}/{store}"))
         for path in private:
             if os.path.isdir(f"{survey.repo}/{path}"):
-                mounts.append(Scratch(f"{SHARED}/{path}"))
+                mounts.append(Tmpfs(f"{SHARED}/{path}"))
             else:
                 mounts.append(Bind(os.devnull, f"{SHARED}/{path}"))
     return Sharing(packages, tuple(mounts), tuple(store for store in stores if store not in copied))

@@ -14,7 +14,15 @@ from sandboxrun.fs.tree import FOLDER, Tree
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
 from sandboxrun.secrets.files import holds_secret, is_judged_by_content
-from sandboxrun.workspace.listing import Folder, cache_key, load_folders, read_folder, save_folders
+from sandboxrun.workspace.listing import (
+    Folder,
+    cache_key,
+    is_foreign,
+    load_folders,
+    may_lead_to_held,
+    read_folder,
+    save_folders,
+)
 
 _MAX_SCANNED_BYTES = 1 << 20
 _REWRITE_RATIO = 100  # reading one folder in this many again is cheaper than rewriting the cache
@@ -31,7 +39,7 @@ class Survey(Struct):
     checkouts: list[str] = []  # folders with a .git, hidden or not
     virtualenvs: set[str] = set()
     host_runs: set[str] = set()
-    foreign: str | None = None  # a folder of another user or group
+    foreign: str | None = None  # a path of another user or group
 
     @property
     def top_mode(self) -> int:
@@ -96,7 +104,6 @@ def files_below(tree: Tree, top: str) -> Iterator[tuple[str, os.stat_result]]:
 
 def _list_folders(survey: Survey, tree: Tree, rules: Rules, known: dict[str, Folder]) -> None:
     """Walk the repository, reading only the folders that changed. Notable names are inspected on every run."""
-    owner = (os.geteuid(), os.getegid())
     root = os.open(survey.repo, FOLDER)
     pending = [""]
     try:
@@ -112,7 +119,7 @@ def _list_folders(survey: Survey, tree: Tree, rules: Rules, known: dict[str, Fol
                 survey.hidden.add(path)
                 continue
             survey.folders[path] = folder
-            if (status.st_uid, status.st_gid) != owner:
+            if is_foreign(status):
                 survey.foreign = path or "."
             if folder[4]:
                 pending += folder[4].split("\0")
@@ -139,8 +146,10 @@ def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str) -> bool:
         survey.secrets.append(path)
     elif name == builtin.VIRTUALENV_MARK and folder:
         survey.virtualenvs.add(folder)
-    elif is_link and name != ".git" and (target := _link_target(survey, path)) and not os.path.isabs(target):
+    elif is_link and may_lead_to_held(name) and (target := _link_target(survey, path)) and not os.path.isabs(target):
         survey.host_runs.add(f"{target}/workflows" if name.lower() in builtin.HELD_PARENTS else target)
+    if is_foreign(status) and name != ".git" and path not in survey.hidden:
+        survey.foreign = path
     return is_dir and path not in survey.hidden and name != ".git"
 
 

@@ -31,10 +31,10 @@ _MAX_REPORTED = 20
 
 
 class Watcher:
-    def __init__(self, view: int, survey: Survey, rules: Rules, concealed: Collection[str]) -> None:
+    def __init__(self, view: int, survey: Survey, rules: Rules, masked: Collection[str]) -> None:
         """Watch the command's tree, on which `view` is open. The paths in its events have their links resolved."""
         self._view, self._survey, self._rules = view, survey, rules
-        self._concealed = concealed
+        self._masked = masked
         try:
             self._inotify = inotify.Inotify()
         except OSError as error:
@@ -121,7 +121,7 @@ class Watcher:
                     pending += [join(folder, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
 
     def _record(self, path: str, is_dir: bool, moved_to: str | None = None) -> None:
-        if builtin.MOVING in path or any(is_within(path, top) for top in self._concealed):
+        if builtin.MOVING in path or any(is_within(path, top) for top in self._masked):
             return  # we made this change, not the command
         folder, _, name = path.rpartition("/")
         if folder not in self._at_start:

@@ -169,3 +169,9 @@ def test_check_warns_of_any_later_value_that_is_looser(box, first, later):
     box.policy(f"{first}\n", "base.yaml")
     (warning,) = box.cli("check", box.policy(f"extends: base.yaml\n{later}\n"), "--json").json["warnings"]
     assert "a later layer can only narrow" in warning["message"] and warning["source"] == "policy.yaml:3"
+
+
+@pytest.mark.parametrize("value", ["2024-13-45", "!!foo x", "!!int x", "!!bool x", "!!timestamp x"])
+def test_a_value_that_yaml_cannot_build_names_its_line(box, value):
+    result = box.cli("check", box.policy(f"checks:\n- file: a\n  forbid: {{k: {value}}}\n"))
+    assert result.code == 125 and "policy.yaml:4" in result.err and "quotes" in result.err

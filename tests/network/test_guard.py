@@ -139,3 +139,9 @@ def test_a_ban_after_no_refusals_stops_the_run_at_the_first(box):
     policy = "network: {guard: {ban_after: 0}}\n"
     box.lands("true", policy)
     assert box.run("curl -s http://unlisted.test/; sleep 60", policy).code == 124
+
+
+@pytest.mark.parametrize(("url", "port"), [(b"https://10.0.0.1/", 443), (b"http://10.0.0.1/", 80)])
+def test_an_address_without_a_port_has_that_of_its_scheme(url, port):
+    assert not bodies.internal_address(url, lambda to: to.port == port)
+    assert bodies.internal_address(url, lambda to: to.port != port)

@@ -11,7 +11,7 @@ from sandboxrun.judge.paths import Facts
 from sandboxrun.judge.verdict import judge
 from sandboxrun.network.plan import allowlist
 from sandboxrun.policy.hosts import Destination, permits
-from sandboxrun.sandbox.contents import passes
+from sandboxrun.sandbox.contents import passes_variable
 from tests.support.rules import added, rules_of
 
 
@@ -45,7 +45,7 @@ def permitted(*stack):
     return {
         *(f"write {path}" for path in ("x", "a/x", "a/y", "b/x") if lands(rules, path)),
         *(f"see {path}" for path in ("a/x", "x", ".env", "a/.env") if not rules.hides(path, False)),
-        *(f"pass {name}" for name in ("AB", "AC", "A_KEY", "B") if passes(policy, name, "", set)),
+        *(f"pass {name}" for name in ("AB", "AC", "A_KEY", "B") if passes_variable(policy, name, "", set)),
         *(f"reach {h}" for h in ("a.test", "x.a.test", "b.test") if permits(allowlist(policy), Destination(h, 443))),
         *(
             f"start {line}"

@@ -16,7 +16,7 @@ from typer import Option
 
 from sandboxrun.audit import outbox, reader
 from sandboxrun.audit.chain import trail_path
-from sandboxrun.audit.reader import Query, Record, Records, SharedTrail, describe, open_trail, search, start_of_last
+from sandboxrun.audit.reader import AnyTrail, Query, Record, SharedTrail, describe, open_trail, search, start_of_last
 from sandboxrun.cli.caller import current_folder, this_process
 from sandboxrun.cli.commands.common import DEFAULT_LIMIT, Json, Limit, out, parsed, print_json, print_result
 from sandboxrun.cli.text import Screen, count, escape
@@ -121,7 +121,7 @@ def _state() -> str:
 
 
 @contextmanager
-def _opener(local: bool) -> Iterator[Callable[[], AbstractContextManager[Records]]]:
+def _opener(local: bool) -> Iterator[Callable[[], AbstractContextManager[AnyTrail]]]:
     """Yield a function that opens the trail as it is then. A shared trail is read on a single connection."""
     state = _state()
     if local or not is_shared(os.environ):

@@ -8,7 +8,13 @@ from typer import Argument, Option
 
 from sandboxrun.admission.admit import Request
 from sandboxrun.authoring.explain import SubjectKind, answers, guess_kind, prompt_lines
-from sandboxrun.authoring.generate import learned_policy, refuse_to_replace, starter, starter_for, write_policy
+from sandboxrun.authoring.generate import (
+    initial_policy,
+    initial_policy_for,
+    learned_policy,
+    refuse_to_replace,
+    write_policy,
+)
 from sandboxrun.authoring.inspection import rules_for, sources_for
 from sandboxrun.authoring.json_schema import policy_schema
 from sandboxrun.authoring.lint import check_policy
@@ -37,10 +43,10 @@ def init(
     if default:
         path = f"{config_folder(caller.environ)}/policies/default.yaml"
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        text = starter("Your default policy: it applies wherever --policy is left out.", ["**"])
+        text = initial_policy("Your default policy: it applies wherever --policy is left out.", ["**"])
     else:
         path = f"{caller.find_repository()}/sandboxrun.yaml"
-        text = starter_for(caller, "Use it with `sandboxrun --policy sandboxrun.yaml -- COMMAND`.")
+        text = initial_policy_for(caller, "Use it with `sandboxrun --policy sandboxrun.yaml -- COMMAND`.")
     write_policy(path, text, force=force)
     option = "" if default else f"--policy {quote(os.path.relpath(path))} "
     print_result(as_json, {"policy": path}, f"Wrote {path}", f"  next: sandboxrun {option}-- COMMAND")
@@ -128,7 +134,7 @@ def learn(
     write_policy(path, text, force=force)
     Screen(2).say(
         escape(f"sandboxrun: wrote {path} from run {report.run}; nothing landed"),
-        *(f"  note: {remark}" for remark in request.caller.redact(remarks)),
+        *(f"  note: {remark}" for remark in remarks),
         escape(f"  next: read it, then sandboxrun --policy {quote(path)} -- COMMAND"),
     )
     return 0

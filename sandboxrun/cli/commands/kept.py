@@ -26,7 +26,7 @@ from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import count, escape, quote
 from sandboxrun.pipeline import kept as keeping
 from sandboxrun.pipeline import run as pipeline
-from sandboxrun.pipeline.kept import ApplyOptions, collect_garbage, describe_runs, learn_secrets_of, open_kept
+from sandboxrun.pipeline.kept import ApplyOptions, collect_garbage, describe_runs, open_kept, register_secrets_of
 from sandboxrun.policy.values import parse_size, parse_time, show_size
 from sandboxrun.store import retention
 from sandboxrun.store.diff import file_diffs
@@ -57,7 +57,7 @@ def show(run: RunName = "last", repo: Repo = None, as_json: Json = False) -> Non
     """Show a run's report, with every change and finding."""
     with open_kept(caller := this_process(repo), run) as kept:
         if kept.landed:  # unlike the report, the list of landed paths is stored unredacted
-            learn_secrets_of(caller, kept)
+            register_secrets_of(caller, kept)
         report, landed = caller.redact((kept.current_report, [change.path for change in kept.landed]))
     if as_json:
         print_json(msgspec.to_builtins(report) | {"status": kept.status})

@@ -11,7 +11,7 @@ from sandboxrun.fs.paths import is_within, relocated
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.linux.landlock import DEVICE, OUTPUT, READ, READ_DIR, WRITE
 from sandboxrun.linux.libc import closing_fd, write_all
-from sandboxrun.linux.mounts import OWN, Bind, Link, Mount, Scratch, Text
+from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Link, Mount, Text, Tmpfs
 from sandboxrun.repo.state import home_folder
 from sandboxrun.sandbox.backends import HostView, SandboxPlan
 
@@ -23,7 +23,7 @@ _WITHOUT_ETC = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 
 def lay_out(plan: SandboxPlan, host: HostView, temporary: str, shared_memory: str) -> SandboxPlan:
     """Create the links and files that replace mounts, and return the plan with the paths the command will use."""
-    home, own, user_home = plan.environment["HOME"], host.moves[OWN], home_folder(host.environ)
+    home, own, user_home = plan.environment["HOME"], host.moves[RUNTIME_FOLDER], home_folder(host.environ)
     os.mkdir(own, 0o700)
     for mount in plan.mounts:
         target = relocated(mount.target, host.moves)
@@ -73,7 +73,7 @@ def _emulate_mount(mount: Mount, parent: int, name: str, *, is_read_only: bool) 
 
 
 def _is_mask(mount: Mount) -> bool:
-    return isinstance(mount, Scratch) or (isinstance(mount, Bind) and mount.source == "/dev/null")
+    return isinstance(mount, Tmpfs) or (isinstance(mount, Bind) and mount.source == "/dev/null")
 
 
 def _readable(path: str, denied: set[str]) -> Iterator[tuple[str, int]]:

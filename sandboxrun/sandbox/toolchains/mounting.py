@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from sandboxrun import log
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import ancestors, is_within, outermost
-from sandboxrun.linux.mounts import Bind, Link, Mount, Overlay, Scratch, mounted_filesystems
+from sandboxrun.linux.mounts import Bind, Link, Mount, Overlay, Tmpfs, mounted_filesystems
 from sandboxrun.sandbox.root import masks
 from sandboxrun.sandbox.toolchains.installs import NIX_STORE
 from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
@@ -99,7 +99,7 @@ class Mounter:
                             yield Bind("/dev/null", target + entry.path.removeprefix(real))
             except PermissionError:
                 if os.access(folder, os.X_OK):
-                    yield Scratch(target + folder.removeprefix(real))
+                    yield Tmpfs(target + folder.removeprefix(real))
             except OSError as error:
                 log.debug(f"could not list {folder}: {error}")
 

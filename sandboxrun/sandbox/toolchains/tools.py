@@ -8,7 +8,7 @@ from msgspec import Struct
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import is_within, is_within_any, outermost
-from sandboxrun.linux.mounts import OWN, Link, Mount, Overlay
+from sandboxrun.linux.mounts import RUNTIME_FOLDER, Link, Mount, Overlay
 from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.policy.hosts import parse_destination
@@ -31,7 +31,7 @@ _NPM_WITHOUT_REGISTRY = {
     "npm_config_audit": "false",
     "npm_config_update_notifier": "false",
 }
-_GO_DOWNLOADS = f"{OWN}/go-modules"
+_GO_DOWNLOADS = f"{RUNTIME_FOLDER}/go-modules"
 
 
 class Tools(Struct, frozen=True):

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from sandboxrun.fs import stored
 from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
 from sandboxrun.fs.paths import is_within, is_within_any
-from sandboxrun.linux.mounts import SYSTEM, windows_folders
+from sandboxrun.linux.mounts import SYSTEM_FOLDERS, windows_folders
 from sandboxrun.secrets.files import may_hold_credentials
 
 _SHARED = ("/tmp", "/var/tmp", "/var/lib", "/opt", "/srv", "/mnt", "/media", "/run", "/etc", "/home")
@@ -73,7 +73,7 @@ class VisibleTools(Struct):
 
 
 def is_system(path: str) -> bool:
-    return is_within_any(path, *SYSTEM)
+    return is_within_any(path, *SYSTEM_FOLDERS)
 
 
 def mounts_hint(view: VisibleTools, failed: Iterable[str]) -> str | None:
