@@ -16,7 +16,7 @@ _DELETE = 'rm -rf "$1" || { find "$1" -type d ! -perm -700 -exec chmod 700 {} ";
 
 def delete_tree(folder: str, holder: str) -> None:
     """Delete a folder. A large one is moved into `holder`, on the same filesystem, and deleted in the background."""
-    if os.path.islink(folder) or not _is_large(folder):
+    if not _is_large(folder):
         remove(folder)
         return
     trash = f"{holder}/{_PREFIX}{os.urandom(8).hex()}"

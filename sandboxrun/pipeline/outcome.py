@@ -19,7 +19,7 @@ from sandboxrun.pipeline.landing import land, land_commits
 from sandboxrun.pipeline.reporting import Decision, Reporter, failure
 from sandboxrun.retries.steps import Attempt, next_step
 from sandboxrun.sandbox.job import Execution
-from sandboxrun.store.kept import emptying_scratch, prune_workspace, save_changes
+from sandboxrun.store.kept import prune_workspace, save_changes
 from sandboxrun.store.retention import sweep_if_due
 from sandboxrun.store.runs import Outcome, Report, Run
 from sandboxrun.workspace.repository import Repository
@@ -44,11 +44,10 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
     decision = _decide(grant, run, attempt, reporter, with_commits)
     if files.changes or files.discarded or change_set.findings or reporter.commits:
         save_changes(repository, run, change_set, files, for_later=decision.outcome != "promoted")
-    with emptying_scratch(run, files.discarded + files.changes):
-        if _lands(decision.outcome, with_commits):
-            report = land(reporter, repository, run, decision)
-        else:
-            report = reporter.conclude(decision)
+    if _lands(decision.outcome, with_commits):
+        report = land(reporter, repository, run, decision)
+    else:
+        report = reporter.conclude(decision)
 
     has_landed = report.outcome == "promoted"
     if decision.outcome == "promoted" and not has_landed:

@@ -96,7 +96,7 @@ class BubblewrapSandbox(Sandbox):
             if is_readable(self._init_fd, _DYING_SECONDS):
                 raise self._setup_failure() from failure
             raise refusal(self._program, f"the sandbox's network cannot be entered ({failure.reason})") from None
-        helper.reap()
+        self._stack.callback(helper.reap)
         return [self._stack.enter_context(socket.socket(fileno=fd)) for fd in fds]
 
     def _find_init(self) -> None:

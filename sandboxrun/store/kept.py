@@ -23,7 +23,6 @@ from sandboxrun.policy.load import Source, parse_policy
 from sandboxrun.promotion.journal import PromotionSite
 from sandboxrun.promotion.landed import landed
 from sandboxrun.store.runs import ChangedPath, Report, Run, Start, with_outcome
-from sandboxrun.threads import start_thread
 from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
 
 _MAX_HASHED_BYTES = 1 << 28
@@ -128,25 +127,6 @@ def save_changes(repository: Repository, run: Run, change_set: ChangeSet, verdic
     secrets = [f for f in verdict.findings if f.rule == SECRET_RULE]
     findings = dict.fromkeys((*change_set.findings, *secrets))
     run.save_changes(ChangeSet(tuple(changes), touches, tuple(findings), change_set.gaps))
-
-
-@contextmanager
-def emptying_scratch(run: Run, kept: Sequence[Change]) -> Iterator[None]:
-    """Delete the run's scratch files on another thread, while the block waits for the disk."""
-    paths = [f"{run.scratch}/{name}" for name in os.listdir(run.scratch)]
-    if all(change.path != ".git" for change in kept):
-        paths.append(f"{run.files}/.git")
-
-    def empty() -> None:
-        with log.best_effort("delete the scratch files"):
-            for path in paths:
-                delete_tree(path, run.repo_folder)
-
-    thread = start_thread("scratch", empty)
-    try:
-        yield
-    finally:
-        thread.join()
 
 
 def prune_workspace(run: Run, kept: Sequence[Change]) -> None:
