@@ -18,7 +18,7 @@ from sandboxrun.fs import stored
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline import run as pipeline
 from sandboxrun.pipeline.kept import ApplyOptions, apply, drop, open_kept, undo
-from sandboxrun.sandbox.supervisor import Interrupts
+from sandboxrun.signals import Interrupts
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import patch_lines
 from sandboxrun.store.runs import Report
@@ -143,6 +143,7 @@ def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Resu
     environ = os.environ if options.get("env") is None else options["env"]
     options = options | {"cwd": os.path.abspath(options.get("cwd") or "."), "env": dict(environ or {})}
     caller, data = _caller(options), options.get("input") or b""
+    caller.interrupts = interrupts
     as_given: dict[str, Any] = {name: value for name, value in options.items() if name in _PASSED_AS_GIVEN}
     with ExitStack() as stack:
         stdin = stack.enter_context(tempfile.TemporaryFile())
@@ -159,7 +160,6 @@ def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Resu
             labels={str(key): str(value) for key, value in options.get("labels", {}).items()},
             user=None if (user := options.get("user")) is None else str(user),
             streams=(stdin.fileno(), _descriptor(out, 1), _descriptor(err, 2)),
-            interrupts=interrupts,
             **as_given,
         )
         result = _result(pipeline.run(request), options)

@@ -17,6 +17,7 @@ from sandboxrun.secrets.detectors import KnownSecrets, Secret
 from sandboxrun.secrets.files import is_secret_name
 from sandboxrun.secrets.redaction import redact
 from sandboxrun.secrets.variables import read_env_entries, read_env_file, secrets_in_entries, secrets_in_environment
+from sandboxrun.signals import Interrupts
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class Caller:
         self.cwd, self.environ, self.repo = cwd, dict(environ), repo
         self.on_finding = on_finding  # any thread may call this
         self.on_progress = on_progress  # this takes the task, how much of it is done, and its size
+        self.interrupts: Interrupts | None = None
         self._agent_secrets = agent_secrets
         self._env_file: dict[str, str] = {}
         self._sources: list[Callable[[], Iterable[Secret]]] = []
@@ -45,6 +47,14 @@ class Caller:
     @property
     def state(self) -> str:
         return state_path(self.environ, self.cwd)
+
+    def allow_signals(self) -> None:
+        if self.interrupts:
+            self.interrupts.allow()
+
+    def defer_signals(self) -> None:
+        if self.interrupts:
+            self.interrupts.defer()
 
     def find_repository(self) -> str:
         return find_repository(self.cwd, self.repo)

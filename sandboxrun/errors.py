@@ -36,6 +36,26 @@ class OverlayRefused(HostError):
     """This machine cannot mount the overlay. A copy of the repository may still work."""
 
 
+class MountGone(HostError):
+    """A file vanished before it could be mounted, as git's packs do in a `git gc`. The command has not started."""
+
+
+class DiskFull(HostError):
+    """The state folder has no room for a record."""
+
+
+class Damaged(HostError):
+    """A stored file cannot be read."""
+
+
+class DamagedJournal(Damaged):
+    """The record of an interrupted promotion cannot be read. `run` is the id of its run, if that much is left."""
+
+    def __init__(self, message: str, hint: str, run: str | None) -> None:
+        super().__init__(message, hint)
+        self.run = run
+
+
 class CommandNotRunnable(SandboxrunError):
     exit_code = 126
 

@@ -15,7 +15,7 @@ from sandboxrun.agents.profile import NO_AGENT, Agent, find_agent
 from sandboxrun.caller import Caller
 from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import PolicyError, UsageError
-from sandboxrun.fs.host import find_command, login_name
+from sandboxrun.fs.host import find_command, identity_of, login_name
 from sandboxrun.fs.paths import is_within, relative_to
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import Rules
@@ -23,7 +23,6 @@ from sandboxrun.policy.load import REPOSITORY_FILE, Source, literal_layer, parse
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location
 from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES, SandboxChoice
-from sandboxrun.sandbox.supervisor import Interrupts
 from sandboxrun.store.runs import Start, find_run
 from sandboxrun.store.sqlite_ledger import Unreachable
 from sandboxrun.workspace.repository import compile_rules
@@ -50,7 +49,6 @@ class Request(Struct, frozen=True, kw_only=True):
     workspace: str = "auto"
     isolation: str = "auto"
     streams: tuple[int, int, int] = (0, 1, 2)
-    interrupts: Interrupts | None = None
 
     @property
     def claimed_user(self) -> str:
@@ -65,7 +63,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return self.env_file and os.path.realpath(os.path.join(self.caller.cwd, self.env_file))
 
     def pending_signal(self) -> int:
-        return self.interrupts.pending() if self.interrupts else 0
+        return self.caller.interrupts.pending() if self.caller.interrupts else 0
 
 
 class Grant(Struct, frozen=True, kw_only=True):
@@ -89,8 +87,8 @@ class Grant(Struct, frozen=True, kw_only=True):
         """Return what is stored with the run, so that it can be evaluated again."""
         request, litter = self.request, self.agent.profile.discard
         argv, user = request.caller.redact((request.argv, request.claimed_user))
-        repo = self.location.repo
-        return Start(repo, argv, self.sources, litter, self.parents, user, request.env_path, request.choice)
+        repo, env_path = self.location.repo, request.env_path
+        return Start(repo, argv, self.sources, litter, self.parents, user, env_path, request.choice, identity_of(repo))
 
 
 def locate(request: Request) -> Location:

@@ -19,6 +19,7 @@ from sandboxrun.policy.items import Quota
 from sandboxrun.policy.keys import Rule
 from sandboxrun.policy.patterns import AllowPatterns
 from sandboxrun.policy.schema import Policy
+from sandboxrun.policy.text import nfc
 from sandboxrun.policy.values import parse_time, show_time
 from sandboxrun.repo.state import Location, RunFolder
 from sandboxrun.store.sqlite_ledger import Unreachable
@@ -122,10 +123,10 @@ def _creation(quota: Quota, state: TreeState, path: str) -> Creation:
 
 
 def _created(pattern: str, before: TreeState, after: TreeState, changes: Sequence[Change]) -> list[str]:
-    """List the new files that match the pattern, also by way of links or in another Unicode normalization."""
+    """List the new files that match the pattern, also by way of links, or in another case or normalization."""
     new = {c.path for c in changes if c.after and c.kind != "dir" and (not c.before or c.before.kind == "dir")}
-    directly = AllowPatterns([Rule("quotas", pattern)], lambda _: False)
-    names = {path: path for path in new if directly.match(path)}
+    directly = AllowPatterns([Rule("quotas", nfc(pattern).casefold())], lambda _: False)
+    names = {path: path for path in new if directly.match(nfc(path).casefold())}
     for path in sorted(matching(after, [pattern])) if len(names) < len(new) else ():
         folder, _, name = path.rpartition("/")
         if (real := f"{follow(after, folder).path}/{name}".lstrip("/")) in new:

@@ -1,11 +1,12 @@
 """The audit trail's format. Each record is a JSON line that ends in a hash of itself and the record before it."""
 
+import errno
 import hashlib
 import os
 import time
 from collections.abc import Mapping
 
-from sandboxrun.errors import HostError
+from sandboxrun.errors import DiskFull, HostError
 from sandboxrun.fs import durable, stored
 from sandboxrun.fs.durable import locked
 from sandboxrun.linux.libc import write_all
@@ -34,7 +35,8 @@ def append(state: str, record: Mapping[str, object]) -> str:
             return head
     except OSError as error:
         hint = "nothing lands without a record: make that file writable, or free some space"
-        raise HostError(f"cannot write the audit trail {path}: {error.strerror}", hint) from None
+        kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else HostError
+        raise kind(f"cannot write the audit trail {path}: {error.strerror}", hint) from None
 
 
 def hashed_line(record: Mapping[str, object], previous: str, now: float) -> tuple[bytes, str]:

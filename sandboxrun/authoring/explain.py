@@ -35,6 +35,7 @@ _FILES = ("README", "LICENSE", "LICENCE", "COPYING", "NOTICE", "AUTHORS", "CHANG
 _DISCARD_REASONS = {
     "git": ("builtin.git", ".git is never promoted"),
     "litter": ("builtin.litter", "a cache, deleted when the run ends"),
+    "installed": ("builtin.litter", "part of a virtualenv, kept with the run and never promoted"),
     "listed": ("write.discard", "kept with the run, never promoted"),
     "ignored": ("write.ignored", "git ignores it; name it in write.allow to let it land"),
 }

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from sandboxrun.caller import Caller
-from sandboxrun.errors import CommandNotRunnable, NoIsolation, PolicyError, UsageError
+from sandboxrun.errors import CommandNotRunnable, Interrupted, NoIsolation, PolicyError, UsageError
 from sandboxrun.fs.host import find_command
 from sandboxrun.judge.rules import Rules
 from sandboxrun.linux.libc import memory_file
@@ -44,6 +44,8 @@ class CheckSandbox(Struct, frozen=True):
             return f"it could not run: {error.message}"
         if execution.failure:
             raise execution.failure
+        if execution.ending.cause == "signal":
+            raise Interrupted(execution.ending.signal)
         if execution.ending.cause == "limit":
             problem = next((f.message for f in execution.change_set.findings), f"it did not end within {check.timeout}")
         elif execution.ending.exit_code:

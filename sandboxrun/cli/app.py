@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import typer
 
 from sandboxrun.errors import UsageError
+from sandboxrun.signals import process_interrupts
 
 _COMMANDS = {
     "authoring": ("init", "check", "explain", "learn", "schema", "completion"),
@@ -28,8 +29,11 @@ If it cannot run, `sandboxrun doctor` says why. `sandboxrun init` writes a polic
 
 
 def run_command(arguments: list[str]) -> int:
+    app = _build_app(arguments[0])
+    if arguments[0] not in ("import", "learn"):  # these start a run, which reports a signal itself
+        process_interrupts().allow()
     try:
-        code = _build_app(arguments[0])(arguments, prog_name="sandboxrun", standalone_mode=False)
+        code = app(arguments, prog_name="sandboxrun", standalone_mode=False)
     except typer.TyperException as error:
         hint = "see `sandboxrun --help`; to run a program, put `--` before it"
         raise UsageError(error.format_message(), hint) from None

@@ -14,6 +14,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline.reporting import Origin, Reporter, failure
 from sandboxrun.sandbox.programs import Program
+from sandboxrun.signals import process_interrupts
 from sandboxrun.store.runs import Report
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ def this_process(repo: str | None = None, *, quiet: bool = False) -> Caller:
         screen.say(f"sandboxrun: {finding_line(screen, finding)}")
 
     _callers.append(caller := Caller(current_folder(), os.environ, agent_secrets, repo, show))
+    caller.interrupts = process_interrupts()
     if screen.is_terminal and not quiet:
         caller.on_progress = _ProgressBar()
     return caller

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import NoReturn, cast
 
 from sandboxrun.errors import SandboxrunError
+from sandboxrun.signals import process_interrupts
 
 VERSION = "0.1.0"  # as in pyproject.toml; reading the package's metadata would take as long as a run
 _OWN_OPTIONS = ("-h", "--help")
@@ -21,7 +22,10 @@ def main() -> NoReturn:
     threading.excepthook = lambda failure: _explain(cast(Exception, failure.exc_value))  # the default does not redact
     try:
         _open_standard_streams()
+        process_interrupts()
         code = _dispatch(sys.argv[1:])
+        if sys.stdout:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         code = 130
     except SystemExit as request:

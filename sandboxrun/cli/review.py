@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import termios
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,9 @@ from msgspec import Struct
 from sandboxrun.caller import Caller
 from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen, count, escape
+from sandboxrun.errors import Interrupted
 from sandboxrun.pipeline.kept import ApplyOptions, apply, drop, open_kept
+from sandboxrun.signals import process_interrupts
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import FileDiff, hunks, patch_lines
 from sandboxrun.store.runs import Report
@@ -100,10 +101,10 @@ def _output(fd: int, is_terminal: bool) -> Iterator[IO[bytes]]:
 
 
 def _ask(screen: Screen) -> str:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     screen.say("[a]pply, [v]iew the diff, [k]eep for later, or [d]rop? ", end="")
     try:
+        process_interrupts().allow()
         return input().strip().lower()
-    except (EOFError, KeyboardInterrupt):
+    except (EOFError, Interrupted):
         screen.say("")
         return ""

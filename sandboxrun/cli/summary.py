@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from sandboxrun.cli.text import Screen, count, escape
+from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.fs.paths import ancestors
 from sandboxrun.judge.changes import NewCommit, Op
 from sandboxrun.judge.findings import Finding, refused_paths
@@ -58,8 +58,7 @@ def summary(
     yield from _shortened(lines, len(findings), report)
     groups = _grouped(passed) if not whole else [f"{change.op:<7}{escape(change.path)}" for change in passed]
     yield from _shortened([f"{screen.paint('✓', 'green')} {line}" for line in groups[:limit]], len(groups), report)
-    if report.discarded:
-        left = report.discarded if whole else _by_name(report.discarded)
+    if left := report.discarded if whole else _by_name([*report.left_behind]):
         yield f"  left behind: {', '.join(map(escape, left[:limit]))}{', …' if limit and len(left) > limit else ''}"
     commits = [_commit_line(commit) for commit in report.commits[:limit]]
     yield from _shortened(commits, len(report.commits), report)
@@ -70,7 +69,7 @@ def summary(
 
 
 def _by_name(paths: Sequence[str]) -> list[str]:
-    """List the paths, but name only once, at the end, a cache that occurs in many folders."""
+    """List the paths, but name only once, at the end, a file that occurs in many folders."""
     names = Counter(map(os.path.basename, paths))
     common = {name: number for name, number in names.items() if number > 2}
     rest = [path for path in paths if os.path.basename(path) not in common]
@@ -129,12 +128,16 @@ def _next_steps(report: Report, is_undo: bool, retry: str) -> list[str]:
     """List the commands to suggest. Each must be one that can work."""
     run = report.run
     is_waiting = report.outcome != "refused" and any(not commit.branch for commit in report.commits)
-    commits = [f"apply {run} --commits"] if is_waiting else []
+    further = [f"apply {run} --commits"] if is_waiting else []
+    if (allowed := [path for path in report.left_behind if report.left_behind[path]]) and report.exit_code == 0:
+        further.append(
+            " ".join([f"apply {run}", *(f"--only {quote(f'./{p}' if p[0] == '-' else p)}" for p in allowed[:3])])
+        )
     if not report.changes:
-        return commits
+        return further
     if is_undo and report.outcome != "undone":
         return [f"diff {run}"]
-    return [f"diff {run}", _next_action(report, retry or f"apply {run}"), *commits]
+    return [f"diff {run}", _next_action(report, retry or f"apply {run}"), *further]
 
 
 def _next_action(report: Report, again: str) -> str:

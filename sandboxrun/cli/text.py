@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 
+from sandboxrun.errors import HostError
 from sandboxrun.linux.libc import write_all
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "dim": 2, "bold": 1}
@@ -47,8 +47,12 @@ class Screen:
         self.write(escape_for_github(text) if self.is_github else text)
 
     def write(self, text: str) -> None:
-        with suppress(OSError):  # the outcome stands even if nobody reads our output
+        """Write the text. A lost message changes no outcome, but data that cannot be written is an error."""
+        try:
             write_all(self._fd, text.encode())
+        except OSError as error:
+            if self._fd == 1 and not isinstance(error, BrokenPipeError):
+                raise HostError(f"cannot write the output: {error.strerror}", "send it elsewhere") from None
 
 
 def _spelled(character: str) -> str:

@@ -92,7 +92,8 @@ def evaluate_part(
     while True:
         verdict = evaluate(repository, Proposal(change_set, run.files, fetched=fetched), sandbox)
         _check_digests(run, change_set.changes, verdict.changes)
-        refused = refused_paths(verdict.findings) if only_allowed else ()
+        refused = refused_paths(verdict.findings) if only_allowed else set()
+        refused |= {origin for path in refused if (origin := change_set.origin_of(path))}  # or half a move would delete
         rest = changes_without(change_set.changes, refused) if refused else change_set.changes
         if len(rest) == len(change_set.changes):
             return verdict
@@ -188,7 +189,8 @@ def _judge_deletes(limit: Limit | None, base: TreeState, changes: Sequence[Chang
 def _reduced(change_set: ChangeSet, changes: tuple[Change, ...]) -> ChangeSet:
     """Keep only these changes and the findings on them. A part is not blamed for what else the run did."""
     paths = {change.path for change in changes}
-    return ChangeSet(changes, (), tuple(finding for finding in change_set.findings if finding.path in paths))
+    findings = tuple(finding for finding in change_set.findings if finding.path in paths)
+    return replace(change_set, changes=changes, touches=(), findings=findings, gaps=())
 
 
 def _chosen_path(repository: Repository, run: Run, changes: Sequence[Change], path: str) -> str:

@@ -2,6 +2,9 @@
 
 import os
 
+from sandboxrun import log
+from sandboxrun.fs.tree import opened
+
 _SECOND = 1_000_000_000
 
 
@@ -17,3 +20,16 @@ def stamp(folder: str) -> int:
 def is_after(ctime_ns: int, moment: int) -> bool:
     """Tell whether a ctime is later than the moment. Where times are in whole seconds, a near miss counts as later."""
     return ctime_ns > moment or (ctime_ns % _SECOND == 0 and ctime_ns + 2 * _SECOND > moment)
+
+
+def notices_mapped_writes(folder: str) -> bool:
+    """Tell whether a write through mmap changes a file's ctime on this filesystem. On tmpfs, it does not."""
+    import mmap
+
+    with opened(path := f"{folder}/.probe-{os.urandom(8).hex()}", os.O_RDWR | os.O_CREAT | os.O_EXCL) as fd:
+        os.unlink(path)
+        os.write(fd, b"a")
+        moment = stamp(folder)
+        with log.best_effort("map a file"), mmap.mmap(fd, 1) as mapped:
+            mapped[0] += 1
+        return os.fstat(fd).st_ctime_ns > moment

@@ -29,18 +29,19 @@ def copy_range(reader: int, writer: int, start: int, end: int) -> None:
         start += sent
 
 
-def copy_file(source: FileAt, target: FileAt, mode: int | None = None, umask: int = 0o777) -> None:
-    """Copy a regular file to a name that does not exist yet. Passing the process's umask can save a chmod."""
+def copy_file(source: FileAt, target: FileAt, mode: int | None = None, umask: int = 0o777) -> bool:
+    """Copy a file to a new name, or return False if it is not a regular file. Passing the umask can save a chmod."""
     with opened(source[1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, source[0]) as reader:
         status = os.fstat(reader)
         if not stat.S_ISREG(status.st_mode):
-            return
+            return False
         mode = status.st_mode & 0o777 if mode is None else mode
         with closing_fd(os.open(target[1], NEW_FILE, mode, dir_fd=target[0])) as writer:
             copy_content(reader, writer, status)
             if mode & umask:
                 os.fchmod(writer, mode)
             os.utime(writer, ns=(status.st_atime_ns, status.st_mtime_ns))  # build tools compare mtimes
+    return True
 
 
 def _copy_sparse(reader: int, writer: int, size: int) -> None:

@@ -1,13 +1,18 @@
 """Looking at the host's own files and programs. Unlike `Tree`, these functions follow links."""
 
+import ctypes
 import os
 import pwd
+import struct
 from collections.abc import Iterator, Mapping
 
 from sandboxrun import log
 from sandboxrun.errors import CommandNotFound, CommandNotRunnable
 from sandboxrun.fs.paths import Resolution, resolve
 from sandboxrun.fs.tree import opened
+from sandboxrun.linux import libc
+
+STATX_INO, STATX_BTIME, _STATX_SIZE = 0x100, 0x800, 256
 
 
 def on_path(name: str, environ: Mapping[str, str], cwd: str = "/") -> Iterator[str]:
@@ -77,3 +82,11 @@ def login_name() -> str:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return str(os.getuid())
+
+
+def identity_of(folder: str) -> str:
+    """Return a name that stays the same when a folder is renamed, and differs for one that reuses its inode."""
+    status = ctypes.create_string_buffer(_STATX_SIZE)
+    libc.call("statx", libc.AT_FDCWD, os.fsencode(folder), 0, STATX_INO | STATX_BTIME, status)
+    (inode,), (seconds, nanoseconds) = struct.unpack_from("Q", status, 32), struct.unpack_from("qI", status, 80)
+    return f"{inode}-{seconds}.{nanoseconds}" if seconds else ""

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from sandboxrun.errors import HostError
+from sandboxrun.errors import Damaged, HostError
 from sandboxrun.fs import durable
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def load(path: str, kind: type[T]) -> T:
                 raise HostError(f"{path} was written by a later sandboxrun", "upgrade sandboxrun to read it")
             return msgspec.convert(stored["value"], kind)
         except (ValueError, KeyError, TypeError) as error:
-            raise HostError(f"{path} is damaged: {error}", "restore it, or move its folder away") from error
+            raise Damaged(f"{path} is damaged: {error}", "restore it, or move its folder away") from error
 
 
 def _decode(data: bytes) -> Any:

@@ -5,6 +5,7 @@ Git only ever runs on the user's own folders and on those that we have made ours
 
 import os
 import re
+import shlex
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -18,6 +19,8 @@ from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import ancestors
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.git import refs
+from sandboxrun.git.filters import encode_edits
+from sandboxrun.git.lfs import keep_objects, publish_objects
 from sandboxrun.git.scratch import GitBaseline
 from sandboxrun.judge.changes import NewCommit
 from sandboxrun.repo.git import Checkout, Edit, Git, as_lines, between, read_or_empty, write_files
@@ -26,6 +29,7 @@ from sandboxrun.workspace.repository import Repository
 
 _OBJECT = r"objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]+\.(pack|idx))"
 _RECORD = "harvest.json"
+_MAX_TAGS = 20
 
 
 class Commit(Struct, frozen=True):
@@ -44,10 +48,19 @@ class KeptCommits(Struct, frozen=True):
     tips: dict[str, str]  # commit ids, by a label that is valid in a branch name
     commits: tuple[Commit, ...]  # parents first
     descends: bool  # whether the last HEAD descends from the first
+    tags: dict[str, tuple[str, str]] = {}  # the commit and the message of each new tag
 
     def parents_of(self, commit: Commit) -> tuple[str, ...]:
         """Return a commit's parents. A root commit, as from amending a cut history, counts as the stand-in's child."""
         return commit.parents or ((self.stand_in,) if self.stand_in else ())
+
+    def tag_notes(self) -> Iterator[str]:
+        """Yield a note for each new tag, with the command that makes it on the host."""
+        for name, (commit, message) in self.tags.items():
+            target = self.head if commit == self.stand_in and self.head else commit
+            words = ["git", *(["-C", self.path] if self.path else []), "tag", *(["-m", message] if message else [])]
+            when = " once its commit has landed" if any(each.id == commit for each in self.commits) else ""
+            yield f"the tag {name} does not land; to make it{when}: {shlex.join([*words, '--', name, target])}"
 
     def branches(self, run_id: str) -> dict[str, str]:
         """Name a branch for each tip. The first tip, which is HEAD's if that has new commits, gets no suffix."""
@@ -78,6 +91,7 @@ def extract_commits(
     if ids := [*new, *baseline.view.own]:
         pack = unchecked.git("pack-objects", "--quiet", "--stdout", stdin=as_lines(ids))
         git.git("index-pack", "--stdin", "--strict", stdin=pack)  # verifies every id, and refuses paths such as .git
+        keep_objects(git, new, git_dir)
     commits: list[Commit] = []
     named: dict[str, str] = {}
     for name, tip in tips.items():
@@ -87,10 +101,13 @@ def extract_commits(
             commits += listed
     first, last = baseline.base, found.get("HEAD")
     descends = not first or not last or last == first or git.descends(last, first)
+    tags = _new_tags(unchecked, refs.tips(baseline.refs), found)
     remove(unchecked.git_dir)
     make_durable(folder)
     view, name = baseline.view, os.path.basename(folder)
-    kept = KeptCommits(baseline.path, name, baseline.head, view.stand_in, view.hidden, named, tuple(commits), descends)
+    kept = KeptCommits(
+        baseline.path, name, baseline.head, view.stand_in, view.hidden, named, tuple(commits), descends, tags
+    )
     if commits:
         stored.save(f"{folder}/{_RECORD}", kept)
     return kept
@@ -133,16 +150,18 @@ def replay(git: Git, checkout: Checkout, kept: KeptCommits, branches: Mapping[st
     if not wanted:
         return
     edits = {commit.id: between(git, next(iter(kept.parents_of(commit)), None), commit.id) for commit in kept.commits}
+    encoded = {id_: encode_edits(git, checkout, some) for id_, some in edits.items()}
     onto = _choose_base(checkout, kept, {edit.path for some in edits.values() for edit in some})
     moved = {kept.stand_in or kept.head: onto} if kept.head and onto else {}
     for commit in kept.commits:
         parents = tuple(moved.get(parent, parent) for parent in kept.parents_of(commit))
-        is_same = parents == commit.parents
-        moved[commit.id] = commit.id if is_same else _rewrite(git, commit.id, parents, edits[commit.id])
+        is_same = parents == commit.parents and encoded[commit.id] == edits[commit.id]
+        moved[commit.id] = commit.id if is_same else _rewrite(git, commit.id, parents, encoded[commit.id])
     bases = {onto, *(parent for commit in kept.commits for parent in commit.parents)}
     bases -= {kept.stand_in, *edits}  # this leaves the commits that the user has already
     span = [moved[tip] for tip in wanted.values()] + [f"^{id_}" for id_ in bases if id_]
     pack = git.git("pack-objects", "-q", "--revs", "--local", "--stdout", stdin=as_lines(span))
+    publish_objects(git, checkout)
     checkout.git("unpack-objects", "-q", stdin=pack)
     checkout.lines("update-ref", "--stdin", given=(f"create {ref} {moved[tip]}" for ref, tip in wanted.items()))
     if os.geteuid() == 0:
@@ -172,6 +191,16 @@ def _peel(git: Git, ids: list[str]) -> dict[str, str]:
     return {id_: answer for id_, answer in zip(ids, answers, strict=True) if " " not in answer}
 
 
+def _new_tags(git: Git, before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    new = {ref: id_ for ref, id_ in after.items() if ref.startswith("refs/tags/") and before.get(ref) != id_}
+    commits, tags = _peel(git, list(new.values())) if new else {}, {}
+    for ref, id_ in sorted(new.items())[:_MAX_TAGS]:
+        if commit := commits.get(id_):
+            text = b"" if commit == id_ else git.contents([id_])[0] or b""
+            tags[ref.removeprefix("refs/tags/")] = commit, os.fsdecode(text.partition(b"\n\n")[2].strip()[:200])
+    return tags
+
+
 def _rank(tip: tuple[str, str]) -> tuple[bool, bool, bool, str]:
     name = tip[0]
     return name != "HEAD", not name.startswith("refs/heads/"), "stash" in name, name
@@ -196,7 +225,7 @@ def _list_span(git: Git, span: list[str], tip: str) -> list[Commit]:
 def _chown_to_owner(git_dir: str) -> None:
     """Give the repository's owner the files that git made as root. Otherwise their next commit could fail."""
     owner = os.stat(git_dir)
-    for place in ("objects", "refs", "logs", "reftable") if owner.st_uid else ():
+    for place in ("objects", "refs", "logs", "reftable", "lfs") if owner.st_uid else ():
         with suppress(FileNotFoundError):
             for _, _, files, folder in os.fwalk(f"{git_dir}/{place}"):
                 for name in (".", *files):
@@ -221,7 +250,7 @@ def _rewrite(git: Git, commit: str, parents: tuple[str, ...], edits: list[Edit])
     index = f"{git.git_dir}/index"
     remove(index)
     remove(f"{index}.lock")
-    git.git("read-tree", parents[0])
+    git.git("read-tree", parents[0] if parents else "--empty")
     entries = (f"{edit.mode} {edit.id}\t{edit.path}" for edit in sorted(edits, key=lambda edit: edit.mode))
     git.git("update-index", "-z", "--index-info", stdin=as_lines(entries, "\0"))
     tree = git.lines("write-tree", "--missing-ok")[0]

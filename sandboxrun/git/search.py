@@ -7,16 +7,17 @@ shown only if they hold none, and its loose objects never are: the checked ones 
 import os
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import closing
 
 from sandboxrun.errors import HostError
+from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import ancestors, join
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import BUILTIN_HIDDEN
-from sandboxrun.repo.git import RAW, Edit, as_lines, between, parse_edits, read_or_empty, staged, write_files
+from sandboxrun.repo.git import RAW, Edit, as_lines, between, parse_edits, staged, write_files
 from sandboxrun.secrets.files import holds_secret, is_judged_by_content
 
 _MAX_PACK_FILES = 100
@@ -53,6 +54,9 @@ class _StoredSet:
         query = f"select name from {self._table} where name >= ? and name < ?"
         return [os.fsdecode(name) for (name,) in self._database.execute(query, (start, start + b"\xff" * 4))]
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.with_prefix())
+
     def clear(self) -> None:
         self._database.execute(f"delete from {self._table}")
 
@@ -63,17 +67,38 @@ class _HistorySearch:
         self.checked = _StoredSet(database, "vetted")  # every object so far, except blobs with no known path
         self._paths = _StoredSet(database, "paths")
         self._hidden = _StoredSet(database, "hidden")
+        self._treeless = _StoredSet(database, "treeless")  # commits whose files a partial clone may fetch later
 
     def add_objects(self, ids: Iterable[str]) -> None:
         checkout = self._request.checkout
         new = [id_ for id_ in ids if id_ not in self.checked]
         kinds = checkout.lines("cat-file", "--batch-check=%(objecttype)", "--buffer", given=new) if new else []
         commits = [id_ for id_, kind in zip(new, kinds, strict=True) if kind == "commit"]
+        if any(key.endswith((".promisor", ".partialclone")) for key, _ in checkout.config):
+            commits = self._without_gaps([*commits, *self._treeless], set(new))
         for start in range(0, len(commits), _COMMITS_PER_BATCH):
             batch = as_lines(commits[start : start + _COMMITS_PER_BATCH])
             output = checkout.git("diff-tree", "--stdin", "--root", "-c", "--no-commit-id", *RAW, stdin=batch)
             self.add_edits(parse_edits(output))
         self.checked.add(id_ for id_, kind in zip(new, kinds, strict=True) if kind in ("commit", "tree", "tag"))
+
+    def _without_gaps(self, commits: list[str], new: Container[str]) -> list[str]:
+        """Return the commits that have their tree, as do their parents. Search those that have only their own whole."""
+        checkout = self._request.checkout
+
+        def describe(ids: Collection[str]) -> list[list[str]]:
+            lines = checkout.lines("rev-list", "--no-walk", "--format=%T %H %P", "--stdin", given=ids) if ids else []
+            return [line.split() for line in lines[1::2]]
+
+        families = [row[1:] for row in describe(commits)]
+        related = describe({id_ for family in families for id_ in family})
+        present = {id_ for tree, id_, *_ in related if tree in new or tree in self.checked}
+        self._treeless.clear()
+        self._treeless.add(id_ for id_ in commits if id_ not in present)
+        for family in families:
+            if family[0] in present and not present.issuperset(family):
+                self.add_edits(between(checkout, None, family[0]))
+        return [family[0] for family in families if present.issuperset(family)]
 
     def add_edits(self, edits: list[Edit]) -> None:
         self._hidden.add(self.hidden_among(edits))
@@ -122,6 +147,7 @@ def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> Histor
     width = 32 if checkout.object_format == "sha256" else 20
     loose = [id_ for store in checkout.stores for id_ in _loose_objects(store)]
     indexes = [index for store in checkout.stores for index in _pack_indexes(f"{store}/pack")]
+    _forget_if_purged(request, database, loose, indexes, width)
     packs = {index: _ids_in_pack(index, width) for index in indexes if index not in clean}
     cause = request.withheld
     try:
@@ -139,6 +165,22 @@ def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> Histor
     wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or _ids_in_pack(index, width))}
     _pack_missing(request, database, "whole", checkout.stores[0], (id_ for id_ in wanted if id_ in search.checked))
     return HistoryView(shared=tuple(shared))
+
+
+def _forget_if_purged(
+    request: HistoryRequest, database: sqlite3.Connection, loose: list[str], indexes: list[str], width: int
+) -> None:
+    """Empty the cache if the repository has lost an object that the cache knows, or is another repository by now."""
+    sources, checked, cut, made = (_StoredSet(database, name) for name in ("sources", "vetted", "cut", "made"))
+    if not {*loose, *indexes}.issuperset(sources):  # usually git has only repacked them
+        present = {*loose, *made, *(id_ for index in indexes for id_ in _ids_in_pack(index, width))}
+        if not present.issuperset([*checked, *cut]):
+            for (table,) in database.execute("select name from sqlite_master where type = 'table'").fetchall():
+                _StoredSet(database, table).clear()
+            remove(f"{request.folder}/whole")
+            remove(f"{request.folder}/cut")
+        sources.clear()
+    sources.add([*loose, *indexes])
 
 
 def _is_readable_inside(index: str) -> bool:
@@ -188,6 +230,7 @@ def _cut(
         known.clear()
         known.add(hidden)
     _pack_missing(request, database, "cut", made, wanted)
+    _StoredSet(database, "made").add(_loose_objects(made))
     return HistoryView(is_cut=True, cause=cause, hidden=tuple(hidden), stand_in=commit, own=tuple(_loose_objects(made)))
 
 
@@ -215,13 +258,15 @@ def _loose_objects(store: str) -> list[str]:
 
 
 def _pack_indexes(folder: str) -> list[str]:
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return [f"{folder}/{name}" for name in names if name.endswith(".idx")]
+    """List the indexes that have their pack. Like git, pass over one that a crash has left without it."""
+    names = set(names_in(folder))
+    return [f"{folder}/{name}" for name in sorted(names) if name.endswith(".idx") and f"{name[:-4]}.pack" in names]
 
 
 def _ids_in_pack(index: str, width: int) -> list[str]:
     """Read the ids from a pack index. They follow 256 running counts, and in version 1 each follows an offset."""
-    data = read_or_empty(index)
+    with open(index, "rb") as file:
+        data = file.read()
     header, gap = (8, 0) if data.startswith(b"\xfftOc") else (0, 4)
     count = int.from_bytes(data[header + 1020 : header + 1024], "big")
     start = header + 1024 + gap

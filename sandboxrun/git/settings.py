@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from sandboxrun import log
+from sandboxrun.git.lfs import LFS_SETTINGS, uses_lfs
 from sandboxrun.repo.git import Checkout, read_or_empty
 
 _COPIED = (
@@ -69,6 +70,8 @@ def _settings(checkout: Checkout, environ: Mapping[str, str]) -> Iterator[tuple[
     for key in ("author.name", "author.email", "committer.name", "committer.email"):
         if given := environ.get("GIT_" + key.upper().replace(".", "_")):
             yield key, given
+    if uses_lfs(checkout):
+        yield from LFS_SETTINGS.items()
     yield from _FIXED
 
 

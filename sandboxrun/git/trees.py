@@ -8,6 +8,7 @@ from functools import cached_property
 from sandboxrun.fs.copying import copy_file, copy_range
 from sandboxrun.fs.paths import ancestors, join, name_of, parent_of
 from sandboxrun.fs.tree import Tree
+from sandboxrun.git.lfs import object_of
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, Entry, tree_order
 from sandboxrun.repo.git import ABSENT, FOLDER_MODE, LINK, SUBMODULE, Checkout, Edit, Git, as_lines, between, fields
@@ -15,7 +16,7 @@ from sandboxrun.workspace.states import Patch, WorkingTree
 
 
 class CommitReader:
-    """Reads the commits of one checkout. It unpacks blobs exactly as they are stored, without any filter."""
+    """Reads the commits of one checkout. It unpacks blobs as they are stored, and runs no filter."""
 
     def __init__(self, git: Git, checkout: Checkout, working_tree: WorkingTree, scratch: Tree) -> None:
         """`git` is the repository that holds the commits. Each blob becomes a file in `scratch`, named by its id."""
@@ -33,6 +34,14 @@ class CommitReader:
                     with open(f"{self.scratch.root}/{id_}", "xb") as blob:
                         copy_range(batch.fileno(), blob.fileno(), batch.tell(), batch.tell() + int(size))
                     batch.seek(int(size) + 1, os.SEEK_CUR)
+                    self._replace_pointer(id_)
+
+    def _replace_pointer(self, id_: str) -> None:
+        """Put the content of a new LFS object in place of its pointer, since that is what would land."""
+        path = object_of(self.scratch.read(id_, builtin.MAX_PATH_BYTES) or b"")
+        if path and os.path.exists(content := f"{self.git.git_dir}/{path}"):
+            os.unlink(unpacked := f"{self.scratch.root}/{id_}")
+            os.link(content, unpacked)
 
     def entry(self, mode: str, id_: str) -> Entry | None:
         if mode == LINK:

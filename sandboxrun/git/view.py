@@ -31,7 +31,7 @@ class HistoryRequest(Struct, frozen=True):
 
 
 class HistoryView(Struct, frozen=True):
-    shared: tuple[str, ...] = ()  # the indexes of the host's packs that can be shown as they are
+    shared: tuple[str, ...] = ()  # the indexes of the host's packs that are shown as they are
     is_cut: bool = False  # whether the history is replaced by one commit
     cause: str = ""  # why it was cut, if not because of a hidden path
     hidden: tuple[str, ...] = ()  # the hidden paths in the index and the history

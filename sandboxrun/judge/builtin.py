@@ -1,9 +1,18 @@
 """The lists and limits that hold under every policy. The names of secret files are in `secrets.files`."""
 
+import re
+from typing import Literal
+
 from sandboxrun.fs.paths import name_of
 
-# What tools leave behind and can make again. A virtualenv, known by this file in it, is litter too.
 VIRTUALENV_MARK = "pyvenv.cfg"
+# The files of a virtualenv that only Python and its installers make, and the places that they share with other work.
+_VIRTUALENV_OWN = (
+    r"pyvenv\.cfg|\.gitignore|\.lock|CACHEDIR\.TAG|bin|include|lib|lib64|bin/(?:python|pypy|pip|(?:de)?[Aa]ctivate)[^/]*"
+    r"|(?:lib|lib64|include)/(?:python\d|pypy|site(?=/|$)).*"
+)
+_VIRTUALENV_SHARED = ("bin", "etc", "include", "man", "share")
+# What tools leave behind and can make again.
 LITTER = frozenset(
     {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis", ".tox", ".nox", "node_modules"}
 )
@@ -28,6 +37,9 @@ MAX_PATH_BYTES = 4000
 MAX_CHANGES = 2_000_000
 MAX_BYTES = 64 << 30
 TOO_DEEP = f"past the limit of {MAX_DEPTH} folders or {MAX_PATH_BYTES} bytes"
+_CACHE_ENDINGS = (
+    ".pyc", ".egg-info", ".coverage", ".tsbuildinfo", ".DS_Store", ".gradle", ".next", ".nuxt", ".turbo", ".svelte-kit"
+)  # fmt: skip
 
 
 def is_git(name: str) -> bool:
@@ -45,3 +57,15 @@ def is_too_deep(path: str) -> bool:
 def is_special_name(name: str) -> bool:
     """Tell whether any list in this module could match a file of this name."""
     return name.lower() in _LISTED or is_git(name)
+
+
+def virtualenv_part(path: str) -> Literal["litter", "installed"] | None:
+    """Classify a path within a virtualenv's folder. What was probably installed is still kept, as it may be work."""
+    if re.fullmatch(_VIRTUALENV_OWN, path, re.DOTALL):
+        return "litter"
+    return "installed" if path.partition("/")[0] in _VIRTUALENV_SHARED else None
+
+
+def is_cache(name: str) -> bool:
+    """Tell whether nobody would miss an ignored file or folder of this name."""
+    return "cache" in name.lower() or name.endswith(_CACHE_ENDINGS)

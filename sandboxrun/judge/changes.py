@@ -59,6 +59,13 @@ class ChangeSet(Struct, frozen=True):
     touches: tuple[Touch, ...] = ()
     findings: tuple[Finding, ...] = ()  # from the scan, and about what else the command did
     gaps: tuple[str, ...] = ()  # what could not be observed during the run
+    moves: dict[str, str] = {}  # the old path of each moved folder, by its new one
+    moved_along: frozenset[str] = frozenset()  # both ends of the user's ignored files in those folders
+
+    def origin_of(self, path: str) -> str | None:
+        """Return where a path in a moved folder was before."""
+        folder = next((each for each in (path, *ancestors(path)) if each in self.moves), None)
+        return folder and self.moves[folder] + path[len(folder) :]
 
     def paths(self) -> dict[str, bool]:
         """Return every path that was touched or changed, each with whether it is a folder."""

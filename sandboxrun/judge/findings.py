@@ -48,7 +48,7 @@ _RULES = {
     **dict.fromkeys(("network", "credentials", "builtin.network", "limits.turns"), RuleInfo("network")),
     "network.guard.secrets": RuleInfo("network", "leak"),
     **dict.fromkeys(("limits", "builtin.limit"), RuleInfo("supervisor")),
-    **dict.fromkeys(("git", "builtin.history", "builtin.uncommitted"), RuleInfo("git")),
+    **dict.fromkeys(("git", "builtin.history", "builtin.uncommitted", "builtin.filter"), RuleInfo("git")),
     "builtin.conflict": RuleInfo("promotion", "final"),
     "builtin.recovery": RuleInfo("promotion"),
     "recovery": RuleInfo("recovery ladder"),

@@ -6,14 +6,14 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.fs.paths import is_within, name_of, parent_of
+from sandboxrun.fs.paths import is_within, name_of, parent_of, relative_to
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Entry, Touch
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import BUILTIN_HIDDEN, Rules
 from sandboxrun.policy.keys import Rule
 
-_Discard = Literal["git", "litter", "listed", "ignored"]
+_Discard = Literal["git", "litter", "installed", "listed", "ignored"]
 
 
 class Facts(Struct, frozen=True):
@@ -37,6 +37,7 @@ class PathStatus(Struct, frozen=True, gc=False):
     discard: _Discard | None = None
     held_at: str | None = None  # the outermost path above or here that the host runs
     wanted: bool = False  # it would be discarded, but write.allow or a person has named it
+    virtualenv: str | None = None  # the virtualenv that it lies in, unless it is in a cache there
 
 
 _PLAIN = PathStatus()
@@ -62,20 +63,29 @@ class PathJudge:
         wanted = above.wanted or path in self.facts.fetched
         if not wanted and self.rules.names_exactly(path):
             wanted = path in self.facts.ignored or bool(self.rules.discard.match(path, is_dir))
-        discard = self._discard(path, name, is_dir, above, wanted)
+        virtualenv = None if name in builtin.LITTER else above.virtualenv
+        if is_dir and path in self._virtualenvs and (above.virtualenv or above.discard != "litter"):
+            virtualenv = path
+        discard = self._discard(path, is_dir, above, wanted, virtualenv)
         held_at = above.held_at or (path if self._is_held(path, name.lower()) else None)
-        status = PathStatus(self._hidden(path, is_dir, above, discard), discard, held_at, wanted)
+        status = PathStatus(self._hidden(path, is_dir, above, discard), discard, held_at, wanted, virtualenv)
         if is_dir:
             self._folders[path] = _PLAIN if status == _PLAIN else status
         return status
 
-    def _discard(self, path: str, name: str, is_dir: bool, above: PathStatus, wanted: bool) -> _Discard | None:
+    def _discard(
+        self, path: str, is_dir: bool, above: PathStatus, wanted: bool, virtualenv: str | None
+    ) -> _Discard | None:
+        name = name_of(path)
         if above.discard == "git" or builtin.is_git(name):
             return "git"
         discard: _Discard | None = None
-        is_cache = name in builtin.LITTER or (is_dir and path in self._virtualenvs)
-        if above.discard == "litter" or is_cache or self.rules.agent_litter.match(path, is_dir):
+        part = builtin.virtualenv_part(relative_to(path, virtualenv)) if virtualenv else None
+        is_cache = name in builtin.LITTER or (above.discard == "litter" and not virtualenv)
+        if is_cache or path == virtualenv or part == "litter" or self.rules.agent_litter.match(path, is_dir):
             discard = "litter"
+        elif part and not wanted:
+            discard = part
         elif not wanted and self.rules.discard.match(path, is_dir):
             discard = "listed"
         elif self.rules.discards_ignored and not wanted and path in self.facts.ignored:

@@ -1,12 +1,12 @@
 """The verdict on a change set: what would land, what is left behind, and every finding."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.fs.paths import ancestors, join, name_of, parent_of, resolve
+from sandboxrun.fs.paths import ancestors, join, name_of, parent_of, relative_to, resolve
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, ChangeSet, Creation, Entry, link_text
 from sandboxrun.judge.findings import Finding
@@ -22,6 +22,7 @@ class Verdict(Struct, frozen=True):
     changes: tuple[Change, ...] = ()  # what lands, if no finding refuses or holds it
     discarded: tuple[Change, ...] = ()  # kept with the run
     litter: tuple[Change, ...] = ()  # deleted when the run ends
+    left_behind: dict[str, bool] = {}  # the discarded paths that someone may miss, and whether `apply` may land each
     findings: tuple[Finding, ...] = ()
     undone: tuple[str, ...] = ()  # touched, with no change left
     checked: tuple[str, ...] = ()
@@ -51,44 +52,78 @@ def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
         statuses[change.path] = status = paths.status(change.path, is_dir)
         if finding := paths.forbidden(change.path, is_dir, status):
             findings[change.path] = finding
-    left = _discarded_paths(change_set.changes, statuses, findings)
+    left = _discarded_paths(change_set, statuses, findings)
     landing = [change for change in change_set.changes if change.path not in left]
     dropped = [change for change in change_set.changes if change.path in left]
+    kept = {change.path for change in dropped if statuses[change.path].discard != "litter"}
+    kept.update([folder for path in kept for folder in ancestors(path)])
     parents = {parent_of(change.path) for change in landing}
     found = [*change_set.findings, *findings.values()]
     for change in landing:
-        if change.path not in findings:
+        if change.path in findings:
+            continue
+        if change.path in change_set.moved_along:
+            found += _moved_findings(paths, change, change_set.origin_of(change.path))
+        else:
             found += _change_findings(paths, change, statuses[change.path], change.path in parents)
-    found += _final_tree_findings(paths, landing)
+    found += _final_tree_findings(paths, landing, change_set.moved_along)
     touches = {touch.path: touch for touch in change_set.touches}
     undone = tuple(path for path in touches if path not in statuses)
     for finding in judge_touches(paths, (touches[path] for path in undone), touches):
         found.append(replace(finding, message=f"touched, then undone: {finding.message}"))
     return Verdict(
         changes=tuple(landing),
-        discarded=tuple(c for c in dropped if statuses[c.path].discard != "litter"),
-        litter=tuple(c for c in dropped if statuses[c.path].discard == "litter"),
+        left_behind=_work_among(paths, dropped, statuses),
+        discarded=tuple(change for change in dropped if change.path in kept),
+        litter=tuple(change for change in dropped if change.path not in kept),
         findings=tuple(found),
         undone=undone,
     )
 
 
 def _new_virtualenvs(change_set: ChangeSet) -> frozenset[str]:
-    """Return the new folders that are virtualenvs. A pyvenv.cfg put in an existing folder must not make it litter."""
+    """Return the folders that the run made into virtualenvs. A pyvenv.cfg without an interpreter makes none."""
     mark, changes, touches = "/" + builtin.VIRTUALENV_MARK, change_set.changes, change_set.touches
     marked = {change.path.removesuffix(mark) for change in changes if change.path.endswith(mark) and change.after}
     once_marked = {touch.path.removesuffix(mark) for touch in touches if touch.path.endswith(mark)}
     if not (marked or once_marked):
         return frozenset()
-    gone = {touch.path for touch in touches if touch.is_new}.difference(change.path for change in changes)
-    return frozenset(c.path for c in changes if c.path in marked and c.before is None) | (once_marked & gone)
+    written = {change.path for change in changes if change.after}
+    gone = {touch.path for touch in touches if touch.is_new} - written
+    real = (folder for folder in marked if f"{folder}/bin/python" in written)
+    return frozenset(real) | {folder for folder in once_marked if folder in gone}
 
 
-def _discarded_paths(
-    changes: Sequence[Change], statuses: dict[str, PathStatus], refused: dict[str, Finding]
-) -> set[str]:
+def _work_among(paths: PathJudge, dropped: Sequence[Change], statuses: dict[str, PathStatus]) -> dict[str, bool]:
+    """Return the outermost discarded paths that hold more than caches, each with whether the policy allows it."""
+    kept = {change.path: change for change in dropped if statuses[change.path].discard in (None, "ignored", "listed")}
+    work = {}
+    for change in dropped:
+        status = statuses[change.path]
+        is_installed = status.discard == "installed" and "env" in name_of(status.virtualenv or "").lower()
+        if change.after and change.kind != "dir" and status.discard not in ("litter", "git") and not is_installed:
+            top = next((kept[p] for p in reversed([*ancestors(change.path)]) if p in kept), change)
+            if not any(map(builtin.is_cache, relative_to(change.path, parent_of(top.path)).split("/"))):
+                work[top.path] = not paths.not_allowed(top.path, top.kind == "dir")
+    return work
+
+
+def _moved_findings(paths: PathJudge, change: Change, origin: str | None) -> Iterator[Finding]:
+    """Judge one end of a file of the user's that moves with its folder. Only its new place can be a reason to hold."""
+    if finding := paths.not_allowed(change.path, change.kind == "dir"):
+        yield finding
+    elif origin and change.kind != "dir":
+        is_link = change.kind == "symlink"
+        old, new = (paths.held(path, is_link, paths.status(path, is_link)) for path in (origin, change.path))
+        if new and not old:
+            yield new
+
+
+def _discarded_paths(change_set: ChangeSet, statuses: dict[str, PathStatus], refused: dict[str, Finding]) -> set[str]:
     """Return the discarded paths, adjusted so that the remaining changes form a tree that can land."""
+    changes = change_set.changes
     left = {path for path, status in statuses.items() if status.discard and path not in refused}
+    left -= change_set.moved_along
     if not left:
         return left
     # Caches go with their deleted folder, and everything goes with a folder that becomes a file.
@@ -138,7 +173,7 @@ def _is_parent(rules: Rules, folder: str, has_content: bool) -> bool:
     return (has_content or is_named) and rules.may_be_parent(folder)
 
 
-def _final_tree_findings(paths: PathJudge, changes: Iterable[Change]) -> Iterator[Finding]:
+def _final_tree_findings(paths: PathJudge, changes: Iterable[Change], moved_along: Container[str]) -> Iterator[Finding]:
     """Yield the findings on links and bare repositories, which depend on the whole tree as it would be."""
     after = {change.path: change.after for change in changes}
 
@@ -146,6 +181,8 @@ def _final_tree_findings(paths: PathJudge, changes: Iterable[Change]) -> Iterato
         return after[path] if path in after else paths.facts.lookup(path)
 
     for path, entry in after.items():
+        if entry and path in moved_along and entry.content.startswith("/"):
+            continue  # a link of the user's own, such as a virtualenv's interpreter, that leads where it did before
         if entry and entry.kind == "symlink" and (fault := _link_fault(paths, lookup, path)):
             yield Finding("builtin.symlink", "refuse", f"a link to {entry.content}, {fault}", path)
         if entry and f"/{path}".endswith(_BARE_PARTS):

@@ -30,8 +30,7 @@ def execute(grant: Grant, repository: Repository, run: Run, attempt: Attempt) ->
     change_set = attempt.marking_stale(execution.change_set)
     change_set = without_agent_inserts(grant.agent, change_set, repository.path, run.files)
     commands = [program.argv for program in execution.programs] if len(execution.programs) < MAX_RECORDED else None
-    holds, notes = collect_git_results(repository, run, change_set.changes, commands)
-    change_set = replace(change_set, findings=(*change_set.findings, *holds))
+    change_set, notes = collect_git_results(repository, run, change_set, commands)
     return replace(execution, change_set=change_set, notes=(*attempt.notes, *execution.notes, *notes))
 
 
@@ -64,6 +63,5 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         open_home=home.open,
         network=network,
         patches=[attempt.carried] if attempt.carried else (),
-        interrupts=request.interrupts,
         unreported_names=profile.inserts,
     )

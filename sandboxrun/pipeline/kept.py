@@ -14,13 +14,12 @@ from sandboxrun.admission.admit import check_policy_requirements, judge_user
 from sandboxrun.audit.trail import deliver_to_sinks, record_maintenance
 from sandboxrun.caller import Caller
 from sandboxrun.checks.command import CheckSandbox
-from sandboxrun.errors import SandboxrunError, UsageError
+from sandboxrun.errors import DamagedJournal, SandboxrunError, UsageError
 from sandboxrun.evaluation.evaluate import Proposal, evaluate, evaluate_part, judge_paths
 from sandboxrun.fs.durable import locked
-from sandboxrun.fs.tree import remove
 from sandboxrun.git.results import collect_git_results
 from sandboxrun.judge.changes import ChangeSet
-from sandboxrun.judge.findings import any_with
+from sandboxrun.judge.findings import Finding, any_with
 from sandboxrun.judge.verdict import Verdict
 from sandboxrun.network.plan import Contact
 from sandboxrun.pipeline.landing import land, land_commits, recover_if_needed, recover_under_lock
@@ -33,10 +32,12 @@ from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.transaction import undo as undo_promotion
 from sandboxrun.repo.state import Location, refuse_nesting, repository_folders
 from sandboxrun.sandbox.job import Execution
+from sandboxrun.sandbox.outside import keep_outside_work
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.sandbox.supervisor import Ending
+from sandboxrun.sandbox.supervisor import Ending, load_observed
 from sandboxrun.store.kept import KeptRun, RunSummary, describe_run, explaining_losses, prune_workspace, save_changes
-from sandboxrun.store.retention import Freed, clear_leftovers, sweep
+from sandboxrun.store.moved import follow_move
+from sandboxrun.store.retention import Freed, abandon_run, clear_leftovers, delete_run, sweep
 from sandboxrun.store.runs import Report, Run, Start, find_run, list_runs
 from sandboxrun.workspace.overlay import load_baseline
 from sandboxrun.workspace.repository import Repository, compile_rules, open_repository, register_secrets
@@ -111,6 +112,7 @@ def undo(caller: Caller, reference: str) -> Report:
         execution = replace(reporter.execution, programs=(), contacts=())
         reporter = replace(reporter, execution=execution, verdict=Verdict(kept.landed))
         progress, undone = partial(caller.on_progress, "undoing"), Decision("undone")
+        caller.defer_signals()
         try:
             undo_promotion(kept.site, record=lambda: reports.append(reporter.record(undone)), progress=progress)
         except Conflict as conflict:
@@ -121,16 +123,24 @@ def undo(caller: Caller, reference: str) -> Report:
 
 def drop(caller: Caller, reference: str) -> str:
     """Delete a run with all that it keeps, and return its id."""
-    with _locked_run(caller, reference) as run, locked(run.repo_folder):
-        if needs_recovery(run.repo_folder):
-            recover_under_lock(caller, Location(run.load_start().repo, run.state))
+    with _locked_run(caller, reference, recovering=False) as run, locked(run.repo_folder):
+        caller.defer_signals()
         repo = None
         with log.best_effort("read the start of a damaged run", SandboxrunError, FileNotFoundError):
             repo = run.load_start().repo
-        record_maintenance(caller, run.state, {"event": "drop", "run": run.id, "repo": repo})
-        remove(trash := f"{run.repo_folder}/trash")
-        os.rename(run.folder, trash)  # so that a crash does not leave half of a run
-        remove(trash)
+        is_half_landed = False
+        try:
+            if needs_recovery(run.repo_folder):
+                recover_under_lock(caller, Location(repo or run.load_start().repo, run.state))
+        except DamagedJournal as error:
+            is_half_landed = error.run in (None, run.id)
+        record = partial(record_maintenance, caller, run.state, {"event": "drop", "run": run.id, "repo": repo})
+        if is_half_landed:
+            record()
+            message = f"a change was left half done; what it replaced may be in {abandon_run(run)}"
+            caller.notify(Finding("builtin.recovery", "warn", message))
+        else:
+            delete_run(run, record)
         return run.id
 
 
@@ -142,16 +152,18 @@ def collect_garbage(caller: Caller, max_age: float, max_bytes: int) -> Freed:
     return freed
 
 
-def _own_location(caller: Caller) -> Location:
+def _own_location(caller: Caller, *, recovering: bool = True) -> Location:
     refuse_nesting()
     location = Location(caller.find_repository(), caller.state)
-    recover_if_needed(caller, location)
+    follow_move(location)
+    if recovering:
+        recover_if_needed(caller, location)
     return location
 
 
 @contextmanager
-def _locked_run(caller: Caller, reference: str) -> Iterator[Run]:
-    location = _own_location(caller)
+def _locked_run(caller: Caller, reference: str, *, recovering: bool = True) -> Iterator[Run]:
+    location = _own_location(caller, recovering=recovering)
     run = find_run(location.state, location.folder, reference)
     with ExitStack() as stack:
         try:
@@ -174,10 +186,12 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
         change_set, repository = run.load_changes(), open_repository(caller, start.repo, rules, run)
         verdict = judge_paths(repository, Proposal(change_set, run.files))  # its files may have landed already
     else:
-        workspace, survey = load_baseline(run)
-        change_set, repository = scan(workspace, survey, rules), Repository(caller, rules, survey)
-        holds, notes = collect_git_results(repository, run, change_set.changes, None)
-        change_set = replace(change_set, findings=(*change_set.findings, *holds), gaps=("touches that were undone",))
+        workspace, survey = load_baseline(run, start.repo)
+        repository, observed = Repository(caller, rules, survey), load_observed(run)
+        change_set, notes = collect_git_results(repository, run, scan(repository, workspace, run), None)
+        notes += keep_outside_work(repository, run, run.home)
+        findings, gap = (*change_set.findings, *observed.findings), "touches that were undone just before the end"
+        change_set = replace(change_set, touches=observed.touches, findings=findings, gaps=(gap,))
         verdict = evaluate(repository, Proposal(change_set, run.files), None)
         save_changes(repository, run, change_set, verdict, for_later=True)
     origin = Origin(run=run.id, command=Program(start.argv), repo=start.repo, user=start.user, parents=start.parents)
@@ -190,7 +204,7 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
 def _reporter(caller: Caller, kept: KeptRun, event: str, sources: tuple[Source, ...]) -> Reporter:
     """Start a new report from what the stored one says of the run's origin and its command."""
     report, waiting = kept.report, ChangeSet()
-    origin = msgspec.convert(report, Origin, from_attributes=True).under(sources)
+    origin = replace(msgspec.convert(report, Origin, from_attributes=True), repo=kept.start.repo).under(sources)
     if event == "apply":
         waiting = kept.waiting_changes()
         # Version 0.1.0 stored what could not be observed only in the report, among the checks that it skipped.

@@ -34,6 +34,7 @@ def land(
         charge = charge_creations(repository, run, reporter.verdict, reporter.origin.user or "")
     try:
         with locked(run.repo_folder):
+            caller.defer_signals()
             recover_under_lock(caller, location)
             if stopped := _lockdown_decision(reporter, run):
                 return reporter.conclude(stopped)
@@ -47,6 +48,7 @@ def land(
                     changes,
                     record=lambda: reports.append(reporter.record(decision)),
                     overwrite=overwrite,
+                    keep_times=reporter.execution.change_set.moved_along,
                     progress=partial(caller.on_progress, "applying"),
                 )
     except Conflict as conflict:
@@ -77,7 +79,9 @@ def recover_if_needed(caller: Caller, location: Location) -> None:
     """Clear up after a promotion that was cut short, before anything else looks at the repository."""
     if needs_recovery(location.folder):
         with locked(location.folder):
+            caller.defer_signals()
             recover_under_lock(caller, location)
+        caller.allow_signals()
 
 
 def recover_under_lock(caller: Caller, location: Location) -> None:

@@ -1,6 +1,7 @@
 """What follows the command: evaluating its changes, deciding the outcome, and landing or keeping the work."""
 
 import os
+import shlex
 
 from msgspec.structs import replace
 
@@ -80,6 +81,10 @@ def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, with_c
         decision = failure(request.caller, Interrupted(number))
     elif outcome == "unchanged":
         decision = Decision(outcome, notes=unchanged_notes(grant.agent, request.argv))
+    if closed := [path for path, is_allowed in verdict.left_behind.items() if not is_allowed][:3]:
+        copy = shlex.join(["cp", "-r", *(f"{run.files}/{path}" for path in closed), "."])
+        note = f"the policy does not let all that is left behind land; to fetch it: {copy}"
+        decision = replace(decision, notes=(*decision.notes, note))
     was_signalled = number or execution.ending.cause == "signal" or (execution.ending.exit_code or 0) > 128
     may_retry = decision.outcome == "refused" and not was_signalled
     step = next_step(verdict.findings, attempt.on_refusal if may_retry else "finish")

@@ -70,6 +70,8 @@ class Reporter(Struct, frozen=True):
 
     def record(self, decision: Decision) -> Report:
         """Write the audit record, and return the redacted report. This raises if the record cannot be written."""
+        if self.caller.interrupts:
+            self.caller.interrupts.is_deferred = True  # the outcome is known, so it must be reported
         log.debug(f"the outcome of this {self.event} is {decision.outcome}")
         report = self._build(decision)
         return trail.record(self.caller, self.state, self.event, report) if self.state else self.caller.redact(report)
@@ -98,6 +100,7 @@ class Reporter(Struct, frozen=True):
             creations=tuple(creations),
             touched=verdict.undone,
             discarded=tuple(outermost(change.path for change in (*verdict.discarded, *verdict.litter))),
+            left_behind=verdict.left_behind,
             commits=self.commits,
             findings=tuple(dict.fromkeys((*verdict.findings, *execution.warnings, *decision.findings))),
             commands=execution.programs,

@@ -13,7 +13,9 @@ from sandboxrun.pipeline.outcome import evaluate_and_land
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter, failure
 from sandboxrun.repo.state import Location
 from sandboxrun.retries.steps import Attempt, planned_steps
+from sandboxrun.sandbox.outside import keep_outside_work
 from sandboxrun.sandbox.programs import Program
+from sandboxrun.store.moved import follow_move
 from sandboxrun.store.runs import Report, create_run
 from sandboxrun.workspace.repository import open_repository, register_secrets
 
@@ -22,7 +24,9 @@ def run(request: Request) -> Report:
     """Carry out a request. Every outcome is returned as a report, and so is every error."""
     caller, location, grant = request.caller, None, None
     try:
+        caller.allow_signals()
         location = locate(request)
+        follow_move(location)
         recover_if_needed(caller, location)
         grant = admit(request, location)
         if grant.denials:
@@ -51,20 +55,20 @@ def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
             for checkout in repository.checkouts[:1]:
                 checkout.prefetch_config()
             run.save_start(grant.start_record())
-            if number := request.pending_signal():
-                raise Interrupted(number)
+            caller.allow_signals()
             execution = execute(grant, repository, run, attempt)  # returns once every process is gone
-            reporter = replace(reporter, execution=execution)
+            outside = keep_outside_work(repository, run, execution.home) if execution.home else ()
+            reporter = replace(reporter, execution=replace(execution, notes=(*execution.notes, *outside)))
             report = evaluate_and_land(grant, repository, run, attempt, reporter)
         except BaseException as error:
             if not execution and (not run.has_begun() or isinstance(error, CommandNotRunnable)):
                 remove(run.folder)
                 raise
-            if not isinstance(error, Exception):
+            if not isinstance(error, Exception | Interrupted):
                 raise
             # No report is saved, so the next command that opens this run finds its work again.
-            note = f"the command's work is kept: see `sandboxrun show {run.id}`"
-            return reporter.conclude(replace(failure(caller, error), notes=(note,)))
+            decision, note = failure(caller, error), f"the command's work is kept: see `sandboxrun show {run.id}`"
+            return reporter.conclude(replace(decision, notes=(*decision.notes, note)))
         with log.best_effort("save the report"):
             run.save_report(report)
     return report

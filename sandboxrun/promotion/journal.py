@@ -38,6 +38,7 @@ class Swap(Struct, frozen=True, array_like=True, gc=False):
     new: Stamps
     slot: str = ""  # a path in a staging folder, or "" if the new content moves straight from the run's files
     in_repo: bool = False  # whether that staging folder is in the repository rather than in the run's folder
+    by_rmdir: bool = False  # it removes an emptied folder, and keeps a new one with the same metadata instead
 
 
 class ModeChange(Struct, frozen=True, array_like=True, gc=False):

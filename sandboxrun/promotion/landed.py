@@ -19,6 +19,7 @@ class LandedRecord(Struct, frozen=True):
     changes: tuple[Change, ...] = ()
     actual: tuple[Change, ...] | None = None  # what happened in the repository, where that is not just `changes`
     expired: bool = False
+    keep_times: frozenset[str] = frozenset()  # the paths that only moved with their folder
 
     @property
     def effects(self) -> tuple[Change, ...]:
@@ -59,8 +60,16 @@ def expire(run: str) -> None:
     record = load(run)
     if not record.changes:
         return
-    if not record.expired:
+    try:
         save(run, structs.replace(record, expired=True))
+    except OSError:  # the disk may be full until the data is deleted
+        _delete_replaced(run, record)
+        save(run, structs.replace(record, expired=True))
+    else:
+        _delete_replaced(run, record)
+
+
+def _delete_replaced(run: str, record: LandedRecord) -> None:
     deleted = {
         f"/{effect.path}"
         for effect in record.effects

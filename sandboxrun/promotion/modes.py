@@ -94,13 +94,13 @@ def inherited_owner(parent: os.stat_result) -> tuple[Owner, int]:
 
 def apply_metadata(
     target: str, status: os.stat_result, entry: Entry, owner: Owner, setgid: int, replaced: str | None
-) -> bool:
-    """Give staged content its owner, its mode and only the attributes of `replaced`. Tell whether its mode changed."""
+) -> None:
+    """Give staged content its owner, its mode, and no extended attributes but those of `replaced`."""
     if (status.st_uid, status.st_gid) != owner:
         _set_owner(target, owner)
     if entry.kind == "symlink":
-        return False
-    now = was = stat.S_IMODE(status.st_mode)
+        return
+    now = stat.S_IMODE(status.st_mode)
     wanted = entry.mode | owner_bits(status.st_mode) | (setgid if entry.kind == "dir" else 0)
     made_inside = _list_attributes(target)
     inherited = [key for key in _list_attributes(replaced) if key != _CAPABILITIES] if replaced else []
@@ -112,7 +112,6 @@ def apply_metadata(
         _copy_attributes(replaced, target, inherited)
     if inherited or now != wanted:
         os.chmod(target, wanted)
-    return wanted != was
 
 
 @contextmanager

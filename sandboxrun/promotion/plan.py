@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -24,6 +25,7 @@ class Move(Struct, frozen=True, gc=False):
     path: str
     effects: list[Change]
     staging: str | None  # a staging folder in the repository, or None if the run's folder is on the same mount
+    by_rmdir: bool = False
 
 
 class Stager(Struct):
@@ -33,6 +35,8 @@ class Stager(Struct):
     journal: Journal
     found: Mapping[str, os.stat_result]  # the status of what each effect replaces
     barrier: Barrier
+    keep_times: Container[str]  # all other paths get the present time, so that build tools see them as changed
+    now: int
     swaps: list[Swap] = []
     modes: list[ModeChange] = []  # the true modes that would deny us access if they were set now
     _inherited_owners: dict[str, tuple[Owner, int]] = {}
@@ -40,6 +44,9 @@ class Stager(Struct):
     def add(self, move: Move) -> None:
         top, source = len(move.path), f"{self.journal.source}/{move.path}"
         old = {effect.path[top:]: stamp(self.found[effect.path]) for effect in move.effects if effect.before}
+        if move.by_rmdir:
+            self.swaps.append(Swap(move.path, old, {}, by_rmdir=True))
+            return
         entries = {effect.path[top:]: effect.after for effect in move.effects if effect.after}
         staged = {member: self._check_source(source + member, entry) for member, entry in entries.items()}
         if staged and move.staging is None and self._can_move(source, staged):
@@ -53,10 +60,13 @@ class Stager(Struct):
             staged = {member: os.lstat(proc_path(tree, slot + member)) for member in entries}
         for member, entry in entries.items():
             status = staged[member]
+            target = proc_path(tree, slot + member)
+            if move.path + member not in self.keep_times:
+                with suppress(PermissionError):  # an undo may put back a file of another user
+                    os.utime(target, ns=(self.now, self.now), follow_symlinks=False)
             if not self.journal.undoing:  # an undo puts back the user's own files, with their metadata
-                target = proc_path(tree, slot + member)
-                if self._apply_metadata(move, member, target, status, entry):
-                    status = os.lstat(target)
+                self._apply_metadata(move, member, target, status, entry)
+            status = os.lstat(target)
             swap.new[member] = stamp(status)
             self._finish(tree, slot + member, move.path + member, status, entry)
         self.swaps.append(swap)
@@ -85,17 +95,18 @@ class Stager(Struct):
                 return False
         return held == len(staged)
 
-    def _apply_metadata(self, move: Move, member: str, target: str, status: os.stat_result, entry: Entry) -> bool:
-        """Copy the metadata of the replaced file, or inherit it from the folder. Tell whether the mode changed."""
+    def _apply_metadata(self, move: Move, member: str, target: str, status: os.stat_result, entry: Entry) -> None:
+        """Copy the metadata of the replaced file, or inherit it from the folder."""
         host = None if member else self.found.get(move.path)
         if host and stat.S_IFMT(host.st_mode) == stat.S_IFMT(status.st_mode):
             owner, replaced = (host.st_uid, host.st_gid), proc_path(self.trees.repo, move.path)
-            return apply_metadata(target, status, entry, owner, 0, replaced)
+            apply_metadata(target, status, entry, owner, 0, replaced)
+            return
         folder = parent_of(move.path)
         if folder not in self._inherited_owners:
             self._inherited_owners[folder] = inherited_owner(os.fstat(self.trees.repo.folder(folder)))
         owner, setgid = self._inherited_owners[folder]
-        return apply_metadata(target, status, entry, owner, setgid, None)
+        apply_metadata(target, status, entry, owner, setgid, None)
 
     def _finish(self, tree: Tree, slot: str, path: str, status: os.stat_result, entry: Entry) -> None:
         if entry.kind == "file":
@@ -151,6 +162,17 @@ def without_exchange(moves: Iterable[Move]) -> list[Move]:
         added = [Change(e.path, None, e.after) for e in move.effects if e.after]
         halves += [Move(move.path, half, move.staging) for half in (removed, added) if half]
     return halves
+
+
+def without_folder_renames(moves: Iterable[Move]) -> list[Move]:
+    """Remove each folder entry by entry, for an overlay that cannot rename those of its lower layers."""
+    steps = []
+    for move in without_exchange(moves):
+        if move.effects[0].before:
+            steps += [Move(each.path, [each], move.staging, each.kind == "dir") for each in reversed(move.effects)]
+        else:
+            steps.append(move)
+    return steps
 
 
 def _is_mode_change(effect: Change) -> bool:

@@ -1,13 +1,15 @@
 """Ending a transaction: finishing it if it was committed, or else rolling it back. Both can safely be repeated."""
 
 import os
+import re
 
 from msgspec import Struct, structs
 
 from sandboxrun import log
-from sandboxrun.errors import HostError
+from sandboxrun.errors import Damaged, DamagedJournal, HostError
 from sandboxrun.fs import stored
 from sandboxrun.fs.durable import Barrier, sync_folder
+from sandboxrun.fs.host import head
 from sandboxrun.fs.tree import remove
 from sandboxrun.promotion import landed, modes
 from sandboxrun.promotion.journal import JOURNAL, SPARED, STAGING, UNDO, Journal, OpenTrees, PromotionSite
@@ -28,6 +30,12 @@ def recover(repo: str, state: str) -> Recovery | None:
         journal = stored.load(f"{state}/{JOURNAL}", Journal)
     except FileNotFoundError:
         return None
+    except Damaged:
+        named = re.search(rb'"run":"[^"]*-([0-9a-f]+)"', head(f"{state}/{JOURNAL}", 8192))
+        run = named[1].decode() if named else None
+        problem = f"a change to {repo} was interrupted, and its journal {state}/{JOURNAL} is damaged"
+        hint = f"restore it; or check the repository yourself, then give the change up: sandboxrun drop {run or 'last'}"
+        raise DamagedJournal(problem, hint, run) from None
     site = PromotionSite(repo, state, journal.run)
     if not os.path.isdir(site.run):
         raise HostError(

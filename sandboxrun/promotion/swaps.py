@@ -16,6 +16,7 @@ from sandboxrun.promotion.journal import SPARED, Journal, OpenTrees, Stamps, Swa
 from sandboxrun.promotion.modes import copy_metadata, proc_path
 
 _RACES = {errno.EEXIST: CREATED, errno.ENOENT: DELETED, errno.ENOTDIR: CHANGED, errno.ELOOP: CHANGED}
+_RACES |= {errno.ENOTEMPTY: CHANGED}
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 
 
@@ -23,10 +24,19 @@ class CannotExchange(Exception):
     """The filesystem, such as NFS, does not support the flags of renameat2."""
 
 
-def swap_in(trees: OpenTrees, swap: Swap, barrier: Barrier) -> None:
+class CannotRenameFolder(Exception):
+    """The folder lies in a lower layer of an overlay, as in a container's image."""
+
+
+def swap_in(trees: OpenTrees, journal: Journal, swap: Swap, barrier: Barrier) -> None:
     try:
-        _exchange(trees, swap, barrier, repo_full=bool(swap.old), slot_full=bool(swap.new))
+        if swap.by_rmdir:
+            _remove_folder(trees, swap.path, f"{journal.sink}/{swap.path}", barrier)
+        else:
+            _exchange(trees, swap, barrier, repo_full=bool(swap.old), slot_full=bool(swap.new))
     except OSError as error:
+        if error.errno == errno.EXDEV and swap.old and is_folder(swap.old[""]):
+            raise CannotRenameFolder from error
         if error.errno in _RACES:
             raise Conflict([conflict(swap.path, _RACES[error.errno])]) from error
         raise
@@ -53,6 +63,10 @@ def swap_back(trees: OpenTrees, journal: Journal, swap: Swap, barrier: Barrier) 
     """Reverse a swap. Return the paths that are left alone because someone has changed them since."""
     tree, slot = trees.slot(swap)
     kept = f"{journal.sink}/{swap.path}"
+    if swap.by_rmdir:
+        if not trees.repo.stat(swap.path) and trees.run.is_folder(kept) and trees.repo.is_folder(parent_of(swap.path)):
+            clone(trees.run, kept, trees.repo, swap.path, [""], barrier)
+        return []
     if _has_same_inode(tree, slot, swap.new):
         return []
     if not swap.in_repo and not tree.stat(slot) and _has_same_inode(trees.run, kept, swap.old):
@@ -126,6 +140,15 @@ def _exchange(trees: OpenTrees, swap: Swap, barrier: Barrier, *, repo_full: bool
         _rename(tree, slot, trees.repo, swap.path, _RENAME_EXCHANGE if repo_full else _RENAME_NOREPLACE)
     else:
         _rename(trees.repo, swap.path, tree, slot)
+
+
+def _remove_folder(trees: OpenTrees, path: str, kept: str, barrier: Barrier) -> None:
+    with Barrier() as first:  # a rollback makes the folder again from this
+        make_parents(trees.run, kept, first)
+        clone(trees.repo, path, trees.run, kept, [""], first)
+    barrier.parent(trees.repo, path)
+    parent, name = trees.repo.at(path)
+    os.rmdir(name, dir_fd=parent)
 
 
 def _set_aside(trees: OpenTrees, journal: Journal, swap: Swap, barrier: Barrier) -> None:

@@ -9,16 +9,16 @@ from msgspec import Struct, structs
 
 from sandboxrun import log
 from sandboxrun.errors import HostError, SandboxrunError, UsageError
-from sandboxrun.fs import stored
+from sandboxrun.fs import clock, stored
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.tree import remove
 from sandboxrun.judge.changes import Change, tree_order
 from sandboxrun.promotion import landed, modes
 from sandboxrun.promotion.conflicts import CHANGED, Conflict, ConflictFinder, conflict
 from sandboxrun.promotion.journal import STAGING, UNDO, Journal, ModeChange, OpenTrees, PromotionSite, needs_recovery
-from sandboxrun.promotion.plan import Stager, plan_modes, plan_moves, without_exchange
+from sandboxrun.promotion.plan import Move, Stager, plan_modes, plan_moves, without_exchange, without_folder_renames
 from sandboxrun.promotion.recover import Recovery, finish, recover
-from sandboxrun.promotion.swaps import CannotExchange, keep_displaced, swap_in
+from sandboxrun.promotion.swaps import CannotExchange, CannotRenameFolder, keep_displaced, swap_in
 
 Progress = Callable[[int, int], None]
 _REMEDIES = {
@@ -27,7 +27,6 @@ _REMEDIES = {
     errno.EACCES: "check the owner and mode of that path and its folder",
     errno.EPERM: "check the owner and mode of that path and its folder",
     errno.EROFS: "make the filesystem writable",
-    errno.EXDEV: "this filesystem cannot rename that folder, so remove it yourself",
 }
 
 
@@ -37,6 +36,7 @@ def promote(
     *,
     record: Callable[[], None],
     overwrite: bool = False,
+    keep_times: frozenset[str] = frozenset(),
     progress: Progress | None = None,
 ) -> None:
     """Land all of `changes`, which are in tree order, or none. The caller holds the lock and has run `recover`.
@@ -53,9 +53,9 @@ def promote(
             if effect.path in taken and effect.before and effect.before.kind != "dir":
                 # The undo data has room for one earlier version of a path.
                 raise UsageError(f"this run has changed {effect.path!r} once already", "move that file away first")
-        return landed.extended(earlier, remaining, effects)
+        return structs.replace(landed.extended(earlier, remaining, effects), keep_times=keep_times)
 
-    _Transaction(site, remaining, outcome, record, progress, overwrite=overwrite).run()
+    _Transaction(site, remaining, outcome, record, progress, keep_times, overwrite=overwrite).run()
 
 
 def undo(site: PromotionSite, *, record: Callable[[], None], progress: Progress | None = None) -> tuple[Change, ...]:
@@ -68,7 +68,9 @@ def undo(site: PromotionSite, *, record: Callable[[], None], progress: Progress 
         hint = f"the files that it deleted are still in {kept}" if os.path.isdir(kept) else "revert it with git instead"
         raise UsageError("this run's undo data has expired", hint)
     reverse = [Change(effect.path, effect.after, effect.before) for effect in current.effects]
-    _Transaction(site, reverse, lambda _: landed.LandedRecord(), record, progress, undoing=True).run()
+    _Transaction(
+        site, reverse, lambda _: landed.LandedRecord(), record, progress, current.keep_times, undoing=True
+    ).run()
     return current.changes
 
 
@@ -78,24 +80,28 @@ class _Transaction(Struct):
     outcome: Callable[[list[Change]], landed.LandedRecord]  # makes the record to commit from the planned effects
     record: Callable[[], None]
     progress: Progress | None
+    keep_times: frozenset[str]
     undoing: bool = False
     overwrite: bool = False
     journal: Journal = Journal("", "", False)  # each attempt starts its own
     path: str = ""  # the one being worked on, for error messages
 
-    def run(self, *, exchange: bool = True) -> None:
+    def run(self, regroup: Callable[[list[Move]], list[Move]] = list) -> None:
+        """Carry out the transaction. `regroup` splits the moves into ones that the filesystem can make."""
         site = self.site
         if needs_recovery(site.state):
             raise HostError(f"an interrupted change to {site.repo} awaits recovery", "run the command again")
         self.journal, self.path = Journal(os.urandom(8).hex(), site.run, self.undoing), ""
         try:
-            self._commit(exchange)
+            self._commit(regroup)
         except BaseException as error:
             recovery = recover(site.repo, site.state)  # an error is rolled back in the same way as a crash
             with log.best_effort("delete the staging folder"):
                 remove(f"{site.run}/{STAGING}")  # it may have been made before the journal was
             if isinstance(error, CannotExchange):
-                self.run(exchange=False)
+                self.run(without_exchange)
+            elif isinstance(error, CannotRenameFolder):
+                self.run(without_folder_renames)
             elif not isinstance(error, Exception):
                 raise
             elif not (recovery and recovery.finished):
@@ -104,7 +110,7 @@ class _Transaction(Struct):
             with log.best_effort("clean up after the commit"):  # the journal stays, so the next command tries again
                 finish(site, self.journal)
 
-    def _commit(self, exchange: bool) -> None:
+    def _commit(self, regroup: Callable[[list[Move]], list[Move]]) -> None:
         with OpenTrees(self.site, self.journal) as trees:
             finder = ConflictFinder(self.site, trees.repo, self.changes, self._grant_access(trees))
             for change in self.changes:
@@ -114,7 +120,10 @@ class _Transaction(Struct):
                 raise Conflict(finder.findings)
             effects = sorted(finder.effects.values(), key=tree_order)
             outcome = self.outcome(effects)
-            self._stage(trees, effects, finder.found, exchange)
+            self.path = ""
+            remove(STAGING, trees.run.folder(""))  # a crash before the journal was written may have left it
+            moves = regroup(plan_moves(trees, effects, f".sandboxrun-{self.journal.id}"))
+            self._stage(trees, effects, finder.found, moves)
             self._swap(trees)
         self.record()
         landed.save(self.site.run, structs.replace(outcome, transaction=self.journal.id))
@@ -135,15 +144,13 @@ class _Transaction(Struct):
             modes.grant_access(trees.repo, kept)
         return granted
 
-    def _stage(self, trees: OpenTrees, effects: list[Change], found: dict[str, os.stat_result], exchange: bool) -> None:
-        self.path = ""
-        remove(STAGING, trees.run.folder(""))  # a crash before the journal was written may have left it
-        moves = plan_moves(trees, effects, f".sandboxrun-{self.journal.id}")
-        moves = moves if exchange else without_exchange(moves)
+    def _stage(
+        self, trees: OpenTrees, effects: list[Change], found: dict[str, os.stat_result], moves: list[Move]
+    ) -> None:
         if staging_folders := {move.staging for move in moves if move.staging}:
             self._write_journal(staging_folders=tuple(sorted(staging_folders)))
         with Barrier() as barrier:
-            stager = Stager(trees, self.journal, found, barrier)
+            stager = Stager(trees, self.journal, found, barrier, self.keep_times, clock.stamp(self.site.run))
             for done, move in enumerate(moves, 1):
                 self.path = move.path
                 stager.add(move)
@@ -166,11 +173,11 @@ class _Transaction(Struct):
         with Barrier() as barrier:
             for done, swap in enumerate(swaps, len(swaps) + 1):
                 self.path = swap.path
-                swap_in(trees, swap, barrier)
+                swap_in(trees, self.journal, swap, barrier)
                 if self.progress:
                     self.progress(done, 2 * len(swaps))
             for swap in swaps:  # a second pass, so that the repository is half changed as briefly as possible
-                if swap.old:
+                if swap.old and not swap.by_rmdir:
                     self.path = swap.path
                     edited += keep_displaced(trees, self.journal, swap, barrier)
             self.path = ""

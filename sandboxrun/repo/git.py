@@ -70,6 +70,15 @@ class Git:
     def descends(self, commit: str, ancestor: str) -> bool:
         return not self.lines("rev-list", "-1", ancestor, f"^{commit}")
 
+    def sizes(self, ids: Iterable[str]) -> dict[str, int]:
+        """Return the size of each object that is present."""
+        asked = list(ids)
+        try:
+            answers = self.lines("cat-file", "--batch-check=%(objectsize)", "--buffer", given=asked) if asked else []
+        except GitError:  # a partial clone gives up at an object that it has yet to fetch
+            return {} if len(asked) == 1 else self.sizes(asked[::2]) | self.sizes(asked[1::2])
+        return {id_: int(answer) for id_, answer in zip(asked, answers, strict=True) if answer.isdigit()}
+
     def contents(self, ids: Sequence[str]) -> list[bytes | None]:
         """Return the content of each object, or None for one that is missing."""
         if not ids:
@@ -126,6 +135,15 @@ class Checkout(Git):
         answer = self.git("check-ignore", "--no-index", "--stdin", "-z", stdin=request, codes=(0, 1))
         return {path[2:].rstrip("/") for path in fields(answer)}
 
+    def attributes(self, paths: Iterable[str], *names: str) -> dict[str, dict[str, str]]:
+        """Return those of the named attributes that are set, for each path that has any."""
+        answer = fields(self.git("check-attr", "--stdin", "-z", *names, stdin=as_lines(paths, "\0")))
+        found: dict[str, dict[str, str]] = {}
+        for path, name, value in zip(answer[::3], answer[1::3], answer[2::3], strict=True):
+            if value not in ("unspecified", "unset"):
+                found.setdefault(path, {})[name] = value
+        return found
+
     def dirty(self, paths: Sequence[str] = ()) -> dict[str, list[str]]:
         """Return the uncommitted files, among `paths` if any are given, each with the ids of its versions in git.
 
@@ -137,7 +155,7 @@ class Checkout(Git):
         return {row[-1]: [] if row[0] == "?" else row[-3:-1] for row in rows}
 
     def hook_and_config_paths(self) -> set[str]:
-        """Return the real paths that the user's git takes hooks or settings from."""
+        """Return the real paths that the user's git takes hooks, filters or settings from."""
         places = [f"{self.common_dir}/hooks"]
         for key, value in self.config:
             path = self._environ.get("HOME", "") + value[1:] if value.startswith("~/") else value
@@ -145,6 +163,9 @@ class Checkout(Git):
                 places.append(os.path.join(self.root, path))
             elif key.startswith("include") and key.endswith(".path"):
                 places.append(os.path.join(self.common_dir, path))
+            elif key.startswith("filter."):  # we run these too, on the files and commits of a run
+                words = (os.path.join(self.root, word.strip("'\"")) for word in value.split())
+                places += filter(os.path.isfile, words)
         if os.path.isdir(places[0]):
             places += [entry.path for entry in os.scandir(places[0]) if entry.is_symlink()]
         return {os.path.realpath(place) for place in places}

@@ -45,8 +45,12 @@ class RunFolder:
         self.files = f"{folder}/files"  # what the command wrote, each file at its own path
         self.commits = f"{folder}/commits"  # exists only if the command changed a git reference
         self.commit_secrets = f"{folder}/commit-secrets.json"
+        self.set_aside = f"{folder}/set-aside"  # what the command wrote and can never land, so that it is not lost
+        self.outside = f"{folder}/outside"  # what it wrote outside the repository
         self.scratch = f"{folder}/scratch"  # deleted once the run has its report
         self.home = f"{self.scratch}/home"  # unless the policy keeps the home
+        self.beside = f"{self.scratch}/beside"  # stands for the repository's parent, where that is in /tmp
+        self.observed = f"{self.scratch}/observed.json"
         self.listing = f"{self.scratch}/listing"
         self.baseline = f"{self.scratch}/baseline.json"
         self.git_baselines = f"{self.scratch}/outsets.json"

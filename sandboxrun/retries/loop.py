@@ -67,7 +67,7 @@ def _next_attempt(grant: Grant, attempt: Attempt, report: Report, again: str) ->
 
 def _copy_out(spool: int, stdout: int) -> None:
     position = 0
-    with suppress(OSError):  # the outcome stands even if nobody reads our output
+    with suppress(BrokenPipeError):  # the outcome stands even if nobody reads our output
         while chunk := os.pread(spool, 1 << 20, position):
             write_all(stdout, chunk)
             position += len(chunk)

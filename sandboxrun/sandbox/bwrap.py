@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from msgspec import json
 
-from sandboxrun.errors import CommandNotRunnable, HostError, NoIsolation, OverlayRefused, UsageError
+from sandboxrun.errors import CommandNotRunnable, HostError, MountGone, NoIsolation, OverlayRefused, UsageError
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.linux import seccomp
 from sandboxrun.linux.libc import closing_fd, is_readable, memory_file
@@ -108,6 +108,9 @@ class BubblewrapSandbox(Sandbox):
         self._init_fd = os.pidfd_open(self.pid)
 
     def _setup_failure(self) -> HostError:
+        for mount in self.plan.mounts:
+            if isinstance(mount, Bind) and mount.source.endswith(".pack") and not os.path.exists(mount.source):
+                return MountGone(f"{mount.source} was deleted while the sandbox was being built", "try again")
         return diagnose(self._program) or HostError("bubblewrap could not build the sandbox", "see its message above")
 
     def kill(self) -> None:

@@ -12,9 +12,11 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import RunFolder, home_folder
 from sandboxrun.sandbox import root
 from sandboxrun.sandbox.backends import SandboxPlan
+from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS
 from sandboxrun.sandbox.home import Home, clear_mount_points
 from sandboxrun.sandbox.job import Job
-from sandboxrun.sandbox.programs import EXEC_CALLS, RENAME_CALLS
+from sandboxrun.sandbox.outside import parent_mount
+from sandboxrun.sandbox.programs import EXEC_CALLS
 from sandboxrun.sandbox.toolchains.tools import gather_tools
 from sandboxrun.secrets.files import credential_files
 from sandboxrun.secrets.variables import is_secret_variable
@@ -50,6 +52,8 @@ def plan_sandbox(
     shown = [*root.system_mounts(login_name(), home.inside), *home.mounts]
     masks = root.masks(shown, [repository.path, *private])
     writable = [Bind(home.folder, home.inside, True), Bind(workspace.view, repository.path, True)]
+    if home.inside != home.folder and not job.is_throwaway:  # without mounts, the parent cannot be written at all
+        shown = [*parent_mount(repository.path, home.inside, run), *shown]
     mounts = root.in_mount_order([*shown, *tools.mounts, *files, *masks, *writable, *workspace.mounts, *git_mounts])
     clear_mount_points(home.folder, home.inside, mounts)
     return SandboxPlan(
@@ -60,7 +64,7 @@ def plan_sandbox(
         streams=job.streams,
         overlays=workspace.overlays + tools.overlays,
         ports=job.network.ports if job.network else (),
-        intercepted_calls=EXEC_CALLS + (RENAME_CALLS if workspace.kind == "overlay" else ()),
+        intercepted_calls=EXEC_CALLS + MKDIR_CALLS + (RENAME_CALLS if workspace.kind == "overlay" else ()),
     )
 
 

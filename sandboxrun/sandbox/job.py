@@ -12,7 +12,7 @@ from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox.backends import SandboxChoice
 from sandboxrun.sandbox.home import Home, empty_home
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.sandbox.supervisor import Ending, Interrupts
+from sandboxrun.sandbox.supervisor import Ending
 from sandboxrun.workspace.states import Patch
 
 HomeOpener = Callable[[Mapping[str, str], RunFolder, Mapping[str, str]], AbstractContextManager[Home]]
@@ -28,7 +28,6 @@ class Job(Struct, frozen=True, kw_only=True):
     open_home: HomeOpener = empty_home
     network: NetworkPlan | None = None
     patches: Sequence[Patch] = ()  # are applied to the workspace before the command starts
-    interrupts: Interrupts | None = None
     timeout: float | None = None  # in seconds; the policy's own limit applies too
     # A throwaway job's writes are neither watched nor scanned. It gets no git, and may start any program.
     is_throwaway: bool = False
@@ -41,6 +40,7 @@ class Execution(Struct, kw_only=True):
     ending: Ending = Ending()
     isolation: str | None = None
     workspace: str | None = None
+    home: str | None = None  # the private home, on the host
     change_set: ChangeSet = ChangeSet()
     warnings: tuple[Finding, ...] = ()  # the findings that stop a landing are in the change set
     programs: tuple[Program, ...] = ()

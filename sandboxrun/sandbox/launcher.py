@@ -4,15 +4,15 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.errors import HostError, NoIsolation, OverlayRefused, UsageError
+from sandboxrun.errors import HostError, MountGone, NoIsolation, OverlayRefused, UsageError
 from sandboxrun.fs.copying import copy_content
-from sandboxrun.fs.paths import relative_to
+from sandboxrun.fs.paths import relative_to, relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.scratch import make_scratch_gits
 from sandboxrun.judge.changes import ChangeSet
@@ -23,8 +23,9 @@ from sandboxrun.network.ports import PortServer
 from sandboxrun.repo.state import Location, RunFolder
 from sandboxrun.sandbox.backends import BACKENDS, Backend, HostView, Sandbox
 from sandboxrun.sandbox.contents import plan_sandbox
+from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS, FolderCalls
 from sandboxrun.sandbox.job import Execution, Job
-from sandboxrun.sandbox.programs import EXEC_CALLS, RENAME_CALLS, ProgramRecorder, before_rename, command_gate
+from sandboxrun.sandbox.programs import EXEC_CALLS, ProgramRecorder, command_gate
 from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.sandbox.toolchains.tools import empty_view
 from sandboxrun.sandbox.toolchains.view import mounts_hint
@@ -35,6 +36,11 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
 from sandboxrun.workspace.states import apply_patch
 from sandboxrun.workspace.watcher import TouchReporter, Watcher
+
+if TYPE_CHECKING:
+    from sandboxrun.sandbox.terminal import Terminal
+
+_RETRIES = 10
 
 
 def launch(job: Job, repository: Repository, run: RunFolder) -> Execution:
@@ -65,25 +71,37 @@ class _Attempt(Struct):
     run: RunFolder
     notes: list[str]
     gaps: list[str] = []  # what could not be observed
+    home: str = ""  # the private home on the host
+    terminal: "Terminal | None" = None
 
     def execute(self, kind: str) -> Execution:
+        notes = list(self.notes)
+        for _ in range(_RETRIES):
+            with log.best_effort("build the sandbox", MountGone):
+                return self._execute_once(kind)
+            self.notes = list(notes)
+            _clear_run_folder(self.run)
+        return self._execute_once(kind)
+
+    def _execute_once(self, kind: str) -> Execution:
         log.debug(f"starting {self.job.program} under {self.backend.title}, in the {kind} workspace")
         with thread_group() as threads:
             with ExitStack() as after_sandbox, ExitStack() as stack:
                 workspace, sandbox = self._build(kind, stack)
-                supervisor = Supervisor(sandbox, self.repository.caller, self.job.interrupts, threads)
+                supervisor = Supervisor(sandbox, self.repository.caller, self.run, threads)
                 execution = self._supervise(supervisor, sandbox, workspace, after_sandbox)
             execution.failure = threads.take_failure()
         log.debug(f"the command ended with {execution.ending.exit_code}")
         touches, changes = execution.change_set.touches, ChangeSet()
         if not self.job.is_throwaway:
-            changes = scan(workspace, self.repository.survey, self.repository.rules)
+            changes = scan(self.repository, workspace, self.run)
         findings = (*changes.findings, *(finding for finding in supervisor.findings if finding.action != "warn"))
         return replace(
             execution,
             isolation=self.backend.name,
             workspace=kind,
-            change_set=ChangeSet(changes.changes, touches, findings, tuple(self.gaps)),
+            home=self.home,
+            change_set=replace(changes, touches=touches, findings=findings, gaps=tuple(self.gaps)),
             warnings=tuple(finding for finding in supervisor.findings if finding.action == "warn"),
             notes=tuple(self.notes),
         )
@@ -92,11 +110,11 @@ class _Attempt(Struct):
         job, repository, run, moves = self.job, self.repository, self.run, self.host.moves
         home = stack.enter_context(job.open_home(job.environ, run, moves))
         streams = stack.enter_context(_safe_streams(job.streams, run.scratch))
-        terminal = None
+        self.home, terminal = home.folder, None
         if any(map(os.isatty, streams)):
             from sandboxrun.sandbox.terminal import relayed_terminal
 
-            terminal = stack.enter_context(relayed_terminal(streams, repository.caller))
+            self.terminal = terminal = stack.enter_context(relayed_terminal(streams, repository.caller))
         if kind == "overlay":
             workspace = make_overlay(repository.survey, repository.rules, run)
         else:
@@ -127,7 +145,9 @@ class _Attempt(Struct):
             watcher = server = None
             if not job.is_throwaway:
                 watcher = Watcher(sandbox.view, repository.survey, repository.rules, new_secrets.masked)
-                TouchReporter(repository, stack.enter_context(closing(watcher)), loop, job.unreported_names)
+                TouchReporter(
+                    repository, stack.enter_context(closing(watcher)), loop, job.unreported_names, supervisor.remember
+                )
             slow_to_close = [sandbox.view, watcher.fileno()] if watcher else [sandbox.view]
             after_sandbox.enter_context(closed_in_background(slow_to_close))
             listeners = sandbox.listen()
@@ -135,9 +155,9 @@ class _Attempt(Struct):
                 server = PortServer(job.network, repository, loop, supervisor.report, supervisor.stop)
                 stack.enter_context(closing(server)).serve(listeners)
             self._enforce_limits(supervisor, sandbox, stack)
-            programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox)))
+            programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox, watcher)))
             save_baseline(self.run, workspace, repository.survey)
-            ending = supervisor.run()
+            ending = supervisor.run(self.terminal)
             contacts = server.close() if server else ()
             touches = watcher.finish() if watcher else ()
         self.gaps += sorted(programs.gaps)
@@ -159,12 +179,14 @@ class _Attempt(Struct):
 
             self.notes += enforce_limits(policy, supervisor, sandbox, stack)
 
-    def _intercept_calls(self, supervisor: Supervisor, sandbox: Sandbox) -> ProgramRecorder:
+    def _intercept_calls(self, supervisor: Supervisor, sandbox: Sandbox, watcher: Watcher | None) -> ProgramRecorder:
         gate = None if self.job.is_throwaway else command_gate(self.repository.policy, supervisor)
         programs = ProgramRecorder(sandbox.shims, gate)
         if sandbox.listener:
-            on_rename = partial(before_rename, sandbox.view, self.repository.path)
-            sandbox.listener.handlers |= dict.fromkeys(RENAME_CALLS, on_rename)
+            repo = self.repository.path
+            folders = FolderCalls(sandbox.view, repo, relocated(repo, self.host.moves), watcher)
+            sandbox.listener.handlers |= dict.fromkeys(MKDIR_CALLS, folders.on_mkdir)
+            sandbox.listener.handlers |= dict.fromkeys(RENAME_CALLS, folders.on_rename)
             sandbox.listener.handlers |= dict.fromkeys(EXEC_CALLS, programs.on_exec)
             supervisor.at_end.append(sandbox.listener.stop)
         elif gate:

@@ -1,4 +1,4 @@
-"""The system calls that every sandbox intercepts: the start of each program, and the renaming of a folder."""
+"""Recording each program that starts in a sandbox, and denying those that the policy forbids."""
 
 import errno
 import fcntl
@@ -7,27 +7,25 @@ import select
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from itertools import count
 
 from msgspec import Struct
 
 from sandboxrun import log
-from sandboxrun.fs.paths import relative_to
 from sandboxrun.judge.findings import Finding, limit_reached
 from sandboxrun.linux.libc import AT_FDCWD
 from sandboxrun.linux.process import status_field
 from sandboxrun.linux.seccomp import Call
 from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.supervisor import Supervisor
-from sandboxrun.workspace.live import make_movable
 
 EXEC_CALLS = ("execve", "execveat")
-RENAME_CALLS = ("rename", "renameat", "renameat2")
 MAX_RECORDED = 20_000
 PIDFD_GET_INFO, PIDFD_INFO_SIZE_VER0, PIDFD_INFO_EXIT = 0xC040FF0B, 64, 8
-RENAME_EXCHANGE = 2
 _MAX_ARGUMENTS, _RECORDED_CHARACTERS = 8192, 4096
 _COLLECT_EVERY = 64
+_FEW_WAITING, _RESERVED_DESCRIPTORS = 128, 900  # the proxy needs most of the usual 1,024
 _MAX_REPORTED = 100
 
 
@@ -97,7 +95,10 @@ class ProgramRecorder:
         self.started.append(Program(_shortened(argv)))
         if len(self._waiting) % _COLLECT_EVERY == _COLLECT_EVERY - 1:
             self._collect(fd for fd, _ in self._reaped.poll(0))
-        if is_allowed:
+        if is_allowed and len(self._waiting) >= _FEW_WAITING and len(self._waiting) >= _spare_descriptors():
+            self._collect(fd for fd, _ in self._reaped.poll(0))
+            self.gaps.add("the exit codes of some programs, since too many ran at once (see `ulimit -Hn`)")
+        elif is_allowed:
             with suppress(OSError):  # the process is already gone, so its exit code stays unknown
                 fd = _open_process(pid)
                 self._waiting[fd] = len(self.started) - 1
@@ -139,23 +140,6 @@ def command_gate(policy: Policy, supervisor: Supervisor) -> Gate | None:
     return gate
 
 
-def before_rename(view: int, repo: str, call: Call) -> None:
-    """Make each folder that the call is about to rename movable. The call's paths are untrusted."""
-    args = call.arguments
-    sources = [(AT_FDCWD, args[0])] if call.name == "rename" else [(args[0], args[1])]
-    if call.name == "renameat2" and args[4] & RENAME_EXCHANGE:
-        sources.append((args[2], args[3]))
-    for source in sources:
-        with suppress(OSError):  # it is not a folder, or the call itself will report the error
-            folder = call.open_path(call.path(*source).rstrip("/"), os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                path = os.readlink(f"/proc/self/fd/{folder}")
-            finally:
-                os.close(folder)
-            if path.startswith(repo + "/"):
-                make_movable(view, repo, relative_to(path, repo))
-
-
 def _arguments(call: Call, address: int) -> tuple[str, ...]:
     argv: list[str] = []
     while address and len(argv) < _MAX_ARGUMENTS:
@@ -174,6 +158,16 @@ def _shortened(argv: tuple[str, ...]) -> tuple[str, ...]:
         if room < 0:
             return (*argv[:position], "…")
     return argv
+
+
+@cache
+def _spare_descriptors() -> int:
+    """Raise our own limit on descriptors, which the running command does not share. Return how many are spare."""
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    return limit - _RESERVED_DESCRIPTORS
 
 
 def _open_process(thread: int) -> int:

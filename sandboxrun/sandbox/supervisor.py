@@ -2,18 +2,25 @@
 
 import os
 import signal
+import threading
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
+from sandboxrun import log
 from sandboxrun.caller import Caller
 from sandboxrun.errors import CommandNotRunnable
+from sandboxrun.fs import stored
+from sandboxrun.judge.changes import ChangeSet, Touch
 from sandboxrun.judge.findings import Finding
-from sandboxrun.linux.libc import is_readable
 from sandboxrun.linux.loop import Callback, Loop
+from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox.backends import Sandbox
 from sandboxrun.threads import ThreadGroup
+
+if TYPE_CHECKING:
+    from sandboxrun.sandbox.terminal import Terminal
 
 _GRACE_SECONDS = 5
 
@@ -22,44 +29,25 @@ class Ending(Struct, frozen=True):
     """How the command ended."""
 
     exit_code: int | None = None  # None if it never started
-    cause: Literal["exit", "signal", "limit"] = "exit"  # `signal` is one that was sent to sandboxrun
-
-
-class Interrupts:
-    """A pipe that carries signals to a run, from a signal handler or from another thread."""
-
-    def __init__(self) -> None:
-        self.reader, self._writer = os.pipe()
-        self.is_supervised = False  # until the command starts, nobody reads the signals
-
-    def send(self, number: int) -> None:
-        os.write(self._writer, bytes([number]))
-
-    def pending(self) -> int:
-        """Return a signal that has arrived, or 0. The signal stays pending."""
-        if not is_readable(self.reader):
-            return 0
-        self.send(number := os.read(self.reader, 1)[0])
-        return number
-
-    def close(self) -> None:
-        os.close(self.reader)
-        os.close(self._writer)
+    cause: Literal["exit", "signal", "limit"] = "exit"
+    signal: int = 0  # the one that was sent to sandboxrun, or typed on the command's terminal
 
 
 class Supervisor:
     """The owner of the event loop while the command runs. It collects the findings on what the command does."""
 
-    def __init__(self, sandbox: Sandbox, caller: Caller, interrupts: Interrupts | None, threads: ThreadGroup) -> None:
+    def __init__(self, sandbox: Sandbox, caller: Caller, run: RunFolder, threads: ThreadGroup) -> None:
         self.loop = Loop()
         self.findings: list[Finding] = []
         self.at_end: list[Callback] = []  # are called once every process is gone
-        self._sandbox, self._caller = sandbox, caller
+        self._sandbox, self._caller, self._run = sandbox, caller, run
+        self._touches: list[Touch] = []
+        self._saving = threading.Lock()
         self._signal = 0
         self._is_stopped = False
         self.loop.on_readable(threads.failed, partial(self._on_thread_failure, threads))
-        if interrupts:
-            interrupts.is_supervised = True
+        if interrupts := caller.interrupts:
+            interrupts.defer()
             self.loop.on_readable(interrupts.reader, lambda: self._forward(os.read(interrupts.reader, 1)[0]))
 
     def _on_thread_failure(self, threads: ThreadGroup) -> None:
@@ -75,7 +63,19 @@ class Supervisor:
     def report(self, finding: Finding) -> None:
         """Record a finding and tell the caller at once. This may be called from any thread."""
         self.findings.append(self._caller.redact(finding))  # it is stored with the run
+        if finding.action != "warn":
+            self._save()
         self._caller.notify(finding)
+
+    def remember(self, touch: Touch) -> None:
+        """Record a forbidden touch, which the command may undo before sandboxrun is killed."""
+        self._touches.append(touch)
+        self._save()
+
+    def _save(self) -> None:
+        """Store what counts against the run, so that a kill of sandboxrun does not forgive it."""
+        with self._saving, log.best_effort("store the findings"):
+            stored.save(self._run.observed, ChangeSet((), tuple(self._touches), tuple(self.findings)))
 
     def stop(self, finding: Finding | None = None, *, gently: bool = False) -> None:
         """End the command because of a limit. Without `gently`, this may be called from any thread."""
@@ -86,7 +86,7 @@ class Supervisor:
         if gently:
             self.loop.after(_GRACE_SECONDS, self._sandbox.kill)
 
-    def run(self) -> Ending:
+    def run(self, terminal: "Terminal | None") -> Ending:
         """Let the command start, and return only once every process is gone."""
         self._sandbox.release()
         self.loop.run_until_readable(self._sandbox.fileno())
@@ -100,6 +100,12 @@ class Supervisor:
             callback()
         if self._is_stopped:
             return Ending(code, "limit")
-        if self._signal:  # work that was cut short never counts as a success, whatever the command exits with
-            return Ending(128 + self._signal if code in (0, 128 + signal.SIGKILL) else code, "signal")
+        # Work that was cut short never counts as a success, whatever the command exits with.
+        if number := self._signal or (terminal.signal_typed_within(_GRACE_SECONDS) if terminal else 0):
+            return Ending(128 + number if code in (0, 128 + signal.SIGKILL) else code, "signal", number)
         return Ending(code)
+
+
+def load_observed(run: RunFolder) -> ChangeSet:
+    """Return the touches and findings that a supervisor stored before sandboxrun was killed."""
+    return stored.load(run.observed, ChangeSet) if os.path.exists(run.observed) else ChangeSet()

@@ -75,6 +75,7 @@ class Terminal:
         self._screen = _ScreenState()
         self._size = self._typed = b""
         self._is_input_open = True
+        self._typed_signal = (0, 0.0)  # the last one that a key sent to the command, and when
         self._lock = threading.Lock()
         self._stop = os.eventfd(0)
         self._thread: threading.Thread | None = None
@@ -151,7 +152,21 @@ class Terminal:
         typed = os.read(self._input, 4096)
         self._is_input_open = bool(typed) or not self._wants_raw
         self._typed = typed or keys[termios.VEOF]
+        for key, number in ((termios.VINTR, signal.SIGINT), (termios.VQUIT, signal.SIGQUIT)):
+            if keys[key] != b"\0" and keys[key] in typed and self._keys_signal_the_command():
+                self._typed_signal = (number, time.monotonic())
         return self._wants_raw and keys[termios.VSUSP] in typed
+
+    def _keys_signal_the_command(self) -> bool:
+        """Tell whether Ctrl-C signals the command itself. A program may read the key, or run another job."""
+        with suppress(OSError):  # the command has not started yet, or has ended
+            session = int.from_bytes(fcntl.ioctl(self.master, TIOCGSID, bytes(4)), "little")
+            return os.tcgetpgrp(self.master) == session and _has_flag(self.master, termios.ISIG)
+        return False
+
+    def signal_typed_within(self, seconds: float) -> int:
+        number, moment = self._typed_signal
+        return number if time.monotonic() - moment <= seconds else 0
 
     def _pass_output(self) -> None:
         data = os.read(self.master, 1 << 16)
@@ -164,9 +179,8 @@ class Terminal:
 
         A program that reads keys itself has by now had a moment to restore the terminal, or has kept the key.
         """
-        job = os.tcgetpgrp(self.master)
-        session = int.from_bytes(fcntl.ioctl(self.master, TIOCGSID, bytes(4)), "little")
-        if job == session and _has_flag(self.master, termios.ISIG):
+        if self._keys_signal_the_command():
+            job = os.tcgetpgrp(self.master)
             os.killpg(job, signal.SIGSTOP)
             self._restore()
             os.killpg(os.getpgrp(), signal.SIGTSTP)

@@ -28,9 +28,10 @@ def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
     with ExitStack() as stack:
         survey = stack.enter_context(kept.repository(caller, _with_present_policy(caller, kept))).survey
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
-        for saved in kept.run.load_changes().changes:
+        change_set = kept.run.load_changes()
+        for saved in change_set.changes:
             change = landed.get(saved.path, saved)
-            if change.path not in shown:
+            if change.path not in shown or change.path in change_set.moved_along:
                 continue
             places = locate(kept.site, change, saved.path in landed)
             old, new = (place and (tree_at(place[0]), place[1]) for place in places)

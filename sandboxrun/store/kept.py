@@ -55,7 +55,8 @@ class KeptRun(Struct, frozen=True):
             changes = {change.path: change for change in report.changes}
             changes |= {change.path: ChangedPath(change.path, change.op, change.kind) for change in self.landed}
             left = tuple(path for path in report.discarded if path not in changes)
-            report = replace(report, changes=tuple(changes.values()), discarded=left)
+            missed = {path: is_allowed for path, is_allowed in report.left_behind.items() if path not in changes}
+            report = replace(report, changes=tuple(changes.values()), discarded=left, left_behind=missed)
             return replace(with_outcome(report, "promoted"), error=None)
         return with_outcome(report, "held") if report.outcome == "promoted" else report
 
@@ -106,7 +107,9 @@ def explaining_losses(run: Run) -> Iterator[None]:
             problem = f"run {run.id} is damaged: {error.filename} is missing"
             raise HostError(problem, f"restore it, or delete the run with `sandboxrun drop {run.id}`") from None
         if not os.path.isdir(repo := run.load_start().repo):
-            hint = f"move it back, or `sandboxrun export {run.id} -o FILE` and `import` that where it is now"
+            hint = f"change to its new place and try again; failing that, what the command wrote is in {run.files}"
+            if run.has_report() and not landed(run.folder):
+                hint = f"move it back, or `sandboxrun export {run.id} -o FILE` and `import` that where it is now"
             raise UsageError(f"the repository of run {run.id} is no longer at {repo}", hint) from None
         raise
 
@@ -126,7 +129,7 @@ def save_changes(repository: Repository, run: Run, change_set: ChangeSet, verdic
     touches = tuple(touch for touch in change_set.touches if touch.path not in changed)
     secrets = [f for f in verdict.findings if f.rule == SECRET_RULE]
     findings = dict.fromkeys((*change_set.findings, *secrets))
-    run.save_changes(ChangeSet(tuple(changes), touches, tuple(findings), change_set.gaps))
+    run.save_changes(replace(change_set, changes=tuple(changes), touches=touches, findings=tuple(findings)))
 
 
 def prune_workspace(run: Run, kept: Sequence[Change]) -> None:

@@ -2,18 +2,19 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct
 
 from sandboxrun import log
-from sandboxrun.errors import SandboxrunError
+from sandboxrun.errors import DiskFull, SandboxrunError
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.trash import delete_later, trash_in
 from sandboxrun.fs.tree import remove, space_used
 from sandboxrun.promotion import landed
-from sandboxrun.promotion.journal import UNDO, needs_recovery
+from sandboxrun.promotion.journal import JOURNAL, UNDO, needs_recovery
 from sandboxrun.store.runs import Run, list_runs
 
 UNDO_SECONDS = 14 * 86400
@@ -82,3 +83,25 @@ def _expire(run: Run, size: int, freed: Freed) -> None:
         landed.expire(run.folder)
         freed.expired.append(run.id)
         freed.bytes += size - space_used(f"{run.folder}/{UNDO}")
+
+
+def delete_run(run: Run, record: Callable[[], None]) -> None:
+    """Record a run's deletion, and delete it. On a full disk, the deletion must make room for the record first."""
+    try:
+        record()
+    except DiskFull:
+        remove(run.folder)
+        record()
+        return
+    remove(trash := f"{run.repo_folder}/trash")
+    with log.best_effort("move the run aside"):  # so that a crash does not leave half of a run
+        os.rename(run.folder, trash)
+    remove(trash)
+    remove(run.folder)
+
+
+def abandon_run(run: Run) -> str:
+    """Set a run and the damaged journal aside, since its folder may hold the user's files. Return their new place."""
+    os.rename(run.folder, folder := f"{run.repo_folder}/abandoned-{run.id}")
+    os.rename(f"{run.repo_folder}/{JOURNAL}", f"{folder}/{JOURNAL}")
+    return folder

@@ -71,6 +71,7 @@ class Report(Struct, frozen=True, kw_only=True):
     creations: tuple[Creation, ...] = ()
     touched: tuple[str, ...] = ()  # paths that the command changed and then changed back
     discarded: tuple[str, ...] = ()
+    left_behind: dict[str, bool] = {}  # those that are not caches, each with whether `apply --only` may land it
     commits: tuple[NewCommit, ...] = ()
     findings: tuple[Finding, ...] = ()
     commands: tuple[Program, ...] = ()
@@ -92,6 +93,7 @@ class Start(Struct, frozen=True):
     user: str | None = None
     env_file: str | None = None  # its path; its values are never stored
     choice: SandboxChoice = SandboxChoice()
+    identity: str = ""  # of the repository's folder, by which it is recognised after a move
 
 
 class Run(RunFolder):
@@ -123,8 +125,8 @@ class Run(RunFolder):
     def load_changes(self) -> ChangeSet:
         return stored.load(f"{self.folder}/changes.json", ChangeSet) if self.has_changes() else ChangeSet()
 
-    def save_start(self, start: Start) -> None:
-        stored.save(f"{self.folder}/start.json", start, sync=False)
+    def save_start(self, start: Start, *, sync: bool = False) -> None:
+        stored.save(f"{self.folder}/start.json", start, sync=sync)
 
     def save_report(self, report: Report) -> None:
         has_work = bool(report.changes or report.discarded or report.commits)

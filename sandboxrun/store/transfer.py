@@ -33,13 +33,14 @@ class NotExportable(SandboxrunError):
 
 
 def export_run(caller: Caller, kept: KeptRun, output: str) -> Manifest:
-    """Write a bundle of what the run would land, or has landed. Discarded files and commits are left out."""
+    """Write a bundle of what the run would land, or has landed. Ignored files and commits are left out."""
     with ExitStack() as stack:
         _check_exportable(kept)
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
         landed = {change.path for change in kept.landed}
-        listed = {change.path for change in kept.report.changes}
-        changes = {c.path: c for c in kept.run.load_changes().changes if c.path in listed}
+        saved = kept.run.load_changes()
+        listed = {change.path for change in kept.report.changes} - saved.moved_along
+        changes = {change.path: change for change in saved.changes if change.path in listed}
         if len(changes) < len(listed):  # the report has the name redacted
             raise NotExportable(f"run {kept.run.id} cannot be exported: a path's name holds a secret", "apply it here")
 

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 from sandboxrun.fs import clock
@@ -15,6 +16,7 @@ from sandboxrun.repo.git import nearest_checkout
 from sandboxrun.workspace.overlay import Workspace, copy_folder_modes
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.sharing import SHARED, plan_sharing
+from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey
 
 _FOLDERS_PER_BATCH = 32
@@ -25,7 +27,7 @@ _MAX_SCRIPT_BYTES = 1 << 20
 def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> Workspace:
     """Copy the repository into `files`. Large sets of installed packages become links instead.
 
-    Files that we may not read join the survey's hidden paths, so that their absence is not taken for a deletion.
+    The survey is corrected to what was really copied, so that no absence is taken for a deletion by the command.
     """
     survey, sharing, place = repository.survey, plan_sharing(repository), relocated(repository.path, moves)
     links = {package: f"{relocated(SHARED, moves)}/{package}" for package in sharing.packages}
@@ -47,9 +49,10 @@ def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> W
             parent, name = target.at(path)
             os.symlink(text, name, dir_fd=parent)
         altered = _relocate(repository, target, place, absolute) if place != survey.repo else {}
+        digests = {} if clock.notices_mapped_writes(files) else _digests(target, folders)
         copy_folder_modes(survey, target, set(copied) - {""})
     ready = clock.stamp(files)
-    return Workspace("copy", files, files, (), sharing.mounts, sharing.stores, copied, ready, links | altered)
+    return Workspace("copy", files, files, (), sharing.mounts, sharing.stores, copied, ready, links | altered, digests)
 
 
 def _make_folders(survey: Survey, target: Tree, links: Mapping[str, str]) -> dict[str, int]:
@@ -66,30 +69,46 @@ def _copy_files(survey: Survey, files: str, umask: int, folders: list[str]) -> l
     absolute = []
     with Tree(survey.repo) as source, Tree(files) as target:
         for folder in folders:
-            for name in survey.names(folder):
-                path = join(folder, name)
-                if name == ".git" or path in survey.hidden or path in survey.folders:
-                    continue
+            left_out = (survey.hidden, survey.folders)
+            names = [name for name in survey.names(folder) if not any(join(folder, name) in each for each in left_out)]
+            missing, inode = set(names) - {".git"}, 0
+            if source.is_folder(folder):
+                with suppress(FileNotFoundError, NotADirectoryError):  # the host has just moved it
+                    inode = os.fstat(source.folder(folder)).st_ino
+            for name in list(missing) if inode else ():
                 try:
-                    if _copy_entry(source.folder(folder), target.folder(folder), name, umask).startswith("/"):
-                        absolute.append(path)
-                except FileNotFoundError:  # it was removed since the survey
-                    continue
+                    text = _copy_entry(source.folder(folder), target.folder(folder), name, umask)
                 except PermissionError:
-                    survey.hidden.add(path)
+                    survey.hidden.add(join(folder, name))
+                    text = ""
+                if text is not None:
+                    missing.remove(name)
+                if text and text.startswith("/"):
+                    absolute.append(join(folder, name))
+            if missing or inode not in (0, survey.folders[folder][0]):
+                survey.correct(folder, inode or survey.folders[folder][0], missing)
     return absolute
 
 
-def _copy_entry(source: int, target: int, name: str, umask: int) -> str:
-    """Copy a file or a link. Return the link's text, or "" for a file."""
+def _copy_entry(source: int, target: int, name: str, umask: int) -> str | None:
+    """Copy a file or a link. Return the link's text, "" for a file, or None if the host has removed or replaced it."""
     try:
-        copy_file((source, name), (target, name), umask=umask)
-    except OSError as error:
-        if error.errno != errno.ELOOP:
-            raise
+        try:
+            return "" if copy_file((source, name), (target, name), umask=umask) else None
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
         os.symlink(text := os.readlink(name, dir_fd=source), name, dir_fd=target)
-        return text
-    return ""
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EINVAL, errno.ENXIO):
+            raise
+        return None
+    return text
+
+
+def _digests(copy: Tree, folders: Iterable[str]) -> dict[str, str]:
+    paths = (join(folder, name) for folder in folders for name in copy.names(folder))
+    return {path: copy.digest(path) for path in paths if (entry := entry_at(copy, path)) and entry.kind == "file"}
 
 
 def _may_alter(repository: Repository, path: str) -> bool:

@@ -4,6 +4,7 @@ The command is running meanwhile, so these changes are made by descriptor, and o
 """
 
 import errno
+import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from sandboxrun import log
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs import clock
 from sandboxrun.fs.paths import is_within_any
-from sandboxrun.fs.tree import FOLDER, Tree
+from sandboxrun.fs.tree import FOLDER, Tree, remove
 from sandboxrun.judge.builtin import MAX_DEPTH, MOVING
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.loop import Loop
@@ -82,20 +83,46 @@ def make_movable(view: int, repo: str, path: str) -> None:
             _copy_up(parent, name, MAX_DEPTH)
 
 
+def undo_copy_ups(folder: int) -> list[str]:
+    """List a folder of the upper layer, after putting back whatever `make_movable` was moving when it was cut short."""
+    names = os.listdir(folder)
+    if not any(name.startswith(MOVING) for name in names):
+        return names
+    for name in names:
+        if (temporary := _temporary_name(name)) in names:
+            # The command can make such names too, and they need not be folders.
+            with log.best_effort("put back a folder"), _open_folder(folder, name) as old:
+                with _open_folder(folder, temporary) as new:
+                    for entry in os.listdir(new):
+                        remove(entry, old)  # the whiteout that the move left
+                        _move(new, entry, old)
+                os.rmdir(temporary, dir_fd=folder)
+    for name in os.listdir(folder):
+        if name.startswith(MOVING):
+            with suppress(OSError):  # it is empty only if the move had not begun
+                os.rmdir(name, dir_fd=folder)
+    return os.listdir(folder)
+
+
+def _temporary_name(name: str) -> str:
+    return MOVING + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+
+
 def _copy_up(parent: int, name: str, depth: int) -> None:
-    temporary = MOVING + os.urandom(4).hex()
+    temporary = _temporary_name(name)
     status = os.stat(name, dir_fd=parent, follow_symlinks=False)
     os.mkdir(temporary, 0o700, dir_fd=parent)
     with _open_folder(parent, name) as old, _open_folder(parent, temporary) as new:
         try:
             _move_content(old, new, depth)
             os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+            os.fchmod(new, stat.S_IMODE(status.st_mode))
             os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
         except OSError:
+            os.fchmod(new, 0o700)
             _move_content(new, old, depth)
             os.rmdir(temporary, dir_fd=parent)
             raise
-        os.fchmod(new, stat.S_IMODE(status.st_mode))
 
 
 def _move_content(old: int, new: int, depth: int) -> None:

@@ -33,6 +33,7 @@ class Workspace(Struct, frozen=True):
     copied: dict[str, int] = {}  # the inode of each folder of a copy
     ready: int = 0  # when the copy was complete; see fs.clock
     altered: dict[str, str] = {}  # where we made a copy differ from the repository: the link text or the digest
+    digests: dict[str, str] = {}  # of every file of a copy, on a filesystem where a write may leave the ctime alone
 
 
 def save_baseline(run: RunFolder, workspace: Workspace, survey: Survey) -> None:
@@ -40,9 +41,11 @@ def save_baseline(run: RunFolder, workspace: Workspace, survey: Survey) -> None:
     stored.save(run.baseline, (workspace, replace(survey, folders={})), sync=False)
 
 
-def load_baseline(run: RunFolder) -> tuple[Workspace, Survey]:
+def load_baseline(run: RunFolder, repo: str) -> tuple[Workspace, Survey]:
+    """Load what `save_baseline` stored. The repository, and with it the run's folder, may have moved since."""
     workspace, survey = stored.load(run.baseline, tuple[Workspace, Survey])
-    return workspace, replace(survey, folders=load_folders(run.listing) | survey.fresh)
+    folders = load_folders(run.listing) | survey.fresh
+    return replace(workspace, files=run.files), replace(survey, repo=repo, folders=folders)
 
 
 def make_overlay(survey: Survey, rules: Rules, run: RunFolder) -> Workspace:

@@ -3,6 +3,7 @@
 import os
 import stat
 
+from sandboxrun.errors import HostError
 from sandboxrun.fs import clock
 from sandboxrun.fs.paths import join, name_of
 from sandboxrun.fs.tree import Tree
@@ -10,24 +11,37 @@ from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, entry_of, tree_order
 from sandboxrun.judge.findings import Action, Finding
 from sandboxrun.judge.rules import Rules
+from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.live import undo_copy_ups
 from sandboxrun.workspace.overlay import Workspace
+from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey, is_secret
 
 _OPAQUE = "user.overlay.opaque"  # marks a folder that was made anew, so that the lower layers do not show through it
 
 
-def scan(workspace: Workspace, survey: Survey, rules: Rules) -> ChangeSet:
+def scan(repository: Repository, workspace: Workspace, run: RunFolder) -> ChangeSet:
     """Return what the command changed. This makes the workspace's files readable; the changes keep their real modes."""
+    survey, rules = repository.survey, repository.rules
+    if not os.path.isdir(survey.repo):
+        hint = f"change to its new place to see the run; failing that, what the command wrote is in {run.files}"
+        raise HostError(f"the repository is no longer at {survey.repo}", hint)
     top_mode = os.stat(workspace.files).st_mode & 0o777
     os.chmod(workspace.files, top_mode | 0o700)
     with Tree(workspace.files) as files, Tree(survey.repo) as repo:
         scanner = _Scanner(workspace, survey, rules, files, repo)
-        scanner.folder("", replaces=False, on_host=True, swapped=False)
+        is_swapped = os.fstat(repo.folder("")).st_ino != survey.folders[""][0]
+        scanner.folder("", replaces=False, on_host=True, swapped=is_swapped)
     if top_mode != survey.top_mode:
         action: Action = "warn" if all(allow.covers("") for allow in rules.allow) else "refuse"
         scanner.findings.append(Finding("write.allow", action, "a new mode of the top folder, which never lands", "."))
-    return ChangeSet(tuple(sorted(scanner.changes, key=tree_order)), findings=tuple(scanner.findings))
+    change_set = ChangeSet(tuple(sorted(scanner.changes, key=tree_order)), findings=tuple(scanner.findings))
+    if not scanner.removed_folders:
+        return change_set
+    from sandboxrun.workspace.moves import with_moves
+
+    return with_moves(repository, run, change_set, scanner.removed_folders)
 
 
 class _Scanner:
@@ -35,6 +49,7 @@ class _Scanner:
         self.workspace, self.survey, self.rules, self.files, self.repo = workspace, survey, rules, files, repo
         self.changes: list[Change] = []
         self.findings: list[Finding] = []
+        self.removed_folders: set[str] = set()  # including those that must stay for their hidden files
         self.bytes = 0
 
     def folder(self, folder: str, *, replaces: bool, on_host: bool, swapped: bool) -> None:
@@ -47,7 +62,7 @@ class _Scanner:
         replaces = replaces or is_copy or (_OPAQUE in os.listxattr(fd) and os.getxattr(fd, _OPAQUE) == b"y")
         is_original = is_copy and self.workspace.copied.get(folder) == os.fstat(fd).st_ino
         at_start = set(self.survey.names(folder))
-        names = os.listdir(fd)
+        names = os.listdir(fd) if is_copy else undo_copy_ups(fd)
         for name in names:
             path = join(folder, name)
             if not self.is_within_limits(path):
@@ -59,10 +74,15 @@ class _Scanner:
                 self.subfolder(path, status, name in at_start, replaces, on_host, swapped)
             elif name == ".git" and name in at_start and path not in self.survey.hidden:
                 continue  # this is the scratch .git that we gave the command
-            elif not is_original or clock.is_after(status.st_ctime_ns, self.workspace.ready):
+            elif not is_original or self.was_written(path, status):
                 self.file(path, status, name in at_start, on_host, swapped)
         for name in at_start.difference(names) if replaces else ():
             self.delete(join(folder, name), True, swapped)
+
+    def was_written(self, path: str, status: os.stat_result) -> bool:
+        if clock.is_after(status.st_ctime_ns, self.workspace.ready):
+            return True
+        return path in self.workspace.digests and self.workspace.digests[path] != self.files.digest(path)
 
     def subfolder(
         self, path: str, status: os.stat_result, existed: bool, replaces: bool, on_host: bool, swapped: bool
@@ -106,8 +126,10 @@ class _Scanner:
             return True
         if not existed and is_secret(self.repo, self.rules, path, before.kind == "file"):
             return False
-        if before.kind == "dir" and not self.delete_content(path, swapped):
-            return False
+        if before.kind == "dir":
+            self.removed_folders.add(path)
+            if not self.delete_content(path, swapped):
+                return False
         self.changes.append(Change(path, before, None, swapped or self.is_stale(path, before, existed)))
         return True
 

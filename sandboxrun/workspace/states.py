@@ -14,6 +14,7 @@ from sandboxrun.fs.copying import copy_file
 from sandboxrun.fs.paths import ancestors, name_of, parent_of
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, Entry, entry_of
+from sandboxrun.repo.state import RunFolder
 
 
 class Patch(Struct, frozen=True):
@@ -106,14 +107,17 @@ def apply_patch(view: int, patch: Patch) -> None:
             if not (change.after and change.after.kind == "dir" and present and stat.S_ISDIR(present.st_mode)):
                 remove(name, parent)
             if change.after:
-                _create(source, change.path, change.after, parent, name)
+                create_entry(source, change.path, change.after, parent, name)
+                if change.after.kind == "file":
+                    os.utime(name, dir_fd=parent)  # so that build tools see the file as newer than their output
                 if change.after.kind == "dir":
                     modes[change.path] = change.after.mode
         for folder in sorted(modes, reverse=True):
             os.fchmod(target.folder(folder), modes[folder])
 
 
-def _create(source: Tree, path: str, entry: Entry, parent: int, name: str) -> None:
+def create_entry(source: Tree, path: str, entry: Entry, parent: int, name: str) -> None:
+    """Make the entry under a new name. A file's content comes from `path` in `source`, and a folder starts empty."""
     if entry.kind == "dir":
         with suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=parent)
@@ -121,4 +125,13 @@ def _create(source: Tree, path: str, entry: Entry, parent: int, name: str) -> No
         os.symlink(entry.content, name, dir_fd=parent)
     elif entry.kind == "file":
         copy_file(source.at(path), (parent, name), entry.mode)
-        os.utime(name, dir_fd=parent)  # so that build tools see the file as newer than their output
+
+
+def set_aside(run: RunFolder, path: str) -> None:
+    """Take a path out of the run's files, and keep it where nothing can land it."""
+    os.makedirs(run.set_aside, 0o700, exist_ok=True)
+    with Tree(run.files) as files, Tree(run.set_aside) as aside:
+        (source, name), (target, _) = files.at(path), aside.at(path, create=True)
+        os.fchmod(source, os.fstat(source).st_mode & 0o777 | 0o700)
+        remove(name, target)
+        os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)

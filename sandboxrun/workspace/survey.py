@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from msgspec import Struct
@@ -54,6 +54,12 @@ class Survey(Struct):
     def names(self, folder: str) -> list[str]:
         names = self.folders[folder][3] if folder in self.folders else ""
         return names.split("/") if names else []
+
+    def correct(self, folder: str, inode: int, missing: Collection[str]) -> None:
+        """Record what a copy found in a folder that the host changed after the survey."""
+        _, _, mode, _, subfolders, notable = self.folders[folder]
+        names = "/".join(name for name in self.names(folder) if name not in missing)
+        self.folders[folder] = self.fresh[folder] = (inode, 0, mode, names, subfolders, notable)
 
     def is_hidden(self, path: str) -> bool:
         return path in self.hidden or any(folder in self.hidden for folder in ancestors(path))
@@ -144,7 +150,7 @@ def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str) -> bool:
     elif is_secret(tree, rules, path, is_file):
         survey.hidden.add(path)
         survey.secrets.append(path)
-    elif name == builtin.VIRTUALENV_MARK and folder:
+    elif name == builtin.VIRTUALENV_MARK and folder and tree.stat(f"{folder}/bin/python"):
         survey.virtualenvs.add(folder)
     elif is_link and may_lead_to_held(name) and (target := _link_target(survey, path)) and not os.path.isabs(target):
         survey.host_runs.add(f"{target}/workflows" if name.lower() in builtin.HELD_PARENTS else target)

@@ -1,7 +1,7 @@
 """Watching with inotify what the command touches, including what it later undoes. This can only add findings."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import islice
 
@@ -53,7 +53,7 @@ class Watcher:
         for folder in survey.folders:
             if is_unrestricted and not self._budget:
                 break
-            self._watch(folder)
+            self.watch(folder)
         self._budget = _MAX_UNRESTRICTED  # as many again for the folders that the command makes
 
     def fileno(self) -> int:
@@ -62,28 +62,27 @@ class Watcher:
     def close(self) -> None:
         self._inotify.close()
 
-    def _watch(self, folder: str) -> bool:
-        is_restricted = self._rules.restricts(folder)
-        if not (is_restricted or self._budget > 0) or self._is_litter(folder):
+    def wants(self, folder: str) -> bool:
+        return not _is_litter(folder) and (self._budget > 0 or self._rules.restricts(folder))
+
+    def watch(self, folder: str) -> bool:
+        """Watch a folder if that is wanted, and tell whether it is watched. Any thread may call this."""
+        if not self.wants(folder):
             return False
-        self._budget -= not is_restricted
+        is_restricted = self._rules.restricts(folder)
         mask = _ALL_EVENTS if is_restricted else _NAME_EVENTS
         try:
             watch = self._inotify.add_watch(f"/proc/self/fd/{self._view}/{folder}/.", mask)
         except OSError:
             self.lost_events = self.lost_events or os.access(folder or ".", os.R_OK, dir_fd=self._view)
             return False
+        self._budget -= not is_restricted and watch not in self._folders
         self._folders[watch] = folder
         if is_restricted:
             self._unrestricted.discard(watch)
         else:
             self._unrestricted.add(watch)
         return True
-
-    def _is_litter(self, folder: str) -> bool:
-        if folder in self._survey.virtualenvs or not builtin.LITTER.isdisjoint(folder.split("/")):
-            return True
-        return "/site-packages/" in folder or name_of(folder) == ".git" or builtin.is_too_deep(folder)
 
     def drain(self) -> None:
         for event in self._inotify.pending():
@@ -109,13 +108,13 @@ class Watcher:
         if not (event.mask & inotify.IN_MODIFY and path in self.touches):
             self._record(path, is_dir)
         if is_dir and event.mask & (inotify.IN_CREATE | inotify.IN_MOVED_TO):
-            self._watch_tree(path)
+            self.watch_tree(path)
 
-    def _watch_tree(self, top: str) -> None:
+    def watch_tree(self, top: str) -> None:
         """Watch a folder and all below it. Watching a folder again updates its path, which a move requires."""
         pending = [top]
         for folder in pending:
-            if self._watch(folder):
+            if self.watch(folder):
                 # The running command may remove, replace or lock the folder at any moment, and often does.
                 with suppress(OSError), os.scandir(f"/proc/self/fd/{self._view}/{folder}") as entries:
                     pending += [join(folder, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
@@ -150,9 +149,17 @@ class Watcher:
 class TouchReporter:
     """A reporter that notifies the caller of each forbidden touch while the command still runs."""
 
-    def __init__(self, repository: Repository, watcher: Watcher, loop: Loop, unsure: Collection[str]) -> None:
-        """Files with a name in `unsure` are passed over, since only their final content can decide about them."""
-        self._repository, self._watcher, self._loop, self._unsure = repository, watcher, loop, unsure
+    def __init__(
+        self,
+        repository: Repository,
+        watcher: Watcher,
+        loop: Loop,
+        unreported: Collection[str],
+        remember: Callable[[Touch], None],
+    ) -> None:
+        """Files with a name in `unreported` are passed over, since only their final content can decide about them."""
+        self._repository, self._watcher, self._loop = repository, watcher, loop
+        self._unreported, self._remember = unreported, remember
         self._reported = 0
         self._is_due = False
         loop.in_batches(watcher.fileno(), self._drain, _BATCH_SECONDS)
@@ -167,12 +174,19 @@ class TouchReporter:
     def _report(self, batch: list[str]) -> None:
         self._watcher.drain()
         touches = self._watcher.touches
-        recent = [touches[path] for path in batch if name_of(path) not in self._unsure]
+        recent = [touches[path] for path in batch if name_of(path) not in self._unreported]
         with Tree(self._repository.path) as tree:
             facts = self._repository.facts(tree, {touch.path: touch.is_dir for touch in recent})
             paths = PathJudge(self._repository.rules, facts, self._watcher.virtualenvs())
             for finding in islice(judge_touches(paths, recent, touches), _MAX_REPORTED - self._reported):
                 self._reported += 1
+                self._remember(touches[str(finding.path)])
                 self._repository.caller.notify(finding)
         self._is_due = False
         self._drain()
+
+
+def _is_litter(folder: str) -> bool:
+    names = folder.split("/")
+    is_installed = "site-packages" in names[:-1] or not builtin.LITTER.isdisjoint(names)
+    return is_installed or ".git" in names or builtin.is_too_deep(folder)

@@ -59,9 +59,11 @@ def test_diff_takes_a_closed_stdout(box):
     assert box.cli("diff").code == 0
 
 
-def test_a_cache_in_many_folders_is_named_once(box):
-    result = box.lands("for d in . bots src; do mkdir $d/__pycache__; done; echo > a.log")
-    assert "left behind: a.log, __pycache__ in 3 folders" in result.err
+def test_the_summary_leaves_out_caches_and_names_a_common_file_once(box):
+    box.write({".git/info/exclude": ".cache\n"})
+    script = "for d in . bots src; do mkdir $d/__pycache__ $d/.cache; echo | tee $d/.cache/a $d/b.log; done"
+    result = box.lands(f"{script}; echo > a.log")
+    assert "left behind: a.log, b.log in 3 folders\n" in result.err and "src/__pycache__" in result.report["discarded"]
 
 
 def test_a_bundle_that_cannot_be_written_is_named(box):

@@ -51,7 +51,7 @@ def test_a_secret_name_is_litter_only_inside_a_discarded_folder():
 
 
 def test_a_new_virtualenv_is_litter_even_when_named_dot_env():
-    result = verdict("write: {allow: []}", ".env/", ".env/pyvenv.cfg", ".env/x")
+    result = verdict("write: {allow: []}", ".env/", ".env/pyvenv.cfg", ".env/bin/", ".env/bin/python")
     assert not (result.findings or result.changes or result.discarded)
 
 

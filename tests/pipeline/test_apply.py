@@ -105,11 +105,13 @@ def test_no_part_of_a_tree_that_is_too_deep_lands(box):
     assert box.has("bots/z") and not box.has("bots/d")
 
 
-def test_a_moved_repository_and_a_damaged_run_are_named(box):
+def test_a_missing_repository_and_a_damaged_run_are_named(box):
     run = box.stays_out("echo x > README.md", WIDE, 121, flags=["--review"]).report["run"]
+    elsewhere = shutil.copytree(box.repo, box.root / "elsewhere")
     moved = box.repo.rename(box.root / "moved")
     for command in ("apply", "diff"):
-        assert "is no longer at" in box.cli(command, run, cwd=moved).err
+        assert "is no longer at" in box.cli(command, run, cwd=elsewhere).err
+    assert box.cli("export", run, "-o", "bundle", cwd=elsewhere).code == 0
     moved.rename(box.repo)
     [files] = box.state.glob("repos/*/runs/*/files")
     (files / "README.md").unlink()

@@ -1,5 +1,6 @@
 """All or nothing, wherever it stops. `pytest -s` prints how many places each test tried."""
 
+import errno
 import itertools
 import os
 from contextlib import nullcontext
@@ -129,6 +130,28 @@ def test_one_edit_killed_at_each_call(request, homes, fixture, filesystem):
         with filesystem():
             killed = killed_at(number, s.promote)
             recover_cleanly(s)
+        return killed
+
+    sweep(request, homes, attempt)
+
+
+def test_killed_at_each_call_where_folders_cannot_be_renamed(request, homes, fixture):
+    def attempt(number):
+        s = fixture("mkdir -p d/e f; echo 1 | tee d/a d/e/b f/c", "rm -r d f; echo file > f")
+        lower = {os.stat(f"{s.repo}/{name}").st_ino for name in ("d", "d/e", "f")}
+
+        def as_an_overlay(name, arguments):
+            for parent, entry in (arguments[:2], arguments[2:4]) if name == "renameat2" else ():
+                if os.access(entry, os.F_OK, dir_fd=parent) and os.stat(entry, dir_fd=parent).st_ino in lower:
+                    raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+
+        def promote():
+            with intercepted(as_an_overlay):
+                s.promote()
+
+        killed = killed_at(number, promote)
+        assert killed or landed(s.run)
+        recover_cleanly(s)
         return killed
 
     sweep(request, homes, attempt)

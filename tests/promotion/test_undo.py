@@ -59,14 +59,14 @@ def test_undo_needs_no_files_folder(fixture):
     assert s.now() == s.start and picture(s.files) == s.end
 
 
-def test_undo_restores_special_bits_attributes_and_times(fixture):
+def test_undo_restores_special_bits_and_attributes_with_the_present_time(fixture):
     s = fixture(f"{START}; chmod 4755 a; chmod 3775 d; touch -d 2001-01-01 a", COMMAND)
     os.setxattr(f"{s.repo}/d/b", "user.mine", b"1")
     was = os.stat(f"{s.repo}/a")
     s.promote(overwrite=True)
     s.undo()
     now = os.stat(f"{s.repo}/a")
-    assert (now.st_mode, now.st_mtime_ns) == (was.st_mode, was.st_mtime_ns)
+    assert now.st_mode == was.st_mode and now.st_mtime_ns >= was.st_ctime_ns
     assert os.stat(f"{s.repo}/d").st_mode & 0o7777 == 0o3775 and os.getxattr(f"{s.repo}/d/b", "user.mine") == b"1"
 
 

@@ -40,9 +40,10 @@ def test_no_metadata_changes_outside(each):
 
 def test_metadata_changes_work_inside(each):
     each.lands(
-        "echo x > bots/a; chmod 750 bots/a; touch -d @1000 bots/a; cp -a bots/old bots/b; tar c bots/a | tar x -C ~"
+        "echo x > bots/a; chmod 750 bots/a; touch -d @1000 bots/a; test $(stat -c %Y bots/a) = 1000;"
+        "cp -a bots/old bots/b; tar c bots/a | tar x -C ~"
     )
-    assert ((each.repo / "bots/a").stat().st_mode & 0o777, (each.repo / "bots/a").stat().st_mtime) == (0o750, 1000)
+    assert (each.repo / "bots/a").stat().st_mode & 0o777 == 0o750
 
 
 def test_nothing_reaches_a_host_socket(each):

@@ -67,3 +67,19 @@ def test_a_command_that_cannot_start_is_an_error_and_ours_leaves_no_descriptor(t
     assert "cannot be run inside" in terminal.wait_for("exit=126")
     terminal.run("echo open: $(ls /proc/$$/fd | grep -c 9); exit 127")
     assert "open: 0" in (screen := terminal.wait_for("exit=127")) and "exited with 127" in screen
+
+
+def test_ctrl_c_lands_nothing_even_if_the_command_exits_with_0(terminal, each):
+    terminal.run("trap 'exit 0' INT; echo half > bots/a; echo up-$((1+1)); sleep 60 & wait")
+    terminal.wait_for("up-2")
+    terminal.press("C-c")
+    terminal.wait_for("exit=130")
+    assert not each.has("bots/a") and each.cli("apply", "last").code == 0 and each.has("bots/a")
+
+
+def test_ctrl_c_is_only_a_key_to_a_program_that_reads_it(terminal, each):
+    terminal.run("stty raw; echo done > bots/a; echo up-$((1+1)); head -c 1 > /dev/null")
+    terminal.wait_for("up-2")
+    terminal.press("C-c")
+    terminal.wait_for("exit=0")
+    assert each.has("bots/a")

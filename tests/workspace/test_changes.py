@@ -70,7 +70,7 @@ def test_a_forbidden_touch_is_shown_while_the_command_runs(each):
 
 
 def test_a_virtualenv_that_comes_and_goes_is_litter(each):
-    each.lands("mkdir v; sleep 0.5; touch v/pyvenv.cfg v/python; rm -r v")
+    each.lands("mkdir -p v/bin; touch v/pyvenv.cfg v/bin/python; rm -r v")
 
 
 def test_setuid_bits_and_attributes_never_land(each):

@@ -22,7 +22,6 @@ from sandboxrun.cli.app import vocabulary
 from sandboxrun.cli.caller import print_log, this_process
 from sandboxrun.cli.commands.common import Json, Repo, Words, conclude, out, print_result
 from sandboxrun.cli.completion import script
-from sandboxrun.cli.run import forward_signals
 from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.run import run
@@ -117,17 +116,14 @@ def learn(
         print_log()
     path = os.path.abspath(output)
     refuse_to_replace(path, force=force)
-    interrupts = forward_signals()
     request = Request(
         caller=this_process(repo),
         argv=tuple(argv),
         allow_hosts=tuple(allow_host or ()),
         env_file=env_file,
         review=True,
-        interrupts=interrupts,
     )
     report = run(request)
-    interrupts.is_supervised = False
     if report.outcome in ("error", "denied", "stopped") or (report.command.exit_code or 0) > 128:
         return conclude(report, as_json=False)
     text, remarks = learned_policy(request, report, path)

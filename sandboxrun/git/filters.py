@@ -1,0 +1,122 @@
+"""Git's content filters, such as git-crypt. They may hold a key, so apart from LFS none runs inside the sandbox.
+
+Instead, the user's own git decodes what the command checked out, and encodes what it committed.
+"""
+
+import hashlib
+import os
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from sandboxrun import log
+from sandboxrun.fs.paths import relative_to
+from sandboxrun.fs.tree import NEW_FILE, Tree, opened, remove
+from sandboxrun.git.lfs import LFS_HEADER
+from sandboxrun.judge.changes import Change
+from sandboxrun.judge.findings import Finding
+from sandboxrun.linux.libc import closing_fd
+from sandboxrun.repo.git import LINK, Checkout, Edit, Git, GitError
+from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.states import entry_at, set_aside
+
+_ENCODED = (LFS_HEADER, b"\0GITCRYPT\0")
+_OFFLINE = {"lfs.url": "file:///dev/null"}
+_CONVERSIONS = ("text", "eol", "crlf", "ident", "filter", "working-tree-encoding")
+
+
+def filtered_paths(checkout: Checkout, paths: Collection[str]) -> dict[str, str]:
+    """Return the name of each path's filter, where the user's settings define that filter."""
+    defined = {key[len("filter.") :].rpartition(".")[0] for key, _ in checkout.config if key.startswith("filter.")}
+    found = checkout.attributes(paths, "filter") if defined and paths else {}
+    return {path: values["filter"] for path, values in found.items() if values["filter"] in defined}
+
+
+def converted_paths(checkout: Checkout, paths: Collection[str]) -> Collection[str]:
+    """Return the paths whose files may differ from their blobs, as by their line ends or their encoding."""
+    is_automatic = dict(checkout.config).get("core.autocrlf", "false").lower() not in ("false", "input")
+    return paths if is_automatic or not paths else checkout.attributes(paths, *_CONVERSIONS)
+
+
+def checked_out(checkout: Checkout, id_: str, path: str, stdout: int | None = None) -> bytes:
+    """Return a blob as the user's git would write it to the path."""
+    return checkout.git(
+        "cat-file", "--filters", f"--path={path}", id_, stdout=stdout, variables=_as_variables(_OFFLINE)
+    )
+
+
+def decode_files(checkout: Checkout, run: RunFolder, changes: dict[str, Change]) -> list[Finding]:
+    """Decode each file that git wrote as it is stored, and update `changes`, which are by path within the checkout.
+
+    A file that stays encoded never replaces a real one. It is set aside, and the run is held.
+    """
+    written = [path for path, change in changes.items() if change.after and change.after.size]
+    filters, findings = filtered_paths(checkout, written), []
+    with Tree(run.files) as files, Tree(checkout.root) as host:
+        ids = {path: _blob_id(checkout, files, changes[path].path) for path in filters}
+        stored = checkout.sizes(ids.values())
+        for path, id_ in ids.items():
+            change = changes[path]
+            assert change.after
+            if id_ in stored:
+                with log.best_effort(f"decode {path}", GitError):
+                    size = _decode(checkout, run, files, id_, change.path)
+                    changes[path] = change = replace(change, after=replace(change.after, size=size))
+            if not (change.before and change.after and change.before.kind == "file" and host.stat(path)):
+                continue
+            if change.before.mode == change.after.mode and host.digest(path) == files.digest(change.path):
+                del changes[path]
+            elif _is_encoded(files, change.path) and not _is_encoded(host, path):
+                set_aside(run, changes.pop(path).path)
+                message = f"git wrote it without the filter '{filters[path]}', so it is left out, in {run.set_aside}"
+                findings.append(Finding("builtin.filter", "hold", message, change.path))
+    return findings
+
+
+def encode_edits(git: Git, checkout: Checkout, edits: list[Edit]) -> list[Edit]:
+    """Pass each new blob through its filter, as `git add` on the host would. The results are stored in `git`."""
+    files = [edit for edit in edits if edit.has_blob and edit.mode != LINK]
+    filters = filtered_paths(checkout, [edit.path for edit in files])
+    known = checkout.sizes(edit.id for edit in files if edit.path in filters)
+    encoded = {}
+    for edit in files:
+        if edit.path in filters and edit.id not in known:
+            content = git.contents([edit.id])[0] or b""
+            if not content.startswith(_ENCODED):
+                settings = _as_variables({f"filter.{filters[edit.path]}.required": "true"})
+                settings["GIT_OBJECT_DIRECTORY"] = f"{git.git_dir}/objects"
+                id_ = checkout.git(
+                    "hash-object", "-w", f"--path={edit.path}", "--stdin", stdin=content, variables=settings
+                )
+                encoded[edit] = replace(edit, id=id_.decode().strip())
+    return [encoded.get(edit, edit) for edit in edits]
+
+
+def _as_variables(settings: Mapping[str, str]) -> dict[str, str]:
+    variables = {"GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings.items()):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
+
+
+def _blob_id(checkout: Checkout, tree: Tree, path: str) -> str:
+    entry = entry_at(tree, path)
+    digest = hashlib.new(checkout.object_format, b"blob %d\0" % (entry.size if entry else 0))
+    for chunk in tree.chunks(path):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _decode(checkout: Checkout, run: RunFolder, files: Tree, id_: str, path: str) -> int:
+    """Replace a file of the workspace by the decoded blob, and return its size."""
+    remove(decoded := f"{run.scratch}/decoded")
+    with opened(decoded, NEW_FILE) as fd:
+        checked_out(checkout, id_, relative_to(path, checkout.path), fd)
+        parent, name = files.at(path)
+        os.rename(decoded, name, dst_dir_fd=parent)
+        return os.fstat(fd).st_size
+
+
+def _is_encoded(tree: Tree, path: str) -> bool:
+    with closing_fd(tree.open(path)) as fd:
+        return os.read(fd, 64).startswith(_ENCODED)
