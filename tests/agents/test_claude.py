@@ -1,10 +1,14 @@
 """The real claude CLI, against a scripted model."""
 
+import time
+from contextlib import closing
+
 import pytest
 
 from tests.support.box import snapshot
 from tests.support.models import anthropic
 from tests.support.servers import serve
+from tests.support.terminal import Terminal
 
 KEY = "sk-ant-invented-4b1d9c07e2f85a36"
 
@@ -41,3 +45,17 @@ def test_nothing_lands_when_it_also_edits_the_readme(each, claude):
     result = claude(AGENT, then="echo more >> README.md")
     assert (result.code, result.blamed) == (120, {"README.md": "write.allow"})
     assert snapshot(each.repo) == before
+
+
+def test_ctrl_c_on_a_terminal_lands_nothing(box, tool):
+    with serve(anthropic(("Bash", {"command": "echo half > bots/a; sleep 60"}))) as model:
+        env = {"PATH": f"{tool('claude')}:/usr/bin:/bin", "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+        with closing(Terminal(box, env)) as terminal:
+            terminal.sandboxrun(box.arguments(["claude", "-p", "Begin"]))
+            deadline = time.monotonic() + 60
+            while not any(box.state.glob("repos/*/runs/*/files/bots/a")):
+                assert time.monotonic() < deadline, terminal.screen()
+                time.sleep(0.05)
+            terminal.press("C-c")
+            terminal.wait_for("exit=130")
+    assert not box.has("bots/a")
