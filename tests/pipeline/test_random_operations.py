@@ -100,7 +100,8 @@ def test_whatever_the_host_does_meanwhile_nothing_is_lost_or_blamed(each, make_b
     assert result.code in (0, 122), result.err
 
     named = {path for form, p, q, _ in operations for path in (p, q if "{q}" in form else p)}
-    for path in {change["path"] for change in result.report["changes"]} | set(result.report["touched"]):
+    touched = {path for path in result.report["touched"] if "/sed" not in path}  # but for sed's temporary files
+    for path in {change["path"] for change in result.report["changes"]} | touched:
         assert any(is_within(path, one) or is_within(one, path) for one in named), result.err
 
     assert {line for line, is_late in written.items() if is_late} <= lines_in(box.repo), result.err
