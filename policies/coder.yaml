@@ -2,6 +2,7 @@
 version: 1
 write:
   allow: ['**']
+  hidden: discard   # `cp .env.example .env` is kept with the run, and the rest lands
   review: ['*secret*', '*credentials*']
 network:
   allow: ['@pypi', '@npm', '@go', '@crates']

@@ -2,4 +2,5 @@
 version: 1
 write:
   allow: ['**']
+  hidden: discard   # `cp .env.example .env` is kept with the run, and the rest lands
 home: keep

@@ -13,10 +13,11 @@ from sandboxrun.fs import durable
 from sandboxrun.fs.host import names_in
 from sandboxrun.judge.findings import Finding
 from sandboxrun.repo.state import Location, find_repository, is_project, new_id, open_state, refuse_nesting, state_path
+from sandboxrun.secrets.credentials import secrets_in_files
 from sandboxrun.secrets.detectors import KnownSecrets, Secret
 from sandboxrun.secrets.files import is_secret_name
 from sandboxrun.secrets.redaction import redact
-from sandboxrun.secrets.variables import read_env_entries, read_env_file, secrets_in_entries, secrets_in_environment
+from sandboxrun.secrets.variables import read_env_file, secrets_in_environment
 from sandboxrun.signals import Interrupts
 
 T = TypeVar("T")
@@ -82,6 +83,10 @@ class Caller:
         self._sources.append(source)
         self._known = None
 
+    def forget_redaction(self) -> None:
+        """Ask the sources again before anything more is redacted."""
+        self._known = None
+
     def redact(self, value: T) -> T:
         if not self._sources:
             return redact(KnownSecrets(self._secrets_before_survey()), value)
@@ -92,7 +97,7 @@ class Caller:
         yield from self.own_secrets()
         with suppress(UsageError):  # there is no repository
             repo = self.find_repository()
-            yield from secrets_in_entries(read_env_entries(repo, filter(is_secret_name, names_in(repo))))
+            yield from secrets_in_files(repo, filter(is_secret_name, names_in(repo)))
 
     def notify(self, finding: Finding) -> None:
         self.on_finding(self.redact(finding))

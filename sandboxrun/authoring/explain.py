@@ -35,6 +35,7 @@ _FILES = ("README", "LICENSE", "LICENCE", "COPYING", "NOTICE", "AUTHORS", "CHANG
 _DISCARD_REASONS = {
     "git": ("builtin.git", ".git is never promoted"),
     "litter": ("builtin.litter", "a cache, deleted when the run ends"),
+    "hidden": ("write.hidden", "it may hold secrets, so a write to it is kept with the run and never promoted"),
     "installed": ("builtin.litter", "part of a virtualenv, kept with the run and never promoted"),
     "listed": ("write.discard", "kept with the run, never promoted"),
     "ignored": ("write.ignored", "git ignores it; name it in write.allow to let it land"),
@@ -142,7 +143,7 @@ def _explain_path(rules: Rules, facts: Facts, path: str, is_dir: bool) -> _Rulin
     if status.discard:
         key, reason = _DISCARD_REASONS[status.discard]
         listed = rules.discard.match(path, is_dir) if status.discard == "listed" else None
-        return "discarded", key, listed.source if listed else None, reason
+        return "hidden" if status.hidden else "discarded", key, listed.source if listed else None, reason
     rule = rules.allow[-1].match(path, is_dir)
     reason = f"matches '{rule.value}'" if rule else "a folder on the way to an allowed path"
     return "allowed", "write.allow", (rule or rules.allow[-1]).source, reason

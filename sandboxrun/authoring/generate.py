@@ -3,7 +3,8 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from sandboxrun.errors import PolicyError
 from sandboxrun.evaluation.evaluate import Proposal, judge_paths
 from sandboxrun.fs.paths import ancestors, parent_of
 from sandboxrun.fs.tree import Tree
+from sandboxrun.judge.builtin import LITTER
 from sandboxrun.judge.changes import ChangeSet, Touch
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.paths import PathJudge
@@ -24,6 +26,7 @@ from sandboxrun.policy import hosts
 from sandboxrun.policy.load import EMPTY_POLICY, MAX_FILE_BYTES, Source, parse_policy
 from sandboxrun.policy.patterns import check_pattern
 from sandboxrun.policy.schema import Policy
+from sandboxrun.policy.text import encoding_of
 from sandboxrun.store.runs import Report, find_run
 
 # A file at the top, the registry that it implies, and the usual way to test such a project.
@@ -46,10 +49,12 @@ write:
   deny: []
   # Allowed, but the run waits for `sandboxrun apply`. CI workflows and git hooks wait anyway.
   review: []
+  # A write to a secret's name, as by `cp .env.example .env`, is kept with the run while the rest lands.
+  hidden: discard
 
 # Absent inside, beside .env files, private keys and the other built-in secrets.
 hide: []
-
+{proposed}
 # An agent's private home, with its login, lasts between runs.
 home: keep
 
@@ -65,16 +70,19 @@ home: keep
 # limits:
 #   timeout: 30m
 """
+_IGNORE_FILES = (".cursorignore", ".geminiignore", ".aiexclude")
+_PROPOSAL = "# Other agents are told to ignore these. List under `hide` those that hold secrets:\n"
 _HEADER = "# Learned from one run. Read it, and widen it where names vary from run to run.\n"
 
 
-def initial_policy(use: str, allow: Iterable[str], names: Collection[str] = ()) -> str:
+def initial_policy(use: str, allow: Iterable[str], names: Collection[str] = (), to_hide: Sequence[str] = ()) -> str:
     """Return the text of a first policy. `names` are the files at the repository's top, which suggest its tools."""
     found = [row for row in _ECOSYSTEMS if row[0] in names]
     return _TEMPLATE.format(
         use=use,
         allow="".join(f"\n    - {json.dumps(pattern, ensure_ascii=False)}" for pattern in allow),
         hosts=", ".join(dict.fromkeys(f"'{preset}'" for _, preset, _ in found)) or "'@pypi', '@npm'",
+        proposed=_PROPOSAL * bool(to_hide) + "".join(f"#   - {json.dumps(line)}\n" for line in to_hide),
         test=found[0][2] if found else "make, test",
     )
 
@@ -90,7 +98,7 @@ def initial_policy_for(caller: Caller, use: str) -> str:
         statuses = {name: paths.status(name, is_dir) for name, is_dir in sorted(top.items())}
     free = [name for name, status in statuses.items() if not (status.hidden or status.discard or status.held_at)]
     allow = [pattern for name in free if (pattern := _exact_pattern(name + "/" * top[name]))]
-    return initial_policy(use, allow or ["**"], top)
+    return initial_policy(use, allow or ["**"], top, _proposed_to_hide(repository.path))
 
 
 def refuse_to_replace(path: str, *, force: bool) -> None:
@@ -137,6 +145,18 @@ def learned_policy(request: Request, report: Report, output: str) -> tuple[str, 
         remarks.append(f"undone is warn, since the command used temporary paths such as {scratch[0].path!r}")
     remarks = request.caller.redact(remarks)
     return _HEADER + _dump(document) + "".join(f"# {remark}\n" for remark in remarks), remarks
+
+
+def _proposed_to_hide(repo: str) -> list[str]:
+    """Return the usable lines of other tools' ignore files. People also list packages there, so none is applied."""
+    patterns = []
+    with Tree(repo) as tree:
+        for data in filter(None, (tree.read(name, MAX_FILE_BYTES) for name in _IGNORE_FILES)):
+            for line in map(str.strip, data.decode(encoding_of(data), "replace").splitlines()):
+                with suppress(ValueError):  # a negation, or an empty line
+                    check_pattern(line)
+                    patterns += [] if line.startswith("#") or line.strip("*/") in LITTER else [line]
+    return list(dict.fromkeys(patterns))
 
 
 def _exact_pattern(path: str) -> str | None:

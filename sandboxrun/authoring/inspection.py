@@ -21,5 +21,5 @@ def rules_for(caller: Caller, sources: Sequence[Source]) -> Rules:
 
 def repository_for(caller: Caller, rules: Rules) -> Repository:
     with tempfile.TemporaryDirectory() as scratch:
-        survey = take_survey(caller.find_repository(), rules, f"{scratch}/cache", f"{scratch}/own", 0)
+        survey = take_survey(caller.find_repository(), rules, caller.environ, f"{scratch}/cache", f"{scratch}/own", 0)
         return Repository(caller, rules, survey)

@@ -73,6 +73,9 @@ def _evaluate_range(
     for edit in edits:
         if builtin.is_too_deep(path := join(kept.path, edit.path)):
             return Verdict(findings=(Finding("builtin.limit", "refuse", builtin.TOO_DEEP, path),))
+    if named := [join(kept.path, edit.path) for edit in edits if edit.id in kept.withheld]:
+        message = "it has the content of a hidden file"
+        return Verdict(findings=tuple(Finding("builtin.hidden", "refuse", message, path) for path in named))
     patch = reader.patch(edits)
     proposal = Proposal(ChangeSet(tuple(patch.changes)), patch.files, CommitTree(reader, old))
     verdict = evaluate(repository, proposal, sandbox)
@@ -89,7 +92,7 @@ def _evaluate_range(
 def _scan_texts(repository: Repository, git: Git, commit: Commit) -> list[Finding]:
     message = git.contents([commit.id])[0] or b""
     texts = [whole_segment("", os.fsencode(commit.tip), "the branch's name"), whole_segment("", message, "the message")]
-    findings = scan_content(repository.known_secrets, texts, lambda _: (), repository.is_visible)
+    findings = scan_content(repository.known_secrets, texts, lambda _: (), repository.is_tracked)
     return [finding for finding in findings if finding.rule == SECRET_RULE]
 
 

@@ -160,7 +160,7 @@ def _read_changes(repository: Repository, base: TreeState, patch: Patch) -> tupl
                         yield from segments(path, Tree.chunks(*base.content_of(path)))
 
     with Tree(patch.files) as files:
-        findings = scan_content(repository.known_secrets, new(files), old, repository.is_visible)
+        findings = scan_content(repository.known_secrets, new(files), old, repository.is_tracked)
     return tuple(read), findings
 
 

@@ -15,10 +15,11 @@ from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
 from sandboxrun.secrets import files as secret_files
+from sandboxrun.secrets import table
 
 
 def open_view(request: HistoryRequest, packs: str) -> HistoryView:
-    """Load or build the view, and link its packs into `packs`. For a cut history, also replace the index."""
+    """Load or build the view, and link its packs into `packs`. Replace the index too, if it names a secret."""
     folder = request.folder
     os.makedirs(folder, 0o700, exist_ok=True)
     with locked(folder):
@@ -35,12 +36,12 @@ def open_view(request: HistoryRequest, packs: str) -> HistoryView:
                 remove(f"{folder}/{name}")
             view = build_view(request)
             stored.save(f"{folder}/view.json", (key + _fingerprint(folder), state, view), sync=False)
-        cached = f"{folder}/{'cut' if view.is_cut else 'whole'}"
         os.makedirs(packs)
-        for name in os.listdir(cached):
-            if name.startswith("pack-"):
-                os.link(f"{cached}/{name}", f"{packs}/{name}")
-        if view.is_cut:
+        for part in ["cut"] if view.is_cut else ["whole", "stand-ins"]:
+            for name in names_in(f"{folder}/{part}"):
+                if name.startswith("pack-"):
+                    os.link(f"{folder}/{part}/{name}", f"{packs}/{name}")
+        if view.is_cut or view.has_index:
             copy_index(f"{folder}/index", request.index)
     return replace(view, shared=tuple(index for index in view.shared if not _link_pack(index, packs)))
 
@@ -60,9 +61,8 @@ def _link_pack(index: str, packs: str) -> bool:
 
 def _fingerprint(folder: str) -> str:
     """Describe the cache's files, so that one that was damaged or deleted is noticed."""
-    paths = [
-        f"{part}/{name}" for part in (folder, f"{folder}/whole", f"{folder}/cut") for name in sorted(names_in(part))
-    ]
+    parts = (f"{folder}/{part}" for part in ("", "whole", "cut", "stand-ins"))
+    paths = [f"{part}/{name}" for part in parts for name in sorted(names_in(part))]
     statuses = (os.stat(path) for path in paths if not path.endswith("/view.json"))
     return ascii([(status.st_size, status.st_mtime_ns) for status in statuses])
 
@@ -75,7 +75,7 @@ def _key(request: HistoryRequest) -> str:
     """Describe everything that decides whether a name is hidden."""
     code = [
         os.stat(file).st_ctime_ns
-        for file in (f"{os.path.dirname(__file__)}/search.py", builtin.__file__, secret_files.__file__)
+        for file in (f"{os.path.dirname(__file__)}/search.py", builtin.__file__, secret_files.__file__, table.__file__)
     ]
     virtualenvs = sorted(path for path in request.survey.virtualenvs if request.rules.hides(path, True))
     return ascii((code, request.checkout.git_dir, request.places, hiding_patterns(request.rules), virtualenvs))
@@ -91,4 +91,4 @@ def _state(request: HistoryRequest) -> str | None:
             if clock.is_after(status.st_ctime_ns, request.survey.started):
                 return None
             stamps.append((status.st_ino, status.st_ctime_ns))
-    return ascii((request.head, request.withheld, request.hidden_here, stamps))
+    return ascii((request.head, request.withheld, request.hidden_here, request.masked_here, stamps))

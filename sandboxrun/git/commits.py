@@ -49,6 +49,7 @@ class KeptCommits(Struct, frozen=True):
     commits: tuple[Commit, ...]  # parents first
     descends: bool  # whether the last HEAD descends from the first
     tags: dict[str, tuple[str, str]] = {}  # the commit and the message of each new tag
+    withheld: frozenset[str] = frozenset()  # the secret blobs, which the command could name but not read
 
     def parents_of(self, commit: Commit) -> tuple[str, ...]:
         """Return a commit's parents. A root commit, as from amending a cut history, counts as the stand-in's child."""
@@ -106,7 +107,16 @@ def extract_commits(
     make_durable(folder)
     view, name = baseline.view, os.path.basename(folder)
     kept = KeptCommits(
-        baseline.path, name, baseline.head, view.stand_in, view.hidden, named, tuple(commits), descends, tags
+        baseline.path,
+        name,
+        baseline.head,
+        view.stand_in,
+        view.hidden,
+        named,
+        tuple(commits),
+        descends,
+        tags,
+        frozenset(view.withheld),
     )
     if commits:
         stored.save(f"{folder}/{_RECORD}", kept)

@@ -15,8 +15,7 @@ from sandboxrun.git import refs
 from sandboxrun.git.cache import hiding_patterns, open_view
 from sandboxrun.git.lfs import shareable_objects
 from sandboxrun.git.settings import config_text, rule_files
-from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index
-from sandboxrun.judge.rules import Rules
+from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index, with_replacements
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind
 from sandboxrun.repo.git import Checkout, GitError, as_lines, read_or_empty, write_files
 from sandboxrun.repo.state import RunFolder
@@ -25,7 +24,6 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey, files_below
 
 ORIGIN = "info/origin"  # holds the path of the checkout, to identify a nested scratch .git after a move
-_SHOWN = 3
 _RETRIES = 20
 
 
@@ -55,7 +53,7 @@ def make_scratch_gits(repository: Repository, run: RunFolder, moves: Mapping[str
         parents = {folder for baseline in baselines for folder in ancestors(join(baseline.path, ".git"))}
         copy_folder_modes(repository.survey, tree, parents)
     stored.save(run.git_baselines, baselines, sync=False)
-    return mounts, [_why_cut(repository.rules, baseline) for baseline in baselines if baseline.view.is_cut]
+    return mounts, [_why_cut(baseline) for baseline in baselines if baseline.view.is_cut]
 
 
 def load_git_baselines(run: RunFolder) -> list[GitBaseline]:
@@ -102,6 +100,7 @@ def _make(
         if head:
             references[branch or "HEAD"] = f"{view.stand_in}\n"
     else:
+        references = with_replacements(references, view.withheld)
         files["shallow"] = read_or_empty(f"{checkout.common_dir}/shallow")
         for name in os.listdir(checkout.git_dir):
             if name.startswith("sharedindex.") or name == "MERGE_HEAD":
@@ -141,15 +140,5 @@ def _request(repository: Repository, cache: str, checkout: Checkout, head: str |
     return HistoryRequest(checkout, rules, survey, head, index, places, withheld, folder)
 
 
-def _why_cut(rules: Rules, baseline: GitBaseline) -> str:
-    note = f"git showed a one-commit history{baseline.path and f' in {baseline.path}'}: "
-    if baseline.view.cause:
-        return note + baseline.view.cause
-    paths = [join(baseline.path, path) for path in baseline.view.hidden]
-    note += f"the index or the history holds the hidden {', '.join(paths[:_SHOWN])}"
-    if len(paths) > _SHOWN:
-        note += ", …"
-    if fixtures := [path for path in paths if not rules.hide.match(path)][: 4 * _SHOWN]:
-        listed = (p if p.replace("/", "").replace(".", "").isalnum() else stored.to_json(p) for p in fixtures)
-        note += f". For a harmless fixture, add to the policy: reveal: [{', '.join(listed)}]"
-    return note
+def _why_cut(baseline: GitBaseline) -> str:
+    return f"git showed a one-commit history{baseline.path and f' in {baseline.path}'}: {baseline.view.cause}"

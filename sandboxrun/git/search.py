@@ -1,7 +1,8 @@
-"""Searching the history for hidden paths. The view is the whole history if there are none, or else one commit.
+"""Searching the history for secrets. The view is the whole history without the secret blobs.
 
 A blob that no commit names could be anything, such as a secret that was added and reset. So the host's packs are
 shown only if they hold none, and its loose objects never are: the checked ones are copied into packs of our own.
+A history that cannot be searched is cut to one commit.
 """
 
 import os
@@ -9,16 +10,18 @@ import re
 import sqlite3
 from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import closing
+from functools import partial
+from typing import Literal
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import ancestors, join
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index
+from sandboxrun.git.withholding import pack_stand_ins, withhold
 from sandboxrun.judge import builtin
-from sandboxrun.judge.rules import BUILTIN_HIDDEN
 from sandboxrun.repo.git import RAW, Edit, as_lines, between, parse_edits, staged, write_files
-from sandboxrun.secrets.files import holds_secret, is_judged_by_content
+from sandboxrun.secrets.files import is_hidden_file, kind_of
 
 _MAX_PACK_FILES = 100
 _IDENTITY = {"NAME": "sandboxrun", "EMAIL": "sandboxrun@localhost", "DATE": "2000-01-01T00:00:00Z"}
@@ -65,8 +68,8 @@ class _HistorySearch:
     def __init__(self, request: HistoryRequest, database: sqlite3.Connection) -> None:
         self._request = request
         self.checked = _StoredSet(database, "vetted")  # every object so far, except blobs with no known path
-        self._paths = _StoredSet(database, "paths")
-        self._hidden = _StoredSet(database, "hidden")
+        self._versions = _StoredSet(database, "versions")  # each path with each of its blobs
+        self._secret = _StoredSet(database, "secret")  # those that their name, the policy or their content hides
         self._treeless = _StoredSet(database, "treeless")  # commits whose files a partial clone may fetch later
 
     def add_objects(self, ids: Iterable[str]) -> None:
@@ -101,43 +104,38 @@ class _HistorySearch:
         return [family[0] for family in families if present.issuperset(family)]
 
     def add_edits(self, edits: list[Edit]) -> None:
-        self._hidden.add(self.hidden_among(edits))
-        self._paths.add({edit.path for edit in edits})
+        self._secret.add(f"{edit.path}\0{edit.id}" for edit in self._secret_among(edits))
+        self._versions.add({f"{edit.path}\0{edit.id}" for edit in edits if edit.has_blob})
         self.checked.add({edit.id for edit in edits if edit.has_blob})
 
-    def hidden(self) -> set[str]:
-        found = set(self._hidden.with_prefix())
+    def hidden(self) -> set[tuple[str, str]]:
+        """Return the path and the blob of each version that the command must not read."""
+        found = set(self._secret)
         for path in self._request.hidden_here:
-            found.update(self._paths.with_prefix(path + "/"))
-            if path in self._paths:
-                found.add(path)
-        return found
+            found.update(self._versions.with_prefix(path + "/"), self._versions.with_prefix(path + "\0"))
+        return {(path, id_) for path, _, id_ in (version.partition("\0") for version in found)}
 
-    def hidden_among(self, edits: list[Edit]) -> set[str]:
-        found = {path for path in {edit.path for edit in edits} if self._is_hidden(path)}
-        suspects = [edit for edit in edits if edit.has_blob and self._is_suspect(edit.path)]
-        try:
-            contents = self._request.checkout.contents([edit.id for edit in suspects])
-        except HostError:  # a partial clone, which could fetch them at any time
-            contents = [None] * len(suspects)
-        pairs = zip(suspects, contents, strict=True)
-        return found | {edit.path for edit, text in pairs if text is None or holds_secret(text)}
+    def _secret_among(self, edits: list[Edit]) -> Iterator[Edit]:
+        kinds = {path: self._kind_of(path) for path in {edit.path for edit in edits}}
+        yield from (edit for edit in edits if edit.has_blob and kinds[edit.path] == "hidden")
+        suspects = [edit for edit in edits if edit.has_blob and kinds[edit.path] == "listed"]
+        present = self._request.checkout.sizes({edit.id for edit in suspects})  # a partial clone may fetch the others
+        contents = dict(zip(present, self._request.checkout.contents(list(present)), strict=True))
+        for edit in suspects:
+            data = contents.get(edit.id)
+            if data is None or any(
+                is_hidden_file(p, partial(bytes, data), "committed") for p in self._repo_paths(edit.path)
+            ):
+                yield edit
 
     def _repo_paths(self, path: str) -> Iterator[str]:
         return (join(place, path) for place in self._request.places)
 
-    def _is_hidden(self, path: str) -> bool:
-        rules, survey = self._request.rules, self._request.survey
-        for whole in self._repo_paths(path):
-            if builtin.is_too_deep(whole) or survey.is_hidden(whole) or rules.hides(whole, False):
-                return True
-            for folder in ancestors(whole):
-                if rules.hides(folder, True) is BUILTIN_HIDDEN and folder not in survey.virtualenvs:
-                    return True
-        return False
-
-    def _is_suspect(self, path: str) -> bool:
-        return any(is_judged_by_content(p) and not self._request.rules.is_revealed(p) for p in self._repo_paths(path))
+    def _kind_of(self, path: str) -> Literal["hidden", "listed"] | None:
+        rules, wholes = self._request.rules, list(self._repo_paths(path))
+        if any(builtin.is_too_deep(whole) or rules.hide.match(whole) for whole in wholes):
+            return "hidden"
+        return "listed" if any(kind_of(whole) and not rules.is_revealed(whole) for whole in wholes) else None
 
 
 def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> HistoryView:
@@ -156,15 +154,29 @@ def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> Histor
         cause = f"the history cannot be searched for hidden paths ({error.message})"
         search.add_edits(between(checkout, None, request.head) if request.head else [])
     edits = staged(checkout, request.head, request.index)
-    if (hidden := search.hidden() | search.hidden_among(edits)) or cause:
-        return _cut(request, database, sorted(hidden), edits, cause)
     search.add_edits(edits)
-    clean.add(index for index, ids in packs.items() if all(id_ in search.checked for id_ in ids))
+    hidden = search.hidden()
+    if cause:
+        return _cut(request, database, sorted({path for path, _ in hidden}), edits, cause)
+    withheld, has_index = withhold(request, hidden, edits, width) if hidden or request.masked_here else (set(), False)
+    earlier = _StoredSet(database, "withheld")
+    if withheld != set(earlier):  # a pack that was fit to show may hold one of them
+        remove(f"{request.folder}/whole")
+        earlier.clear()
+        earlier.add(withheld)
+        clean.clear()
+        packs = {index: packs.get(index) or _ids_in_pack(index, width) for index in indexes}
+        pack_stand_ins(request, withheld, width)
+
+    def is_shown(id_: str) -> bool:
+        return id_ not in withheld and id_ in search.checked
+
+    clean.add(index for index, ids in packs.items() if all(map(is_shown, ids)))
     shared = [index for index in indexes if index in clean and _is_readable_inside(index)][:_MAX_PACK_FILES]
     others = set(indexes).difference(shared)
     wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or _ids_in_pack(index, width))}
-    _pack_missing(request, database, "whole", checkout.stores[0], (id_ for id_ in wanted if id_ in search.checked))
-    return HistoryView(shared=tuple(shared))
+    _pack_missing(request, database, "whole", checkout.stores[0], filter(is_shown, wanted))
+    return HistoryView(shared=tuple(shared), withheld=tuple(sorted(withheld)), has_index=has_index)
 
 
 def _forget_if_purged(
@@ -177,8 +189,8 @@ def _forget_if_purged(
         if not present.issuperset([*checked, *cut]):
             for (table,) in database.execute("select name from sqlite_master where type = 'table'").fetchall():
                 _StoredSet(database, table).clear()
-            remove(f"{request.folder}/whole")
-            remove(f"{request.folder}/cut")
+            for part in ("whole", "cut", "stand-ins"):
+                remove(f"{request.folder}/{part}")
         sources.clear()
     sources.add([*loose, *indexes])
 

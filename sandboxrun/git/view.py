@@ -1,15 +1,21 @@
 """What the command may see of a checkout's history, and the inputs that decide it."""
 
 import os
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
 
 from sandboxrun.fs.copying import copy_file
 from sandboxrun.fs.tree import remove
+from sandboxrun.git.refs import RefFiles
 from sandboxrun.judge.rules import Rules
+from sandboxrun.repo.blobs import blob_id
 from sandboxrun.repo.git import Checkout
+from sandboxrun.secrets.credentials import PLACEHOLDER
 from sandboxrun.workspace.survey import Survey
+
+STAND_IN = f"{PLACEHOLDER}0\n".encode()
 
 
 class HistoryRequest(Struct, frozen=True):
@@ -24,10 +30,16 @@ class HistoryRequest(Struct, frozen=True):
 
     @property
     def hidden_here(self) -> list[str]:
-        """The paths that are hidden for another reason than their name, relative to their checkout."""
-        others = [path for path in self.survey.hidden if not self.rules.hides(path, False)]
+        """The paths that are hidden now, relative to their checkout."""
+        return self._relative(self.survey.hidden)
+
+    @property
+    def masked_here(self) -> list[str]:
+        return self._relative(self.survey.masked)
+
+    def _relative(self, paths: Iterable[str]) -> list[str]:
         prefixes = [place and place + "/" for place in self.places]
-        return sorted({path[len(top) :] for path in others for top in prefixes if path.startswith(top)})
+        return sorted({path[len(top) :] for path in paths for top in prefixes if path.startswith(top)})
 
 
 class HistoryView(Struct, frozen=True):
@@ -37,6 +49,8 @@ class HistoryView(Struct, frozen=True):
     hidden: tuple[str, ...] = ()  # the hidden paths in the index and the history
     stand_in: str | None = None  # the commit that replaces the history
     own: tuple[str, ...] = ()  # the objects that were made for that commit
+    withheld: tuple[str, ...] = ()  # the secret blobs of a whole history, each of which reads as STAND_IN
+    has_index: bool = False  # whether the cache holds an index that must replace the user's
 
 
 def copy_index(source: str, target: str) -> None:
@@ -44,3 +58,14 @@ def copy_index(source: str, target: str) -> None:
     remove(target)
     with suppress(FileNotFoundError):  # a new repository has no index
         copy_file((None, os.path.realpath(source)), (None, target), 0o600)
+
+
+def with_replacements(references: RefFiles, withheld: Sequence[str]) -> RefFiles:
+    """Add a reference for each withheld blob that makes git read the stand-in instead, so no commit's id changes."""
+    if not withheld:
+        return references
+    stand_in, names = blob_id(len(withheld[0]), STAND_IN), {f"refs/replace/{id_}" for id_ in withheld}
+    # Without its header, the file need not be sorted.
+    lines = (line for line in references.get("packed-refs", "").splitlines() if not line.startswith("#"))
+    packed = [*(line for line in lines if line.partition(" ")[2] not in names), *(f"{stand_in} {n}" for n in names)]
+    return references | {"packed-refs": "".join(line + "\n" for line in packed)}

@@ -13,7 +13,7 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import BUILTIN_HIDDEN, Rules
 from sandboxrun.policy.keys import Rule
 
-_Discard = Literal["git", "litter", "installed", "listed", "ignored"]
+_Discard = Literal["git", "litter", "installed", "listed", "ignored", "hidden"]
 
 
 class Facts(Struct, frozen=True):
@@ -22,6 +22,8 @@ class Facts(Struct, frozen=True):
     root: str = "/repository"  # its absolute path, for resolving absolute links
     lookup: Callable[[str], Entry | None] = lambda _: None
     hidden: Collection[str] = frozenset()  # hidden for their name or content, or as a link to a secret
+    harmless: Collection[str] = frozenset()  # shown in spite of their names
+    masked: Collection[str] = frozenset()  # shown with placeholders
     virtualenvs: frozenset[str] = frozenset()
     ignored: Collection[str] = frozenset()
     tracked: Container[str] = frozenset()
@@ -58,6 +60,7 @@ class PathJudge:
         parent, _, name = path.rpartition("/")
         above = self._folders.get(parent) or self.status(parent, True)
         is_unlisted = above is _PLAIN and not (is_dir or self._has_patterns or path in self._listed_paths)
+        is_unlisted = is_unlisted and parent not in self.facts.harmless
         if is_unlisted and not builtin.is_special_name(name) and not self.rules.is_secret_name(name):
             return _PLAIN  # a shortcut for most files, which none of the rules below can match
         wanted = above.wanted or path in self.facts.fetched
@@ -68,7 +71,10 @@ class PathJudge:
             virtualenv = path
         discard = self._discard(path, is_dir, above, wanted, virtualenv)
         held_at = above.held_at or (path if self._is_held(path, name.lower()) else None)
-        status = PathStatus(self._hidden(path, is_dir, above, discard), discard, held_at, wanted, virtualenv)
+        hidden = self._hidden(path, is_dir, above, discard)
+        if hidden is BUILTIN_HIDDEN and self.rules.discards_hidden and discard != "git" and not wanted:
+            discard = "hidden"
+        status = PathStatus(hidden, discard, held_at, wanted, virtualenv)
         if is_dir:
             self._folders[path] = _PLAIN if status == _PLAIN else status
         return status
@@ -96,9 +102,10 @@ class PathJudge:
 
     def _hidden(self, path: str, is_dir: bool, above: PathStatus, discard: _Discard | None) -> Rule[str] | None:
         rule = self.rules.hides(path, is_dir) or above.hidden
-        if not rule and path in self.facts.hidden:
+        if not rule and (path in self.facts.hidden or parent_of(path) in self.facts.harmless):
             rule = BUILTIN_HIDDEN
-        is_exempt = discard and (above.discard or path in self._virtualenvs)  # packages ship such files
+        is_inside = above.discard not in (None, "hidden") or path in self._virtualenvs  # packages ship such files
+        is_exempt = (discard and is_inside) or (path in self.facts.harmless and path not in self.facts.hidden)
         return None if rule is BUILTIN_HIDDEN and is_exempt else rule
 
     def _is_held(self, path: str, name: str) -> bool:
@@ -108,7 +115,7 @@ class PathJudge:
 
     def forbidden(self, path: str, is_dir: bool, status: PathStatus) -> Finding | None:
         """Return a refusal that neither an allowlist nor a discard rule can lift, if there is one."""
-        if rule := status.hidden:
+        if (rule := status.hidden) and status.discard != "hidden":
             message = "a hidden path: it may hold secrets" if rule is BUILTIN_HIDDEN else f"hidden by '{rule.value}'"
             return Finding(rule.key, "refuse", message, path, rule.source)
         if rule := self.rules.deny.match(path, is_dir):

@@ -29,6 +29,7 @@ class Rules:
         self.agent_litter = DenyPatterns((Rule("builtin.litter", pattern) for pattern in agent_litter), mind_case=True)
         self.revealed = AllowPatterns(policy.reveal, is_folder).literals
         self.discards_ignored = policy.write.ignored.value == "discard"
+        self.discards_hidden = policy.write.hidden.value == "discard"
         self.refuses_undone = policy.write.undone.value == "refuse"
 
     def is_revealed(self, path: str) -> bool:

@@ -43,6 +43,9 @@ def merged(verdict: Verdict, commits: Verdict) -> Verdict:
 
 
 def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
+    if change_set.moves and facts.harmless:
+        moved = (change.path for change in change_set.changes if change_set.origin_of(change.path) in facts.harmless)
+        facts = replace(facts, harmless={*facts.harmless, *moved})
     paths = PathJudge(rules, facts, _new_virtualenvs(change_set))
     statuses, findings = {}, {}
     for change in change_set.changes:
@@ -62,6 +65,12 @@ def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
     for change in landing:
         if change.path in findings:
             continue
+        if (
+            change_set.origin_of(change.path) or change.path
+        ) in facts.masked and change.path not in change_set.moved_along:
+            found.append(
+                Finding("builtin.masked", "hold", "it holds a credential, so a change needs review", change.path)
+            )
         if change.path in change_set.moved_along:
             found += _moved_findings(paths, change, change_set.origin_of(change.path))
         else:
@@ -96,7 +105,11 @@ def _new_virtualenvs(change_set: ChangeSet) -> frozenset[str]:
 
 def _work_among(paths: PathJudge, dropped: Sequence[Change], statuses: dict[str, PathStatus]) -> dict[str, bool]:
     """Return the outermost discarded paths that hold more than caches, each with whether the policy allows it."""
-    kept = {change.path: change for change in dropped if statuses[change.path].discard in (None, "ignored", "listed")}
+    kept = {
+        change.path: change
+        for change in dropped
+        if statuses[change.path].discard in (None, "ignored", "listed", "hidden")
+    }
     work = {}
     for change in dropped:
         status = statuses[change.path]
@@ -104,7 +117,7 @@ def _work_among(paths: PathJudge, dropped: Sequence[Change], statuses: dict[str,
         if change.after and change.kind != "dir" and status.discard not in ("litter", "git") and not is_installed:
             top = next((kept[p] for p in reversed([*ancestors(change.path)]) if p in kept), change)
             if not any(map(builtin.is_cache, relative_to(change.path, parent_of(top.path)).split("/"))):
-                work[top.path] = not paths.not_allowed(top.path, top.kind == "dir")
+                work[top.path] = not (statuses[top.path].hidden or paths.not_allowed(top.path, top.kind == "dir"))
     return work
 
 
@@ -123,7 +136,7 @@ def _discarded_paths(change_set: ChangeSet, statuses: dict[str, PathStatus], ref
     """Return the discarded paths, adjusted so that the remaining changes form a tree that can land."""
     changes = change_set.changes
     left = {path for path, status in statuses.items() if status.discard and path not in refused}
-    left -= change_set.moved_along
+    left -= {path for path in change_set.moved_along if path in left and statuses[path].discard != "hidden"}
     if not left:
         return left
     # Caches go with their deleted folder, and everything goes with a folder that becomes a file.
@@ -135,13 +148,15 @@ def _discarded_paths(change_set: ChangeSet, statuses: dict[str, PathStatus], ref
     }
     for path in list(left) if gone else ():
         replaced = [gone[folder] for folder in ancestors(path) if folder in gone]
+        if statuses[path].hidden:
+            continue
         if any(replaced) or (replaced and statuses[path].discard == "litter"):
             left.remove(path)
     holds_left: set[str] = set()
     holds_landing: set[str] = set()
     for change in reversed(changes):
         path = change.path
-        if change.op == "add" and path in holds_landing:
+        if change.op == "add" and path in holds_landing and not statuses[path].hidden:
             left.discard(path)
         elif change.op != "modify" and path in holds_left and path not in refused:
             left.add(path)

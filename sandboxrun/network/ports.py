@@ -52,6 +52,7 @@ class PortServer(Struct):
             self._egress.serve(listener.accept()[0], port)
 
     def _find_known(self, data: bytes) -> set[str]:
+        self._repository.catch_up()
         return {
             hit.what
             for hit in self._repository.known_secrets.find(data)

@@ -81,9 +81,9 @@ def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, with_c
         decision = failure(request.caller, Interrupted(number))
     elif outcome == "unchanged":
         decision = Decision(outcome, notes=unchanged_notes(grant.agent, request.argv))
-    if closed := [path for path, is_allowed in verdict.left_behind.items() if not is_allowed][:3]:
-        copy = shlex.join(["cp", "-r", *(f"{run.files}/{path}" for path in closed), "."])
-        note = f"the policy does not let all that is left behind land; to fetch it: {copy}"
+    for path in [path for path, is_allowed in verdict.left_behind.items() if not is_allowed][:3]:
+        copy = shlex.join(["cp", "-riT", f"{run.files}/{path}", f"{grant.location.repo}/{path}"])
+        note = f"the policy does not let {path} land; to fetch it: {copy}"
         decision = replace(decision, notes=(*decision.notes, note))
     was_signalled = number or execution.ending.cause == "signal" or (execution.ending.exit_code or 0) > 128
     may_retry = decision.outcome == "refused" and not was_signalled

@@ -45,6 +45,7 @@ class Write(Section):
     discard = FirstLayerList[str](Pattern)
     ignored = Strictest("discard", "judge", default="discard")
     undone = Strictest("warn", "refuse", default="refuse")
+    hidden = Strictest("discard", "refuse", default="refuse")
     max_deletes = Lowest(Count, default=50)
 
 

@@ -30,7 +30,7 @@ from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.sandbox.toolchains.tools import empty_view
 from sandboxrun.sandbox.toolchains.view import mounts_hint
 from sandboxrun.threads import thread_group
-from sandboxrun.workspace.live import NewSecretWatch
+from sandboxrun.workspace.new_secrets import NewSecretWatch
 from sandboxrun.workspace.overlay import Workspace, make_overlay, save_baseline
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
@@ -141,7 +141,7 @@ class _Attempt(Struct):
         job, repository, loop = self.job, self.repository, supervisor.loop
         new_secrets = NewSecretWatch(repository, self.run, workspace, sandbox.view, supervisor.stop)
         new_secrets.start(loop)
-        with ExitStack() as stack:
+        with closing(new_secrets), ExitStack() as stack:
             watcher = server = None
             if not job.is_throwaway:
                 watcher = Watcher(sandbox.view, repository.survey, repository.rules, new_secrets.masked)
@@ -158,6 +158,7 @@ class _Attempt(Struct):
             programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox, watcher)))
             save_baseline(self.run, workspace, repository.survey)
             ending = supervisor.run(self.terminal)
+            repository.catch_up()
             contacts = server.close() if server else ()
             touches = watcher.finish() if watcher else ()
         self.gaps += sorted(programs.gaps)

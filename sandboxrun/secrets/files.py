@@ -2,11 +2,23 @@
 
 import os
 import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from typing import Literal
+
+from sandboxrun.fs.paths import name_of, parent_of
+from sandboxrun.policy.patterns import matches_wildcards
+from sandboxrun.policy.text import encoding_of
+from sandboxrun.secrets.credentials import credentials_in_file
+from sandboxrun.secrets.detectors import find_shapes
+from sandboxrun.secrets.table import PATTERNS, FileKind
+from sandboxrun.secrets.variables import looks_random
 
 # The name of a secret file, with the prefixes and suffixes that editors and people give to backups.
 _SECRET = re.compile(
     r"[.#]*(?:.*\.env|\.env[-_.].*|\.envrc(?:\..*)?|[._]netrc|\.pypirc|\.pgpass|\.git-credentials|\.vault-token"
-    r"|id_(?:rsa|dsa|ecdsa|ed25519)(?:[-_][^.]*)?|\.ssh|\.aws|\.gnupg)"
+    r"|id_(?:rsa|dsa|ecdsa|ed25519)(?:[-_][^.]*)?|\.ssh|\.aws|\.gnupg|\.envs|\.dev\.vars(?:\..*)?)"
     r"(?:[~#]|\.~\d+~|\.(?:sw.|un~|bak|backup|old|orig|save|tmp)| copy(?: \d+)?| \(\w+\))*"
     r"|\.sandboxrun-.*",  # a promotion in progress
     re.DOTALL,
@@ -14,13 +26,19 @@ _SECRET = re.compile(
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", "-example", "-sample", "_example", "_sample")
 # These are hidden in advance, in case the host creates them during a run.
 USUAL_SECRETS = (".env", ".env~", ".env.local", ".env.development", ".env.production", ".env.swp", ".envrc")
-# Files with these endings are often harmless, so they are hidden only if their content holds a secret.
-_SUSPECT_ENDINGS = (".pem", ".key", "_key", "_rsa", "_ed25519", ".ppk", ".npmrc", ".yarnrc.yml")
-_SECRET_CONTENT = rb"PRIVATE KEY-----|PuTTY-User-Key-File|(?:_authToken|_auth|_password|npmAuthToken) *[=:] *[\"']?\w"
-# Tests and installed packages ship sample keys.
-_EXEMPT_FOLDERS = frozenset(
-    {"test", "tests", "testdata", "fixtures", "__fixtures__", "__tests__", "spec", "node_modules", "site-packages"}
+_BACKUP_ENDINGS = ("~", ".bak", ".backup", ".old", ".orig", ".save")
+_SECRET_FOLDERS = frozenset({".ssh", ".aws", ".gnupg", ".envs"})
+# Installed packages, tests and examples ship sample keys.
+_PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages"})
+_SAMPLE_FOLDERS = frozenset(
+    """
+    test tests testing testdata test-data test_data fixture fixtures __fixtures__ __tests__ spec specs e2e example
+    examples sample samples
+    """.split()  # noqa: SIM905
 )
+# A value with one of these words is made up, unless it also looks random.
+_MADE_UP = ("test", "dev", "local", "dummy", "fake", "example", "sample", "demo", "secret", "password", "foo", "1234")
+Standing = Literal["untracked", "changed", "committed"]  # how a file compares with HEAD
 _HOME_SECRETS = (
     ".ssh", ".gnupg", ".aws", ".netrc", ".git-credentials", ".npmrc", ".pypirc", ".docker", ".kube", ".condarc",
     ".cargo/credentials.toml", ".cargo/credentials", ".config/pip/pip.conf", ".config/gh", ".m2/settings.xml",
@@ -34,25 +52,71 @@ def is_secret_name(name: str) -> bool:
     return _SECRET.fullmatch(name) is not None and not name.endswith(_TEMPLATE_ENDINGS)
 
 
+def kind_of(path: str) -> FileKind | None:
+    """Look a path up in the table. An installed package's files are judged by their own name alone."""
+    *folders, name = path.lower().split("/")
+    if is_secret_name(name) or (not _SECRET_FOLDERS.isdisjoint(folders) and not name.endswith(_TEMPLATE_ENDINGS)):
+        return "secret"
+    while name.endswith(_BACKUP_ENDINGS):
+        name = name[:-1] if name.endswith("~") else name.rpartition(".")[0]
+    for folder, pattern, kind in _by_extension().get(_extension(name), ()):
+        is_likely = all(part in name for part in pattern.split("*")) and folder in ("", *folders[-1:])
+        if is_likely and matches_wildcards(pattern, name):
+            return kind if _PACKAGE_FOLDERS.isdisjoint(folders) else None
+    return None
+
+
 def is_suspect_name(name: str) -> bool:
-    return name.lower().endswith(_SUSPECT_ENDINGS)
+    return kind_of(name) not in (None, "secret")
+
+
+def is_hidden_file(path: str, content: Callable[[], bytes], standing: Standing) -> bool:
+    """Decide about a file that the table lists. A file of settings counts if it needs placeholders."""
+    kind, is_sample = kind_of(path), not _SAMPLE_FOLDERS.isdisjoint(path.lower().split("/")[:-1])
+    if is_always_hidden(path) or (kind == "secret" and standing != "committed"):
+        return True
+    if kind is None or (kind == "store" and standing == "untracked"):
+        return kind is not None
+    data = content()
+    if standing == "committed" and is_sample and kind != "secret":
+        return False
+    if kind == "secret" and b"\0" in data and encoding_of(data) == "utf-8-sig":
+        return True
+    if b"PRIVATE KEY-----" in data or b"PuTTY-User-Key-File" in data or find_shapes(data):
+        return True
+    if standing == "committed" and kind in ("store", "key"):
+        return False
+    values = credentials_in_file(path, data)
+    if standing == "committed":
+        return any(looks_random(value) or not any(word in value.lower() for word in _MADE_UP) for value in values)
+    return bool(values)
+
+
+def is_always_hidden(path: str) -> bool:
+    """Tell whether a file is hidden whatever it holds, and whether or not git has it."""
+    *folders, name = path.lower().split("/")
+    return name == ".env" and _SAMPLE_FOLDERS.isdisjoint(folders)
 
 
 def may_hold_credentials(name: str) -> bool:
     return name in _TOOL_SETTINGS or is_secret_name(name) or is_suspect_name(name)
 
 
-def is_judged_by_content(path: str) -> bool:
-    """Tell whether `holds_secret` decides about the file at this path of a repository."""
-    *folders, name = path.split("/")
-    return is_suspect_name(name) and _EXEMPT_FOLDERS.isdisjoint(folders)
-
-
-def holds_secret(content: bytes) -> bool:
-    return re.search(_SECRET_CONTENT, content) is not None
-
-
 def credential_files(home: str) -> list[str]:
     """Return the real paths of the well-known credential files that exist in the home folder or the system."""
     paths = (*_SYSTEM_SECRETS, *(f"{home}/{name}" for name in _HOME_SECRETS))
     return [os.path.realpath(path) for path in paths if os.path.exists(path)]
+
+
+@cache
+def _by_extension() -> dict[str, list[tuple[str, str, FileKind]]]:
+    """Index the table, with each pattern split into its folder and its name. Those with a folder come first."""
+    index = defaultdict(list)
+    for kind, patterns in PATTERNS.items():
+        for pattern in patterns:
+            index[_extension(name_of(pattern))].append((parent_of(pattern), name_of(pattern), kind))
+    return {extension: sorted(rows, key=lambda row: not row[0]) for extension, rows in index.items()}
+
+
+def _extension(name: str) -> str:
+    return name.rpartition(".")[2] if "." in name else ""

@@ -8,8 +8,10 @@ from itertools import accumulate, chain, pairwise
 from msgspec import Struct
 
 from sandboxrun.judge.findings import SECRET_RULE, Action, Finding
+from sandboxrun.secrets.credentials import find_placeholders
 from sandboxrun.secrets.detectors import Hit, KnownSecrets, Secret, find_shapes, occurrences
 
+_PLACEHOLDER_RULE = "builtin.placeholder"
 _BATCH = 1 << 18
 _MARGIN = 1 << 15  # longer than anything that is looked for
 _SEPARATOR = b"\n\0\n"
@@ -69,7 +71,7 @@ def scan_content(
     known: KnownSecrets,
     new: Iterable[Segment],
     old: Callable[[str | None], Iterable[Segment]],
-    is_visible: Callable[[Secret], bool],
+    is_public: Callable[[Secret], bool],
 ) -> list[Finding]:
     """Return one finding for each file and each kind of match that the old content did not have.
 
@@ -88,11 +90,11 @@ def scan_content(
         key = (segment.path, segment.part, occurrence.hit.what)
         if key in findings or was_in(segment.path, occurrence) or was_in(None, occurrence):
             continue
-        if secret and not secret.is_certain and is_visible(secret):
+        if secret and not secret.is_certain and is_public(secret):
             continue
         line = segment.line + segment.data.count(b"\n", segment.start, occurrence.at)
         message = f"{segment.part or f'line {line}'} holds {occurrence.hit.what}"
-        action: Action = "refuse" if occurrence.rule == SECRET_RULE else "warn"
+        action: Action = "refuse" if occurrence.rule in (SECRET_RULE, _PLACEHOLDER_RULE) else "warn"
         findings[key] = Finding(occurrence.rule, action, message, segment.path or None)
     return list(findings.values())
 
@@ -128,6 +130,7 @@ def _occurrences(known: KnownSecrets, all_segments: Iterable[Segment]) -> Iterat
     detectors = (
         (SECRET_RULE, known.find),
         (SECRET_RULE, find_shapes),
+        (_PLACEHOLDER_RULE, find_placeholders),
         ("builtin.instructions", find_instructions),
         ("builtin.eval", find_evaluation),
     )

@@ -4,8 +4,9 @@ import io
 import os
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,7 @@ from sandboxrun.secrets.detectors import Secret
 
 _MAX_BYTES = 1 << 20
 _SHORTEST = 6
+_SPECIAL = frozenset("`#\\$;'\" ")  # the characters that readers of env files disagree on
 _SECRET_ENDINGS = ("PASSWORD", "PASSWD", "PASS", "PASSPHRASE", "PWD", "PW", "SECRET", "TOKEN", "KEY", "SALT")
 _SECRET_PARTS = (
     "KEY", "TOKEN", "SECRET", "PASS", "CRED", "AUTH", "PRIVATE", "COOKIE", "SESSION", "SALT", "WEBHOOK", "_PWD"
@@ -74,6 +76,10 @@ def env_entries(data: bytes) -> Iterator[tuple[str, str]]:
     """Yield each name and value, also from lines that are not quite NAME=value, since those may hold a secret too."""
     found = parse_env(data)
     yield from found.entries
+    values = {value for _, value in found.entries}
+    for line in data.decode(encoding_of(data), "replace").splitlines():
+        if "=" in line and not line.lstrip().startswith("#") and not _SPECIAL.isdisjoint(line.partition("=")[2]):
+            yield from ((name, value) for name, value in _other_readings(line) if value.strip() not in values)
     for _, text in found.unparsed:
         for name, value in re.findall(r"(?m)^[^#=\n]*?\b(\w+)[ \t]*[=:](.*)", text.replace("\0", "")):
             yield name, value.partition(" #")[0].strip(" \t;,'\"`" + CURLY_QUOTES)
@@ -112,7 +118,7 @@ def could_be_secret(value: str) -> bool:
     is_reference = is_variable or value.startswith(("${", "$(", "{{"))
     if is_reference or value[0] + value[-1] == "<>" or lower in _COMMON_VALUES:
         return False
-    return _looks_random(value) or not any(mark in lower for mark in _PLACEHOLDER_MARKS)
+    return looks_random(value) or not any(mark in lower for mark in _PLACEHOLDER_MARKS)
 
 
 def credentials_in(name: str, value: str, *, any_name: bool) -> Iterator[str]:
@@ -146,12 +152,6 @@ def secrets_in_environment(
             yield Secret(os.fsencode(part), name)
 
 
-def secrets_in_entries(entries: Iterable[EnvEntry]) -> Iterator[Secret]:
-    for entry in entries:
-        for part in credentials_in(entry.name, entry.value.strip(), any_name=True):
-            yield Secret(os.fsencode(part), f"{entry.name} in {entry.file}")
-
-
 @cache
 def _dotenv_parser() -> Any:
     """Load dotenv.parser without its package, which would import logging, pathlib and more. That saves 6 ms a run."""
@@ -164,20 +164,36 @@ def _dotenv_parser() -> Any:
     return parser
 
 
+def _other_readings(line: str) -> Iterator[tuple[str, str]]:
+    """Yield what Node and a shell make of a line, where they may differ from python-dotenv."""
+    import shlex
+
+    name, _, value = (part.strip() for part in line.partition("="))
+    name = name.rpartition(" ")[2]
+    is_quoted = value[:1] in ("'", '"', "`") and value[0] in value[1:]
+    yield name, value[1:].partition(value[0])[0] if is_quoted else value.partition("#")[0]
+    yield from ((name, default) for default in re.findall(r"\$\{\w+:?[-=]([^}]+)\}", value))
+    with suppress(ValueError):  # a quote is closed only on a later line
+        lexer = shlex.shlex(line, posix=True, punctuation_chars=";")
+        lexer.whitespace_split, lexer.commenters = True, ""
+        words = [word.partition("=") for word in takewhile(lambda word: not word.startswith("#"), lexer)]
+        yield from ((name, value) for name, _, value in words if name.isidentifier() and len(value) >= _SHORTEST)
+
+
 def _is_credential(name: str, value: str, any_name: bool) -> bool:
     is_path = value.startswith(("/", "./", "../", "~/"))
-    if is_path and not (name.endswith(_SECRET_ENDINGS) and _looks_random(value)):
+    if is_path and not (name.endswith(_SECRET_ENDINGS) and looks_random(value)):
         return False
     if name.endswith(_SETTING_ENDINGS):
         return False
     if not is_secret_variable(name):
-        return any_name and "PUBLIC" not in name and _looks_random(value)
-    if name.endswith(_SECRET_ENDINGS) or "PASSWORD" in name or _looks_random(value):
+        return any_name and "PUBLIC" not in name and looks_random(value)
+    if name.endswith(_SECRET_ENDINGS) or "PASSWORD" in name or looks_random(value):
         return True
     return len(value) >= 12 and any(map(str.isdigit, value)) and any(map(str.isalpha, value))
 
 
-def _looks_random(value: str) -> bool:
+def looks_random(value: str) -> bool:
     """Tell whether the value has a long word that keeps changing between letters and digits."""
     words = "".join(letter if letter.isalnum() else " " for letter in value).split()
     return any(sum(a.isdigit() != b.isdigit() for a, b in pairwise(word)) >= 4 for word in words if len(word) >= 16)
@@ -191,11 +207,11 @@ def _credentials_in_url(url: str, *, has_token: bool) -> Iterator[str]:
         from urllib.parse import unquote
 
         yield unquote(password)
-    if _looks_random(user):
+    if looks_random(user):
         yield user
     path, _, query = rest.partition("?")
     if has_token:
-        yield from filter(_looks_random, path.split("/")[-1:])
+        yield from filter(looks_random, path.split("/")[-1:])
     for name, _, value in (pair.partition("=") for pair in query.split("&")):
         if value and _is_credential(name.upper(), value, False):
             yield value

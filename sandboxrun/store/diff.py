@@ -14,6 +14,7 @@ from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.judge.findings import Finding, rule_info
 from sandboxrun.policy.load import Source, named_path, read_sources
 from sandboxrun.promotion.landed import locate
+from sandboxrun.secrets.credentials import masked
 from sandboxrun.store.kept import KeptRun
 from sandboxrun.store.patch import FileDiff, FileVersion
 from sandboxrun.workspace.states import entry_at
@@ -29,6 +30,7 @@ def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
         survey = stack.enter_context(kept.repository(caller, _with_present_policy(caller, kept))).survey
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
         change_set = kept.run.load_changes()
+        with_placeholders = survey.masked | {f.path for f in kept.report.findings if f.rule == "builtin.masked"}
         for saved in change_set.changes:
             change = landed.get(saved.path, saved)
             if change.path not in shown or change.path in change_set.moved_along:
@@ -45,6 +47,8 @@ def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
                 elif change.after and change.kind == "file" and not (new and entry_at(*new)):
                     raise LookupError("it is missing from the run's folder")
                 before, after = _version(old, None), _version(new, change.after)
+                if (change_set.origin_of(change.path) or change.path) in with_placeholders:
+                    before, after = _masked(change.path, before), _masked(change.path, after)
             except (LookupError, PermissionError) as reason:
                 caller.notify(Finding("builtin.diff", "warn", f"not shown: {reason}", change.path))
                 continue
@@ -72,6 +76,11 @@ def _check_still_there(change: Change, old: tuple[Tree, str] | None, new: tuple[
         now = entry_at(*new)
         if not now or (new[0].digest(new[1]) if now.kind == "file" else now.content) != change.after.content:
             raise LookupError("it has been changed again since")
+
+
+def _masked(path: str, version: FileVersion | None) -> FileVersion | None:
+    content = masked(path, b"".join(version.chunks())) if version else b""
+    return version and FileVersion(version.mode, len(content), lambda: [content])
 
 
 def _version(place: tuple[Tree, str] | None, recorded: Entry | None) -> FileVersion | None:

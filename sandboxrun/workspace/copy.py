@@ -14,6 +14,7 @@ from sandboxrun.fs.paths import ancestors, join, parent_of, relative_to, relocat
 from sandboxrun.fs.tree import Tree
 from sandboxrun.repo.git import nearest_checkout
 from sandboxrun.workspace.overlay import Workspace, copy_folder_modes
+from sandboxrun.workspace.placeholders import show_masked
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.sharing import SHARED, plan_sharing
 from sandboxrun.workspace.states import entry_at
@@ -48,6 +49,7 @@ def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> W
         for path, text in links.items():
             parent, name = target.at(path)
             os.symlink(text, name, dir_fd=parent)
+        show_masked(survey, target)
         altered = _relocate(repository, target, place, absolute) if place != survey.repo else {}
         digests = {} if clock.notices_mapped_writes(files) else _digests(target, folders)
         copy_folder_modes(survey, target, set(copied) - {""})
@@ -69,7 +71,7 @@ def _copy_files(survey: Survey, files: str, umask: int, folders: list[str]) -> l
     absolute = []
     with Tree(survey.repo) as source, Tree(files) as target:
         for folder in folders:
-            left_out = (survey.hidden, survey.folders)
+            left_out = (survey.hidden, survey.masked, survey.folders)
             names = [name for name in survey.names(folder) if not any(join(folder, name) in each for each in left_out)]
             missing, inode = set(names) - {".git"}, 0
             if source.is_folder(folder):

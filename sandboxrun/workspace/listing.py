@@ -12,7 +12,8 @@ from sandboxrun.fs.tree import FOLDER
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
 from sandboxrun.secrets import files as secret_files
-from sandboxrun.secrets.files import is_secret_name, is_suspect_name
+from sandboxrun.secrets import table
+from sandboxrun.secrets.files import kind_of
 
 # The inode, ctime, mode, all names, the paths of the ordinary subfolders, and the notable names, which the survey must
 # inspect. Names are joined by slashes and paths by NULs, in a tuple, because marshal loads 10,000 of those in a few ms.
@@ -21,7 +22,7 @@ Folder = tuple[int, int, int, str, str, str]
 
 def cache_key(rules: Rules) -> str:
     """Describe all that decides which names are notable, so that a cache made under other rules is never used."""
-    code = [os.stat(file) for file in (__file__, builtin.__file__, secret_files.__file__)]
+    code = [os.stat(file) for file in (__file__, builtin.__file__, secret_files.__file__, table.__file__)]
     return repr(
         (
             os.geteuid(),
@@ -58,7 +59,11 @@ def read_folder(root: int, path: str, rules: Rules, started: int) -> Folder:
         could_hide = rules.hide.reaches(path) or builtin.is_too_deep(path + "/" + "x" * 255)
         subfolders, notable = [], []
         for entry in entries:
-            if _is_notable(entry) or (could_hide and _is_hidden(rules, join(path, entry.name), entry)):
+            if (
+                _is_notable(entry)
+                or kind_of(join(path, entry.name))
+                or (could_hide and _is_hidden(rules, join(path, entry.name), entry))
+            ):
                 notable.append(entry.name)
             elif entry.is_dir(follow_symlinks=False):
                 subfolders.append(join(path, entry.name))
@@ -90,7 +95,7 @@ def _is_notable(entry: os.DirEntry[str]) -> bool:
             return True
     elif not entry.is_file() and not entry.is_dir():
         return True
-    return name == builtin.VIRTUALENV_MARK or builtin.is_git(name) or is_secret_name(name) or is_suspect_name(name)
+    return name == builtin.VIRTUALENV_MARK or builtin.is_git(name)
 
 
 def _is_hidden(rules: Rules, path: str, entry: os.DirEntry[str]) -> bool:

@@ -7,72 +7,12 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sandboxrun import log
-from sandboxrun.errors import SandboxrunError
-from sandboxrun.fs import clock
-from sandboxrun.fs.paths import is_within_any
 from sandboxrun.fs.tree import FOLDER, Tree, remove
 from sandboxrun.judge.builtin import MAX_DEPTH, MOVING
-from sandboxrun.judge.findings import Finding
-from sandboxrun.linux.loop import Loop
-from sandboxrun.repo.state import RunFolder
-from sandboxrun.workspace.overlay import Workspace
-from sandboxrun.workspace.repository import Repository
-from sandboxrun.workspace.survey import Survey, take_survey
-
-_POLL_SECONDS = 0.2
-
-
-class NewSecretWatch:
-    def __init__(
-        self, repository: Repository, run: RunFolder, workspace: Workspace, view: int, stop: Callable[[Finding], None]
-    ) -> None:
-        """`view` is open on the command's tree. `stop` ends the command where a secret cannot be hidden."""
-        self.masked: set[str] = set()
-        self._repository, self._run, self._workspace, self._view, self._stop = repository, run, workspace, view, stop
-        self._known = repository.survey.private
-
-    def start(self, loop: Loop) -> None:
-        if self._workspace.overlays or self._workspace.shared:
-            loop.every(_POLL_SECONDS, self._poll, slowdown=30)
-
-    def _poll(self) -> None:
-        cache, listing = f"{self._run.repo_folder}/listing", f"{self._run.scratch}/later-listing"
-        repo, rules = self._repository.path, self._repository.rules
-        try:
-            now = take_survey(repo, rules, cache, listing, clock.stamp(self._run.scratch))
-            if self._workspace.shared:
-                self._stop_if_shared(now)
-            else:
-                self._hide_new(now)
-        except (OSError, SandboxrunError) as error:
-            self._give_up(str(error))
-
-    def _hide_new(self, now: Survey) -> None:
-        survey = self._repository.survey
-        survey.secrets += [path for path in now.secrets if path not in survey.hidden]
-        survey.hidden |= now.hidden
-        # This is repeated at each poll, because the overlay may have cached a name as absent and can forget that.
-        for path in now.private - self._known:
-            with Tree(self._run.files) as written, suppress(PermissionError):  # if in doubt, hide it
-                status = written.stat(path)
-                if status and not stat.S_ISDIR(status.st_mode):
-                    continue  # the command's own file, or its whiteout, already covers the host's
-            self.masked.add(path)
-            _remove_from_view(self._view, path.split("/"))
-
-    def _stop_if_shared(self, now: Survey) -> None:
-        """Stop the command if a secret appears in a shared folder. A copy reads those from the host, unfiltered."""
-        late = now.private - self._known
-        if exposed := [path for path in late if is_within_any(path, *self._workspace.shared)]:
-            self._known |= late
-            self._give_up(f"{min(exposed)} appeared in a folder that the copy shares with you")
-
-    def _give_up(self, reason: str) -> None:
-        self._stop(Finding("builtin.hidden", "hold", f"stopped, since a new secret could not be hidden: {reason}"))
 
 
 def make_movable(view: int, repo: str, path: str) -> None:
@@ -164,7 +104,7 @@ def _open_folder(parent: int, name: str) -> Iterator[int]:
         os.close(pinned)
 
 
-def _remove_from_view(folder: int, names: list[str]) -> None:
+def remove_from_view(folder: int, names: list[str]) -> None:
     """Take the path with these components, and all in it, out of the view. The repository keeps it."""
     with suppress(FileNotFoundError, NotADirectoryError):  # it is already gone
         if len(names) == 1 and not stat.S_ISDIR(os.stat(names[0], dir_fd=folder, follow_symlinks=False).st_mode):
@@ -172,6 +112,6 @@ def _remove_from_view(folder: int, names: list[str]) -> None:
             return
         with _open_folder(folder, names[0]) as inner:
             for rest in [names[1:]] if names[1:] else [[name] for name in os.listdir(inner)]:
-                _remove_from_view(inner, rest)
+                remove_from_view(inner, rest)
         if len(names) == 1:
             os.rmdir(names[0], dir_fd=folder)

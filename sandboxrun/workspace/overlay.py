@@ -18,6 +18,7 @@ from sandboxrun.linux.mounts import Mount, Overlay
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.files import USUAL_SECRETS
 from sandboxrun.workspace.listing import is_foreign, load_folders
+from sandboxrun.workspace.placeholders import show_masked
 from sandboxrun.workspace.survey import Survey
 
 _SAMPLED_FILES = 50
@@ -84,7 +85,8 @@ def _make_whiteouts(survey: Survey, masks: str, paths: set[str]) -> None:
         for path in sorted(paths):
             parent, name = tree.at(path, create=True)
             os.mknod(name, stat.S_IFCHR, 0, dir_fd=parent)
-        copy_folder_modes(survey, tree, {folder for path in paths for folder in ancestors(path)})
+        show_masked(survey, tree)
+        copy_folder_modes(survey, tree, {folder for path in (*paths, *survey.masked) for folder in ancestors(path)})
 
 
 def _foreign_file(survey: Survey) -> str | None:

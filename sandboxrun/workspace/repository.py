@@ -1,7 +1,7 @@
 """A repository as one policy sees it: its rules, its survey, its git checkouts and its secrets."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import filterfalse, islice
@@ -12,7 +12,7 @@ from sandboxrun import log
 from sandboxrun.caller import Caller
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs import clock
-from sandboxrun.fs.host import names_in, resolve_on_host
+from sandboxrun.fs.host import resolve_on_host
 from sandboxrun.fs.paths import is_within, join, name_of, parent_of, relative_to
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge import builtin
@@ -21,9 +21,10 @@ from sandboxrun.judge.rules import Rules
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.git import Checkout, open_checkouts
 from sandboxrun.repo.state import Location, RunFolder, temporary_run
+from sandboxrun.secrets.credentials import secrets_in_files
 from sandboxrun.secrets.detectors import KnownSecrets, Secret
-from sandboxrun.secrets.files import is_secret_name
-from sandboxrun.secrets.variables import EnvEntry, read_env_entries, secrets_in_entries
+from sandboxrun.secrets.files import is_secret_name, kind_of
+from sandboxrun.secrets.variables import EnvEntry, read_env_entries
 from sandboxrun.workspace.states import WorkingTree, entry_at
 from sandboxrun.workspace.survey import Survey, files_below, take_survey
 
@@ -37,7 +38,8 @@ class Repository:
         self.caller, self.rules, self.survey = caller, rules, survey
         self.path, self.policy = survey.repo, rules.policy
         self.checkouts = open_checkouts(self.path, survey.checkouts, caller.environ)
-        self.is_visible, self.is_tracked = cache(self._is_visible), cache(self._is_tracked)
+        self.is_tracked = cache(self._is_tracked)
+        self.catch_up: Callable[[], None] = lambda: None  # learns of the secrets that the host has made during a run
         caller.add_secrets(lambda: self._secrets)
 
     @cached_property
@@ -46,27 +48,35 @@ class Repository:
 
     @cached_property
     def _secrets(self) -> list[Secret]:
-        return [*self.caller.own_secrets(self.policy.secret_variables), *secrets_in_entries(self.env_entries())]
+        return self._read_secrets()
+
+    def _read_secrets(self) -> list[Secret]:
+        """Read the known values. One that is part of the repository's path, like its name, can be no secret."""
+        paths = (path for path in (*self._secret_files(), *self.survey.masked) if "env" in path or kind_of(path))
+        found = (*self.caller.own_secrets(self.policy.secret_variables), *secrets_in_files(self.path, paths))
+        place = os.fsencode(self.path)
+        return [secret for secret in found if secret.is_certain or secret.value not in place]
+
+    def reread_secrets(self) -> None:
+        """Add the values that the hidden files hold by now."""
+        self._secrets = list(dict.fromkeys((*self._secrets, *self._read_secrets())))
+        self.known_secrets = KnownSecrets(self._secrets)
+        self.caller.forget_redaction()
 
     def env_entries(self) -> list[EnvEntry]:
         """Read what the hidden env files define."""
+        return read_env_entries(self.path, self._secret_files())
+
+    def _secret_files(self) -> list[str]:
         tops = (top for top in self.survey.secrets if "node_modules/" not in top and not builtin.is_git(name_of(top)))
         with suppress(FileNotFoundError), Tree(self.path) as tree:  # the repository may be gone by now
-            paths = [path for top in tops for path, _ in islice(files_below(tree, top), _MAX_FILES_BELOW)]
-            return read_env_entries(self.path, paths)
+            return [path for top in tops for path, _ in islice(files_below(tree, top), _MAX_FILES_BELOW)]
         return []
-
-    def _is_visible(self, secret: Secret) -> bool:
-        """Tell whether any file that the command can see holds the value. This may read the whole repository."""
-        folders = ((folder, names_in(f"{self.path}/{folder}")) for folder in self.survey.folders)
-        paths = (join(folder, name) for folder, names in folders for name in names if not is_secret_name(name))
-        return self._any_contains(secret, paths)
 
     def _is_tracked(self, secret: Secret) -> bool:
         """Tell whether a visible file that git tracks holds the value, so that whoever has the project knows it."""
-        return self._any_contains(secret, (join(c.path, path) for c in self.checkouts for path in sorted(c.tracked)))
-
-    def _any_contains(self, secret: Secret, paths: Iterable[str]) -> bool:
+        tracked = (join(checkout.path, path) for checkout in self.checkouts for path in sorted(checkout.tracked))
+        paths = (path for path in tracked if path not in self.survey.masked)
         with Tree(self.path) as tree:
             for path in filterfalse(self.survey.is_hidden, paths):
                 with log.best_effort(f"search {path}"):
@@ -83,6 +93,8 @@ class Repository:
             root=self.path,
             lookup=WorkingTree(tree).lookup,
             hidden=self.survey.hidden,
+            harmless=self.survey.harmless,
+            masked=self.survey.masked,
             virtualenvs=frozenset(self.survey.virtualenvs),
             ignored=_ignored(tree, self.checkouts, paths) if self.rules.discards_ignored else frozenset(),
             tracked=_Tracked(self.checkouts),
@@ -102,7 +114,9 @@ def open_repository(caller: Caller, repo: str, rules: Rules, run: RunFolder) -> 
     """Survey the repository as it is now. This starts the run's scratch folder afresh."""
     remove(run.scratch)
     os.mkdir(run.scratch, 0o700)
-    survey = take_survey(repo, rules, f"{run.repo_folder}/listing", run.listing, clock.stamp(run.scratch))
+    survey = take_survey(
+        repo, rules, caller.environ, f"{run.repo_folder}/listing", run.listing, clock.stamp(run.scratch)
+    )
     repository = Repository(caller, rules, survey)
     log.debug(f"surveyed {len(survey.folders):,} folders; hidden: {', '.join(sorted(survey.hidden)) or 'nothing'}")
     return repository

@@ -14,6 +14,7 @@ from sandboxrun.judge.rules import Rules
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.live import undo_copy_ups
 from sandboxrun.workspace.overlay import Workspace
+from sandboxrun.workspace.placeholders import with_credentials
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey, is_secret
@@ -37,11 +38,14 @@ def scan(repository: Repository, workspace: Workspace, run: RunFolder) -> Change
         action: Action = "warn" if all(allow.covers("") for allow in rules.allow) else "refuse"
         scanner.findings.append(Finding("write.allow", action, "a new mode of the top folder, which never lands", "."))
     change_set = ChangeSet(tuple(sorted(scanner.changes, key=tree_order)), findings=tuple(scanner.findings))
-    if not scanner.removed_folders:
-        return change_set
-    from sandboxrun.workspace.moves import with_moves
+    if scanner.removed_folders:
+        from sandboxrun.workspace.moves import with_moves
 
-    return with_moves(repository, run, change_set, scanner.removed_folders)
+        change_set = with_moves(repository, run, change_set, scanner.removed_folders)
+    if survey.masked:
+        with Tree(workspace.files) as files:
+            change_set = with_credentials(survey, files, change_set)
+    return change_set
 
 
 class _Scanner:
@@ -111,7 +115,7 @@ class _Scanner:
             self.refuse_at_limit(path, f"takes the changes past the limit of {builtin.MAX_BYTES >> 30} GiB")
             return
         is_hidden = path in self.survey.hidden  # comparing would tell the command whether it guessed the content
-        if before and not is_hidden and self.is_same(path, before, after):
+        if before and not is_hidden and path not in self.survey.masked and self.is_same(path, before, after):
             return
         if before and before.kind == "dir" and not is_hidden and not self.delete_content(path, swapped):
             self.findings.append(Finding("builtin.hidden", "refuse", "replaces a folder that holds hidden files", path))

@@ -33,7 +33,7 @@ def plan_sharing(repository: Repository) -> Sharing:
     stores = [folder for folder in stores if _is_store(survey, folder)]
     if not _is_large(survey, stores):
         return Sharing()
-    all_private = outermost(survey.private)
+    all_private = outermost(survey.private | survey.masked)
     packages: list[str] = []
     mounts: list[Mount] = []
     copied: list[str] = []

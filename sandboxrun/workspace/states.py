@@ -15,6 +15,8 @@ from sandboxrun.fs.paths import ancestors, name_of, parent_of
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.changes import Change, Entry, entry_of
 from sandboxrun.repo.state import RunFolder
+from sandboxrun.secrets.files import kind_of
+from sandboxrun.workspace.placeholders import write_masked
 
 
 class Patch(Struct, frozen=True):
@@ -92,7 +94,7 @@ def entry_at(tree: Tree, path: str) -> Entry | None:
 
 
 def apply_patch(view: int, patch: Patch) -> None:
-    """Make the changes in the workspace on which the descriptor `view` is open."""
+    """Make the changes in the workspace on which `view` is open. Files of settings get their placeholders again."""
     with Tree(f"/proc/self/fd/{view}") as target, Tree(patch.files) as source:
         modes: dict[str, int] = {}  # set last, so that folders stay writable until then
         for change in patch.changes:
@@ -106,7 +108,9 @@ def apply_patch(view: int, patch: Patch) -> None:
             present = target.stat(change.path)
             if not (change.after and change.after.kind == "dir" and present and stat.S_ISDIR(present.st_mode)):
                 remove(name, parent)
-            if change.after:
+            if change.after and change.kind == "file" and kind_of(change.path) == "settings":
+                write_masked(source, change.path, parent, name, change.after.mode)
+            elif change.after:
                 create_entry(source, change.path, change.after, parent, name)
                 if change.after.kind == "file":
                     os.utime(name, dir_fd=parent)  # so that build tools see the file as newer than their output

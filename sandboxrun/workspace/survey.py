@@ -2,18 +2,21 @@
 
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 
 from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.errors import HostError
 from sandboxrun.fs.paths import ancestors, join
-from sandboxrun.fs.tree import FOLDER, Tree
+from sandboxrun.fs.tree import FOLDER, Tree, opened
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
-from sandboxrun.secrets.files import holds_secret, is_judged_by_content
+from sandboxrun.repo.blobs import blob_id, committed_blobs
+from sandboxrun.repo.git import open_checkouts
+from sandboxrun.secrets.files import Standing, is_hidden_file, kind_of
 from sandboxrun.workspace.listing import (
     Folder,
     cache_key,
@@ -35,6 +38,9 @@ class Survey(Struct):
     fresh: dict[str, Folder] = {}  # the folders that differ from the run's stored listing
     hidden: set[str] = set()
     secrets: list[str] = []  # the paths that are hidden for their name or content, or by the policy
+    masked: set[str] = set()  # files of settings, which are shown with a placeholder for each credential
+    harmless: set[str] = set()  # paths with a secret's name that are shown, since git has them and they hold none
+    listed: dict[str, int] = {}  # the ctime of each file whose content matters
     outside: list[str] = []  # host paths that a hidden link leads to
     checkouts: list[str] = []  # folders with a .git, hidden or not
     virtualenvs: set[str] = set()
@@ -61,11 +67,25 @@ class Survey(Struct):
         names = "/".join(name for name in self.names(folder) if name not in missing)
         self.folders[folder] = self.fresh[folder] = (inode, 0, mode, names, subfolders, notable)
 
+    def hide(self, path: str) -> None:
+        if kind_of(path) == "settings" and not self.is_hidden(path) and path in self.listed:
+            self.masked.add(path)
+        else:
+            self.hidden.add(path)
+            self.secrets.append(path)
+
+    def is_outdated(self) -> bool:
+        """Tell whether a new survey could find another secret."""
+        ctimes = chain(((path or ".", folder[1]) for path, folder in self.folders.items()), self.listed.items())
+        with suppress(OSError), opened(self.repo, FOLDER) as top:  # a path that is gone is a change too
+            return any(os.stat(path, dir_fd=top, follow_symlinks=False).st_ctime_ns != ctime for path, ctime in ctimes)
+        return True
+
     def is_hidden(self, path: str) -> bool:
         return path in self.hidden or any(folder in self.hidden for folder in ancestors(path))
 
 
-def take_survey(repo: str, rules: Rules, cache: str, listing: str, started: int) -> Survey:
+def take_survey(repo: str, rules: Rules, environ: Mapping[str, str], cache: str, listing: str, started: int) -> Survey:
     """Survey the repository. Its runs share `cache`, and `listing` is this run's copy, for a scan after a crash."""
     survey, key = Survey(repo, started), cache_key(rules)
     # The first run has no cache, and a run that surveys again already has its listing.
@@ -73,7 +93,9 @@ def take_survey(repo: str, rules: Rules, cache: str, listing: str, started: int)
         os.link(cache, listing)
     known = load_folders(listing, key)
     with Tree(repo) as tree:
-        _list_folders(survey, tree, rules, known)
+        pending = [""]
+        while pending:
+            pending = _ask_git(survey, tree, environ, _list_folders(survey, tree, rules, known, pending))
         if len(survey.fresh) > len(known) // _REWRITE_RATIO or known.keys() != survey.folders.keys():
             survey.fresh = {}
             save_folders(listing, cache, key, survey.folders)
@@ -84,15 +106,13 @@ def take_survey(repo: str, rules: Rules, cache: str, listing: str, started: int)
 
 
 def is_secret(tree: Tree, rules: Rules, path: str, is_file: bool) -> bool:
-    """Tell whether the path is hidden for its name, for its content, or by the policy."""
-    if rule := rules.hides(path, not is_file):
-        is_virtualenv = not is_file and os.path.isfile(f"{tree.root}/{path}/{builtin.VIRTUALENV_MARK}")
-        return rule.key == "hide" or not is_virtualenv
-    if not is_file or not is_judged_by_content(path) or rules.is_revealed(path):
+    """Tell whether a path that the host has created since the survey would be hidden, or get placeholders."""
+    if rules.hide.match(path, not is_file):
+        return True
+    status = tree.stat(path)
+    if not (status and _is_listed(tree, rules, path, status)):
         return False
-    with suppress(PermissionError):
-        return holds_secret(tree.read(path, _MAX_SCANNED_BYTES) or b"")
-    return True
+    return not is_file or _is_secret(tree, path, "untracked")
 
 
 def files_below(tree: Tree, top: str) -> Iterator[tuple[str, os.stat_result]]:
@@ -108,10 +128,10 @@ def files_below(tree: Tree, top: str) -> Iterator[tuple[str, os.stat_result]]:
                 yield path, status
 
 
-def _list_folders(survey: Survey, tree: Tree, rules: Rules, known: dict[str, Folder]) -> None:
-    """Walk the repository, reading only the folders that changed. Notable names are inspected on every run."""
+def _list_folders(survey: Survey, tree: Tree, rules: Rules, known: dict[str, Folder], pending: list[str]) -> list[str]:
+    """Walk these folders, reading only those that changed. Return the paths about which git must be asked."""
     root = os.open(survey.repo, FOLDER)
-    pending = [""]
+    undecided: list[str] = []
     try:
         for path in pending:
             try:
@@ -131,12 +151,13 @@ def _list_folders(survey: Survey, tree: Tree, rules: Rules, known: dict[str, Fol
                 pending += folder[4].split("\0")
             if folder[5]:
                 notable = (join(path, name) for name in folder[5].split("/"))
-                pending += [each for each in notable if _inspect(survey, tree, rules, each)]
+                pending += [each for each in notable if _inspect(survey, tree, rules, each, undecided)]
     finally:
         os.close(root)
+    return undecided
 
 
-def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str) -> bool:
+def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str, undecided: list[str]) -> bool:
     """Record in the survey what a notable path is, and tell whether it is a folder to list."""
     status = tree.stat(path)
     if status is None:
@@ -147,9 +168,19 @@ def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str) -> bool:
         survey.checkouts.append(folder)
     if builtin.is_too_deep(path) or not (is_dir or is_link or is_file) or (builtin.is_git(name) and name != ".git"):
         survey.hidden.add(path)
-    elif is_secret(tree, rules, path, is_file):
-        survey.hidden.add(path)
-        survey.secrets.append(path)
+    elif rules.hide.match(path, not is_file or name == ".git"):
+        survey.hide(path)
+    elif _is_listed(tree, rules, path, status):
+        if is_file:
+            survey.listed[path] = status.st_ctime_ns
+        answers = (
+            {_is_secret(tree, path, standing) for standing in ("untracked", "committed")} if is_file else {is_link}
+        )
+        if is_dir or len(answers) > 1:
+            undecided.append(path)
+            return False
+        if True in answers:
+            survey.hide(path)
     elif name == builtin.VIRTUALENV_MARK and folder and tree.stat(f"{folder}/bin/python"):
         survey.virtualenvs.add(folder)
     elif is_link and may_lead_to_held(name) and (target := _link_target(survey, path)) and not os.path.isabs(target):
@@ -157,6 +188,46 @@ def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str) -> bool:
     if is_foreign(status) and name != ".git" and path not in survey.hidden:
         survey.foreign = path
     return is_dir and path not in survey.hidden and name != ".git"
+
+
+def _is_listed(tree: Tree, rules: Rules, path: str, status: os.stat_result) -> bool:
+    """Tell whether the table of secret files applies. It knows no virtualenv, and folders only by a secret's name."""
+    if not (kind := kind_of(path)) or rules.is_revealed(path):
+        return False
+    if stat.S_ISDIR(status.st_mode):
+        return kind == "secret" and not tree.stat(f"{path}/{builtin.VIRTUALENV_MARK}")
+    return stat.S_ISREG(status.st_mode) or kind in ("secret", "store")
+
+
+def _is_secret(tree: Tree, path: str, standing: Standing) -> bool:
+    with suppress(PermissionError):  # nobody knows what it holds
+        return is_hidden_file(path, lambda: tree.read(path, _MAX_SCANNED_BYTES) or b"\0", standing)
+    return True
+
+
+def _ask_git(survey: Survey, tree: Tree, environ: Mapping[str, str], paths: list[str]) -> list[str]:
+    """Decide about paths that are harmless only if HEAD has them. Return the folders among those, to be listed."""
+    blobs = committed_blobs(open_checkouts(survey.repo, survey.checkouts, environ), paths) if paths else {}
+    tracked_folders = {folder for path in blobs for folder in ancestors(path)}
+    folders = [path for path in paths if path in tracked_folders and path not in survey.listed]
+    for path in paths:
+        if path in survey.listed:
+            is_secret = _is_secret(tree, path, _standing(tree, path, blobs.get(path)))
+        else:
+            is_secret = path not in folders
+        (survey.hide if is_secret else survey.harmless.add)(path)
+    return folders
+
+
+def _standing(tree: Tree, path: str, blob: str | None) -> Standing:
+    """Compare a file with its blob. No filter is run, so a file that git stores encrypted counts as changed."""
+    if not blob:
+        return "untracked"
+    with suppress(PermissionError):
+        data = tree.read(path, _MAX_SCANNED_BYTES) or b""
+        if blob in (blob_id(len(blob), data), blob_id(len(blob), data.replace(b"\r\n", b"\n"))):
+            return "committed"
+    return "changed"
 
 
 def _link_target(survey: Survey, path: str) -> str:

@@ -97,7 +97,7 @@ def test_a_learned_policy_lands_that_work_and_no_more(box):
         "rm -r bots/old; echo x > a.log"
     )
     _, path, policy = learn(box, script)
-    assert policy["write"] == {"allow": [".github/workflows/x.yml", "/!k: #v", "a/b/", "bots/old/", "src/app.py"]}
+    assert policy["write"]["allow"] == [".github/workflows/x.yml", "/!k: #v", "a/b/", "bots/old/", "src/app.py"]
     assert not box.has("a")
     box.stays_out("touch src/other.py", path)
     box.lands(script, path)
@@ -106,7 +106,7 @@ def test_a_learned_policy_lands_that_work_and_no_more(box):
 def test_temporary_files_are_not_allowed_to_land(box):
     script = "rm $(mktemp -p .)"
     _, path, policy = learn(box, script)
-    assert policy["write"] == {"allow": [], "undone": "warn"}
+    assert policy["write"] == {"allow": [], "hidden": "discard", "undone": "warn"}
     box.lands(script, path)
 
 
@@ -114,7 +114,7 @@ def test_names_and_arguments_stay_text(box):
     script = """mkdir '**'; touch '*' '**/x' "$(printf 'a\\nmounts: [x]')" "$(printf '\\377')"; printf %s "$*" | od -An -tx1"""  # noqa: E501
     result, path, policy = learn(box, script, "sh", "--", "-o", os.fsdecode(b"\xff"))
     assert bytes.fromhex(result.out) == b"-- -o \xff"
-    assert policy == {"version": 1, "write": {"allow": []}, "home": "keep"}
+    assert policy == {"version": 1, "write": {"allow": [], "hidden": "discard"}, "home": "keep"}
     assert box.cli("learn", "-o", path, "--", "true").code == 125
 
 

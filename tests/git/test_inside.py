@@ -3,7 +3,7 @@
 import pytest
 
 from sandboxrun.git.settings import without_credentials
-from tests.support.box import SECRET, WIDE
+from tests.support.box import NARROW, SECRET, WIDE
 
 DUMP = "git cat-file --batch-all-objects --batch; cat .git/config"
 SECOND = "echo 2 >> main.go; git commit -qam second; "
@@ -24,25 +24,25 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("cut", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_status_is_as_on_the_host(box, shape, cut):
+@pytest.mark.parametrize("has_secret", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_status_is_as_on_the_host(box, shape, has_secret):
     box.sh(SHAPES[shape])
-    look = "git status -s; git submodule status | cut -c-41; git diff --cached" + "; git stash list" * (not cut)
+    look = "git status -s; git submodule status | cut -c-41; git diff --cached; git stash list"
     expected = box.sh(look)
-    if cut:
+    if has_secret:
         box.sh("echo x > a.env; git add --sparse a.env")
     result = box.lands(f"{look}; git commit -q --allow-empty -m mine", WIDE)
-    assert result.out == expected and ("one-commit" in result.err) == cut
+    assert result.out == expected and "one-commit" not in result.err
     assert [commit["subject"] for commit in result.report["commits"]] == ["mine"]
 
 
 @pytest.mark.parametrize(
     ("slip", "commits"),
     [
-        ("git add -f .env; git commit -qm oops", 1),
-        ("git add vault", 1),
-        ("git add -f .env; git commit -qm oops; git reset -q HEAD~; git reflog expire --expire=now --all", 1),
-        (f"echo 'PRIVATE KEY----- {SECRET}' > a.pem; git add a.pem; git commit -qm a; git rm -q a.pem", 1),
+        ("git add -f .env; git commit -qm oops", 3),
+        ("git add vault", 2),
+        ("git add -f .env; git commit -qm oops; git reset -q HEAD~; git reflog expire --expire=now --all", 2),
+        (f"echo 'PRIVATE KEY----- {SECRET}' > a.pem; git add a.pem; git commit -qm a; git rm -q a.pem", 3),
         ("git add -f .env; git reset -q; echo changed > .env", 2),
         ("git add -f .env; git reset -q; git gc -q --cruft", 2),
     ],
@@ -58,7 +58,7 @@ def test_no_secret_shows_even_after_a_clean_run(box, slip, commits):
 def test_a_file_that_becomes_hidden_leaves_the_history(each):
     each.sh("git add -f .env; git commit -qm oops")
     first = each.lands(f"git status -s; echo; {DUMP}")
-    assert first.out.startswith("\n") and "print(1)" in first.out and "reveal: [.env]" in first.err
+    assert first.out.startswith("\n") and "print(1)" in first.out
     assert SECRET in each.lands("git show HEAD:.env", "reveal: [.env]\n").out
     each.sh("ln src/app.py b.env")
     assert "print(1)" not in each.lands(DUMP).out
@@ -82,3 +82,25 @@ def test_a_pack_that_the_host_writes_meanwhile_stays_out_of_view(each):
     each.sh("git gc -q")
     show = "git log --format=%s; git cat-file --batch-all-objects --batch | grep -ac canary- || true"
     assert each.during("true", "git add -f .env; git commit -qm oops; git gc -q", show).out == "start\n0\n"
+
+
+@pytest.mark.parametrize("packing", ["true", "git gc -q"])
+def test_the_history_stays_whole_without_its_secrets(each, packing):
+    each.sh(f"git add -f .env vault; git commit -qm oops; {SECOND}{packing}")
+    looks = (
+        "git log -p; git show HEAD:.env; git blame main.go; git diff HEAD~2; git cat-file --batch-all-objects --batch"
+    )
+    work = "git stash -q; git checkout -q HEAD~; git checkout -q main; echo x > bots/a; git add -A; git commit -qm a"
+    result = each.lands(
+        f"git rev-parse HEAD; git status -s; ({looks}) >&2; {work}",
+        NARROW.replace("]}", ", '**']}", 1) + "git: commits\n",
+    )
+    assert result.out == each.sh("git rev-parse HEAD") and SECRET not in result.err
+    assert each.sh(f"git show sandboxrun/{result.report['run']}:.env") == f"TOKEN={SECRET}\n"
+
+
+def test_a_commit_cannot_put_a_withheld_blob_at_another_path(box):
+    box.write({".env": "unknown to the scan\n"})
+    box.sh("git add -f .env; git commit -qm oops")
+    script = "git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:.env),copy; git commit -qm a"
+    assert box.stays_out(script, WIDE + "git: commits\n").blamed == {"copy": "builtin.hidden"}

@@ -50,19 +50,12 @@ def test_a_damaged_cache_heals(box, name, damage):
     assert count_commits(box) == 2
 
 
-@pytest.mark.parametrize("is_cut", [False, True])
-def test_what_the_user_purged_is_gone_inside(box, is_cut):
-    box.sh("git add -f .env; git commit -qm env;" * is_cut + "echo purged > a; git add a; git commit -qm oops")
+@pytest.mark.parametrize("has_secret", [False, True])
+def test_what_the_user_purged_is_gone_inside(box, has_secret):
+    box.sh("git add -f .env; git commit -qm env;" * has_secret + "echo purged > a; git add a; git commit -qm oops")
     assert "purged" in box.lands(EVERY_OBJECT, WIDE).out
     box.sh(PURGE)
     assert "purged" not in box.lands(EVERY_OBJECT, WIDE).out
-
-
-def test_the_history_returns_once_a_secret_is_purged(box):
-    box.sh(SECOND + "git add -f .env; git commit -qm oops")
-    assert count_commits(box) == 1
-    box.sh(PURGE)
-    assert count_commits(box) == 2
 
 
 def test_another_repository_at_the_same_path_shows_none_of_the_old_objects(box):

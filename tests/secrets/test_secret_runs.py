@@ -33,8 +33,9 @@ def test_an_encoded_value_of_the_environment_stays_out(box):
     assert_refused_quietly(box, result, encoded)
 
 
-def test_settings_and_visible_values_land(box):
+def test_settings_and_values_in_tracked_files_land(box):
     box.write({".env": "DEBUG=true\nDB_PASSWORD=dev-pass-1\n", "src/compose.yaml": "password: dev-pass-1\n"})
+    box.sh("git add -A :!vault")
     box.lands("echo true dev-pass-1 > bots/a")
 
 

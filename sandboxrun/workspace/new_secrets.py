@@ -1,0 +1,135 @@
+"""Noticing the secrets that the host creates or changes during a run, hiding them, and learning their values."""
+
+import os
+import stat
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from sandboxrun import log
+from sandboxrun.errors import HostError, SandboxrunError
+from sandboxrun.fs import clock
+from sandboxrun.fs.paths import is_within_any, join
+from sandboxrun.fs.tree import Tree
+from sandboxrun.judge.findings import Finding
+from sandboxrun.linux import inotify
+from sandboxrun.linux.loop import Loop
+from sandboxrun.linux.process import closed_in_background
+from sandboxrun.repo.state import RunFolder
+from sandboxrun.secrets.files import kind_of
+from sandboxrun.workspace.live import remove_from_view
+from sandboxrun.workspace.overlay import Workspace
+from sandboxrun.workspace.repository import Repository
+from sandboxrun.workspace.survey import take_survey
+
+_DELAY_SECONDS = 0.05  # a shorter run is spared the cost of the watches
+_BATCH_SECONDS, _POLL_SECONDS = 0.005, 0.2
+_EVENTS = inotify.IN_ONLYDIR | inotify.IN_DONT_FOLLOW | inotify.IN_CREATE | inotify.IN_MOVED_TO | inotify.IN_MODIFY
+
+
+class NewSecretWatch:
+    def __init__(
+        self, repository: Repository, run: RunFolder, workspace: Workspace, view: int, stop: Callable[[Finding], None]
+    ) -> None:
+        """`view` is open on the command's tree. `stop` ends the command where a secret cannot be hidden."""
+        self.masked: set[str] = set()  # the paths that we have taken out of the view
+        self._repository, self._run, self._workspace, self._view, self._stop = repository, run, workspace, view, stop
+        self._known = repository.survey.private | repository.survey.masked
+        self._latest = repository.survey
+        self._inotify: inotify.Inotify | None = None
+        self._watched: dict[int, str] = {}
+        self._is_complete = False  # whether the events tell of every change
+        self._lock = threading.Lock()
+
+    def start(self, loop: Loop) -> None:
+        """Begin to watch, unless the workspace is a copy that shares nothing with the host."""
+        if self._workspace.overlays or self._workspace.shared:
+            self._repository.catch_up = self.catch_up
+            loop.after(_DELAY_SECONDS, lambda: self._start_events(loop))
+            loop.every(_POLL_SECONDS, self._poll, slowdown=30)
+
+    def catch_up(self) -> None:
+        """Learn of every secret that exists by now. Any thread may call this, before it judges or forwards anything."""
+        with self._lock:
+            has_news = self._read_events()
+            if has_news or (not self._is_complete and self._latest.is_outdated()):
+                self._survey_again()
+
+    def close(self) -> None:
+        self._repository.catch_up = lambda: None
+        with self._lock:
+            if self._inotify:
+                with closed_in_background([self._inotify.fd]):
+                    self._inotify.close()
+                self._inotify = None
+
+    def _start_events(self, loop: Loop) -> None:
+        with self._lock, log.best_effort("watch the repository, which is polled instead"):
+            self._inotify = inotify.Inotify()
+            loop.in_batches(self._inotify.fd, self.catch_up, _BATCH_SECONDS)
+            self._watch_folders()
+            if self._latest.is_outdated():
+                self._survey_again()
+
+    def _watch_folders(self) -> bool:
+        """Watch the folders of the latest survey, and tell whether any of them is new."""
+        watched, self._is_complete = set(self._watched.items()), False
+        if self._inotify:
+            with log.best_effort("watch a folder, so the repository is polled instead"):
+                for folder in self._latest.folders:
+                    self._watched[self._inotify.add_watch(f"{self._latest.repo}/{folder}", _EVENTS)] = folder
+                self._is_complete = True
+        return not watched.issuperset(self._watched.items())
+
+    def _read_events(self) -> bool:
+        """Take the pending events, and tell whether any of them could mean a new secret."""
+        has_news, rules = False, self._repository.rules
+        for event in self._inotify.pending() if self._inotify else ():
+            path = join(self._watched.get(event.watch, ""), event.name)
+            is_general = event.mask & (inotify.IN_ISDIR | inotify.IN_Q_OVERFLOW) or event.name == ".git"
+            has_news = has_news or bool(is_general or kind_of(path) or rules.hide.match(path))
+        return has_news
+
+    def _poll(self) -> None:
+        self.catch_up()
+        with self._lock:
+            self._guarded(self._hide_new)  # the overlay may have cached a name as absent, and can forget that
+
+    def _survey_again(self) -> None:
+        self._guarded(self._survey)
+        self._guarded(self._hide_new)
+        self._repository.reread_secrets()
+        if self._watch_folders():  # what was made in a new folder before it was watched has sent no event
+            self._is_complete = self._is_complete and not self._latest.is_outdated()
+
+    def _survey(self) -> None:
+        repository, survey = self._repository, self._repository.survey
+        cache, listing = f"{self._run.repo_folder}/listing", f"{self._run.scratch}/later-listing"
+        environ, started = repository.caller.environ, clock.stamp(self._run.scratch)
+        self._latest = now = take_survey(repository.path, repository.rules, environ, cache, listing, started)
+        survey.secrets += [path for path in (*now.secrets, *now.masked) if path not in (self._known | survey.hidden)]
+        if self._workspace.overlays:
+            survey.hidden |= now.hidden | (now.masked - self._known)
+
+    def _hide_new(self) -> None:
+        late = (self._latest.private | self._latest.masked) - self._known
+        if not self._workspace.overlays:  # a copy reads its shared folders from the host, unfiltered
+            self._known |= late
+            if exposed := [path for path in late if is_within_any(path, *self._workspace.shared)]:
+                raise HostError(f"{min(exposed)} appeared in a folder that the copy shares with you")
+            return
+        for path in late:
+            with Tree(self._run.files) as written, suppress(PermissionError):  # if in doubt, hide it
+                status = written.stat(path)
+                if status and not stat.S_ISDIR(status.st_mode):
+                    continue  # the command's own file, or its whiteout, already covers the host's
+            self.masked.add(path)
+            remove_from_view(self._view, path.split("/"))
+
+    def _guarded(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except (OSError, SandboxrunError) as error:
+            if os.path.isdir(self._repository.path):  # the scan reports a repository that has moved
+                message = f"stopped, since a new secret could not be hidden: {error}"
+                self._stop(Finding("builtin.hidden", "hold", message))
