@@ -117,7 +117,7 @@ def _lack_of_room(quota: Quota, limit: int, charges: Sequence[tuple[float, int]]
 
 
 def _creation(quota: Quota, state: TreeState, path: str) -> Creation:
-    is_named_by_folder = "*" not in name_of(str(quota.creates))
+    is_named_by_folder = "*" not in os.path.splitext(name_of(str(quota.creates)))[0]
     name = (is_named_by_folder and name_of(parent_of(path))) or name_of(path)
     return Creation(quota.name, path, name, field_of(state, path, quota.field) if quota.field else None)
 

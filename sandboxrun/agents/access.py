@@ -71,7 +71,9 @@ def _gateway(endpoint: Endpoint, environ: Mapping[str, str], *, needs_key: bool)
     shown = keys or (endpoint.keys[:1] if needs_key else ())  # agents demand a key even if the server needs none
     source = named or "the agent's upstream"
     placeholders = {key: placeholder_for(key) for key in shown}
-    return Gateway(upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True)
+    return Gateway(
+        upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True, serves=endpoint.routes
+    )
 
 
 def _no_access(agent: Agent) -> UsageError:

@@ -13,6 +13,7 @@ from sandboxrun.errors import PolicyError
 from sandboxrun.fs.paths import name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet
+from sandboxrun.network.routes import check_route
 from sandboxrun.policy.document import read_document, suggest
 from sandboxrun.policy.hosts import parse_rules
 from sandboxrun.policy.load import read_file
@@ -48,6 +49,7 @@ class Endpoint(Struct, frozen=True):
     url_env: tuple[Variable, ...]  # the first that is set overrides `upstream`; inside, all name the gateway
     upstream: str
     path: str = ""  # what this agent expects a base URL to end in
+    routes: tuple[Annotated[str, check_route], ...] = ()  # the only requests that get the key, if any are listed
     env: dict[Variable, str] = {}
     home: HomeSettings = {}
 

@@ -26,17 +26,20 @@ class BeforeAndAfter:
         self.before, self.after = before, after
         self._changed = {c.path for c in changes if not (c.before and c.after and c.before.kind == c.kind == "dir")}
 
-    def matching(self, patterns: Iterable[str]) -> list[str]:
+    def matching(self, patterns: Iterable[str], *, any_case: bool = False) -> list[str]:
         """Return the paths that match before or after the changes, so that deleting a file evades no check."""
         states = {self.before, self.after}
-        return sorted({path for state in states for path in matching(state, patterns, self._changed)})
+        return sorted(
+            {path for state in states for path in matching(state, patterns, self._changed, any_case=any_case)}
+        )
 
     def changes_to(self, path: str) -> set[str]:
         """Return the changed paths that affect what a program finds at this path."""
         return {step for state in (self.before, self.after) for step in follow(state, path).visited} & self._changed
 
     def affected(self, check: Check) -> list[str]:
-        paths = self.matching(check.patterns)
+        """Return the files to check. Their names may have any case, since some programs and disks ignore it."""
+        paths = self.matching(check.patterns, any_case=True)
         return [path for path in paths if self.changes_to(path) or self.changes_to(judged_path(check, path))]
 
     def faults(self, check: Check, path: str) -> Iterator[str]:
@@ -87,9 +90,11 @@ def follow(state: TreeState, path: str, start: str = "") -> LinkTarget:
     return LinkTarget(way.path, None if way.path is None else state.lookup(way.path), way.visited)
 
 
-def matching(state: TreeState, patterns: Iterable[str], changed: Set[str] = frozenset()) -> set[str]:
+def matching(
+    state: TreeState, patterns: Iterable[str], changed: Set[str] = frozenset(), *, any_case: bool = False
+) -> set[str]:
     """Return the matching paths, with links unresolved. A folder reached through a changed path is searched again."""
-    return {path for pattern in patterns for path in _walk(state, pattern, changed)}
+    return {path for pattern in patterns for path in _walk(state, pattern, changed, any_case)}
 
 
 def judged_path(check: Check, path: str) -> str:
@@ -110,8 +115,9 @@ def content(state: TreeState, path: str) -> bytes | None:
     return data
 
 
-def _walk(state: TreeState, pattern: str, changed: Set[str]) -> Iterator[str]:
+def _walk(state: TreeState, pattern: str, changed: Set[str], any_case: bool) -> Iterator[str]:
     names = _components(state, pattern)
+    plain = (lambda text: nfc(text).casefold()) if any_case else nfc
     pending, seen = [("", "", 0, False)], set()
     for prefix, folder, index, is_changed in pending:
         if (folder, index, is_changed) in seen:  # this is what ends a loop of links
@@ -121,8 +127,9 @@ def _walk(state: TreeState, pattern: str, changed: Set[str]) -> Iterator[str]:
         if wanted == "**":
             pending.append((prefix, folder, index + 1, is_changed))
         is_exact = "*" not in wanted and wanted.isascii()
-        for name in [wanted] if is_exact else sorted(set(state.names(folder)) - {".git"}):
-            is_wanted = matches_wildcards(wanted, name) or matches_wildcards(nfc(wanted), nfc(name))
+        listed = set() if is_exact and not any_case else set(state.names(folder)) - {".git"}
+        for name in sorted(listed | {wanted} if is_exact else listed):
+            is_wanted = matches_wildcards(wanted, name) or matches_wildcards(plain(wanted), plain(name))
             if not is_wanted or not state.lookup(join(folder, name)):
                 continue
             target = follow(state, name, folder)

@@ -5,6 +5,7 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any
@@ -25,6 +26,8 @@ def forbidden(document: Any, rules: Mapping[str, Any]) -> Iterator[str]:
         yield "it holds no keys"
     for key, banned in rules.items():
         found = [item for value in _find_loose(document, _names(key)) for item in _items(value)]
+        if any(other.startswith(f"{key}.") for other in rules):  # it may be a section, which those rules judge
+            found = [item for item in found if not isinstance(item, dict | None)]
         for value in _choices(banned):
             if any(_could_mean(item, value) for item in found):
                 yield f"{key} may not be {_as_json(value)}, or anything that could be read so"
@@ -111,8 +114,8 @@ def _find_loose(value: Any, names: list[str]) -> Iterator[Any]:
 
 
 def _items(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return [item for inner in value for item in _items(inner)]
+    if isinstance(value, list):  # YAML reads a bare ~ as null, but in a list its author may have meant the home
+        return [item for inner in value for item in ((None, "~") if inner is None else _items(inner))]
     return [value, *value.split(",")] if isinstance(value, str) and "," in value else [value]
 
 
@@ -120,7 +123,17 @@ def _could_mean(item: Any, banned: Any) -> bool:
     meaning = _meaning(item)
     if isinstance(banned, bool):  # to many readers an empty value is false, and an unknown word is true
         return not isinstance(meaning, int | float) or bool(meaning) == banned
+    if banned in ("..", "~") and isinstance(item, str):  # each stands for every path that starts there
+        return bool(_start_of(item) == banned)
     return bool(meaning == _meaning(banned))
+
+
+def _start_of(path: str) -> str:
+    """Return `~` for a path that starts in a home folder, and otherwise its first name once it is normalized."""
+    path = path.strip()
+    if re.match(r"~|\$HOME\b|\$\{HOME\b", path):
+        return "~"
+    return posixpath.normpath(re.sub(r"(?<![^/])\*\*+(?![^/])", ".", path)).partition("/")[0]  # ** may be no folder
 
 
 def _equals(item: Any, wanted: Any) -> bool:
@@ -136,12 +149,21 @@ def _meaning(value: Any) -> Any:
     if not isinstance(text := _as_scalar(value), str):
         return value
     text = nfc(text).strip().casefold()
-    if "/" in text and "://" not in text:
-        return posixpath.normpath("/" + text.lstrip("/") if text.startswith("/") else text)
+    if ("/" in text or "*" in text) and "://" not in text:
+        return _as_path(text)
     try:
         return int(text, 0) if text.startswith(("0x", "0o", "0b")) else float(text)
     except ValueError:
         return _BOOLEANS.get(text, text)
+
+
+def _as_path(text: str) -> str:
+    """Normalize a path. Wildcards for all that a folder holds mean the folder, and wildcards alone mean `*`."""
+    path = posixpath.normpath("/" + text.lstrip("/") if text.startswith("/") else text)
+    names = path.split("/")
+    while names and set(names[-1]) == {"*"}:
+        names.pop()
+    return ("/".join(names) or "/") if names else "*"
 
 
 def _lines(data: bytes | None) -> list[str]:

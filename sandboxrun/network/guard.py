@@ -18,7 +18,7 @@ from sandboxrun.network.plan import LOOPBACK, NetworkPlan
 from sandboxrun.network.rewriting import INFLATABLE, Body, content_encodings, header_values, header_words
 from sandboxrun.network.targets import Target
 from sandboxrun.network.traffic_log import TrafficLog
-from sandboxrun.policy.hosts import Destination, lists_exactly, permits
+from sandboxrun.policy.hosts import Destination, is_address, lists_exactly, permits
 from sandboxrun.policy.keys import Limit
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.secrets.detectors import find_shapes
@@ -199,23 +199,34 @@ class Guard:
             yield from (("secrets", what, False) for what in self._rules.find_known(view))
             yield from (("secrets", what, is_model) for what in {hit.what for hit in find_shapes(view)})
         if is_model:  # a prompt is full of instructions, so only the tool results in it count
-            if not self._injection_and_ssrf(views, names):
+            if not self._injection_and_ssrf(views, names, is_model):
                 return
             views = list(bodies.decodings(bodies.tool_results(piece)))
-        yield from ((name, what, False) for name, what in self._injection_and_ssrf(views, names))
+        yield from ((name, what, False) for name, what in self._injection_and_ssrf(views, names, is_model))
 
-    def _injection_and_ssrf(self, views: list[bytes], names: list[str]) -> list[tuple[str, str]]:
+    def _injection_and_ssrf(self, views: list[bytes], names: list[str], is_model: bool) -> list[tuple[str, str]]:
+        def is_harmless(to: Destination) -> bool:
+            # A model can act only inside the sandbox, where loopback is the sandbox's own.
+            return self._is_listed(to) or (is_model and _is_own_host(to.host))
+
         found = []
         for view in views:
             if "injection" in names and (hits := find_instructions(view)):
                 found.append(("injection", hits[0].what))
-            if "ssrf" in names and (address := bodies.internal_address(view, self._is_listed)):
+            if "ssrf" in names and (address := bodies.internal_address(view, is_harmless)):
                 found.append(("ssrf", f"the internal address {address}"))
         return found
 
     def _is_listed(self, to: Destination) -> bool:
         own_ports = (self._plan.proxy_port, *self._plan.forwards, *(route.port for route in self._plan.routes))
         return lists_exactly(self._plan.allow, to) or (to.host in LOOPBACK and to.port in own_ports)
+
+
+def _is_own_host(host: str) -> bool:
+    """Tell whether a parsed host stands for whichever machine uses it."""
+    if is_address(host):
+        return host.startswith("127.") or host in ("::1", "0.0.0.0", "::")
+    return host.rpartition(".")[2] == "localhost"
 
 
 def _refusal(status: int, to: Destination, reason: str, rule: str) -> Refusal:

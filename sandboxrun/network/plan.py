@@ -27,6 +27,7 @@ class Route(Struct, frozen=True):
     secrets: dict[str, str]  # the real value of each placeholder
     is_model: bool = False
     has_turns: bool = False  # its requests count for `limits.turns`
+    serves: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
 
     def __repr__(self) -> str:
         return f"Route(port={self.port}, ...)"  # keeps keys out of tracebacks and logs
@@ -91,6 +92,7 @@ class Gateway(Struct, frozen=True):
     placeholders: dict[str, str]  # what the command finds in them instead
     path: str = ""  # what the local URL ends in
     is_model: bool = False
+    serves: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
 
 
 def parse_url(text: str) -> Url:
@@ -163,7 +165,7 @@ def plan_network(
         except ValueError as error:
             raise UsageError(f"{gateway.source} cannot be used: {error}", "give the API's base URL") from None
         has_turns = gateway.is_model or not has_model
-        routes.append(Route(port, gateway.upstream, secrets, gateway.is_model, has_turns))
+        routes.append(Route(port, gateway.upstream, secrets, gateway.is_model, has_turns, gateway.serves))
         url = f"http://127.0.0.1:{port}{gateway.path}"
         variables |= gateway.placeholders | dict.fromkeys(gateway.url_variables, url)
     login_rules = tuple(rule for entry in login_hosts for rule in parse_rules(entry))

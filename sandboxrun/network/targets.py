@@ -12,6 +12,7 @@ from msgspec import Struct
 from sandboxrun.network.destinations import Permit, Refusal, admit_destination, denied, malformed, route_at
 from sandboxrun.network.dial import ParentProxy, parent_proxy
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route, Url, parse_url
+from sandboxrun.network.routes import route_fault
 from sandboxrun.policy.hosts import Destination, parse_authority, parse_destination, parse_host
 
 MAX_START_BYTES = 64 * 1024
@@ -70,7 +71,11 @@ def gateway_target(plan: NetworkPlan, route: Route, request: h11.Request) -> Tar
     asked = _absolute_url(request)
     if asked and route_at(plan, asked.to) != route:
         raise denied(asked.to, "it was asked of the gateway, which serves its own upstream alone")
-    path, _, query = (asked.path if asked else request.target.decode()).partition("?")
+    target = asked.path if asked else request.target.decode()
+    header_names = [name.decode() for name, _ in request.headers]
+    if route.serves and (fault := route_fault(route.serves, request.method.decode(), target, header_names)):
+        raise Refusal(403, f"refused a request to {base.to}: {fault}", rule="builtin.network.route")
+    path, _, query = target.partition("?")
     prefix, _, base_query = base.path.partition("?")
     prefix = prefix.rstrip("/")
     if prefix and ".." in re.split(r"[/\\;#]", unquote(unquote(path))):

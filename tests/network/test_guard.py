@@ -9,8 +9,11 @@ from urllib.parse import quote
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from sandboxrun.network import bodies
+from sandboxrun.network.plan import Route
+from tests.network.rig import GATEWAY, plan
 from tests.support.box import SECRET, WIDE
 from tests.support.servers import serve
 
@@ -86,6 +89,25 @@ def test_on_the_way_to_the_model_shapes_pass_and_only_tool_results_are_suspect(b
     assert ask({"system": ORDER, "messages": [{"type": "tool_result", "content": SHAPE}]}) == "200"
     assert ask({"messages": [{"type": "tool_result", "content": [{"text": ORDER}]}]}) == "403"
     assert ask({"messages": [SECRET]}) == "403"
+
+
+@pytest.mark.parametrize(
+    ("hosts", "counts"),
+    [
+        ("localhost:3000 app.localhost 127.0.0.1:8000 127.0.1.1 [::1]:80 0.0.0.0:5000", False),
+        ("localhost:3000 169.254.169.254", True),
+        ("metadata.google.internal", True),
+        ("10.0.0.1", True),
+    ],
+)
+def test_loopback_in_a_tool_result_is_the_sandboxs_own(start, serve, hosts, counts):
+    text = " ".join(f"http://{host}/" for host in hosts.split())
+    for is_model in (True, False):
+        routes = (Route(GATEWAY, "http://api.test", {}, is_model),)
+        rig = start(replace(plan(), routes=routes), serve())
+        assert rig.get("/", GATEWAY, method="POST", body=json.dumps({"type": "tool_result", "content": text})).read()
+        assert ("internal address" in rig.told()) is (counts or not is_model)
+        rig.findings.clear()  # the fixture takes the word "internal" for a fault
 
 
 def test_a_bomb_and_an_unreadable_body_are_refused(box):

@@ -3,9 +3,13 @@
 import os
 import shutil
 import socket
+import time
 
 import pytest
 
+from sandboxrun.sandbox.toolchains import listings
+from sandboxrun.sandbox.toolchains.credentials import find_credentials
+from sandboxrun.sandbox.toolchains.installs import NPM_CACHE
 from sandboxrun.sandbox.toolchains.view import VisibleTools, mounts_hint
 from tests.support.box import NARROW, SECRET, snapshot
 
@@ -244,3 +248,46 @@ def test_go_reads_its_downloads_without_an_overlay(make_box):
     box = make_box("--workspace", "copy")
     install(box, {"go/pkg/mod/cache/download/a": "warm\n"})
     assert output(box, 'first=${GOPROXY%%,*}; cat "${first#file://}/a"; mkdir -p ~/go/pkg/mod/b') == "warm\n"
+
+
+def test_credentials_deep_in_tools_are_hidden_and_samples_are_not(each):
+    key = f"-----BEGIN PRIVATE KEY-----\n{SECRET}"
+    hidden = {"tool/lib/a/b/.env": SECRET, "tool/lib/a/.aws/config": SECRET, "tool/lib/a/tls.pem": key}
+    hidden |= {"venv/bin/postactivate": SECRET, "venv/bin/activate.fish": f"set -gx DB_PASSWORD {SECRET}"}
+    hidden |= {".npm/_cacache/index-v5/a/b/c": f'{{"key":"request-cache:http://u:{SECRET}@npm.test/a"}}'}
+    shown = ["tool/lib/a/ca.pem", "tool/lib/a/credentials/a.py", "tool/lib/test/id_rsa", "go/go.env", "go/pkg/tool/a"]
+    shown += ["venv/lib/python3/site-packages/a/.env", "tool/lib/node_modules/a/id_rsa"]
+    each.sh(f"{PYTHON} -m venv --without-pip ~/venv; mkdir -p ~/go/bin")
+    files = hidden | dict.fromkeys(shown, "a") | {"tool/bin/tool": SAYS_RAN}
+    install(each, files, "tool/bin", "venv/bin", "go/bin")
+    assert output(each, f"cd; cat {' '.join(shown)}; . venv/bin/activate; ls venv/bin/activate.csh >&2") == "a" * 7
+
+
+def test_a_search_lists_only_the_folders_that_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(listings, "_SETTLED_NS", 0)
+    for number in range(20):
+        (tmp_path / f"top/{number}").mkdir(parents=True)
+    seen = []
+
+    def search(rules=""):
+        seen.clear()
+        cache = listings.Cache(str(tmp_path), "top", rules)
+        return listings.search(f"{tmp_path}/top", cache, lambda it: seen.append(it.name) or it.is_file(), bool, 99)
+
+    assert search() == [] and len(seen) == 20
+    time.sleep(0.02)  # the clock of a filesystem is coarse
+    (tmp_path / "top/7/key").touch()
+    assert search() == [f"{tmp_path}/top/7/key"] and seen == ["key"]
+    assert search() == [f"{tmp_path}/top/7/key"] and seen == []
+    assert search("other rules") and len(seen) == 21
+
+
+def test_a_new_npm_entry_is_found_in_a_folder_that_was_searched_before(box, monkeypatch):
+    monkeypatch.setattr(listings, "_SETTLED_NS", 0)
+    view, cache = VisibleTools(str(box.home), str(box.repo), str(box.state)), box.home / "cache"
+    box.write({"tmp/a": "", "index-v5/a/b/public": "https://npm.test/@scope/a"}, cache)
+    assert not list(find_credentials(view, {NPM_CACHE: str(cache)}))
+    time.sleep(0.02)
+    box.write({"tmp/b": "", "index-v5/a/b/private": "https://u:p@npm.test/a"}, cache)
+    for _ in range(2):
+        assert list(find_credentials(view, {NPM_CACHE: str(cache)})) == [f"{cache}/index-v5/a/b/private"]

@@ -4,22 +4,48 @@ endpoints:
   - keys: [OPENAI_API_KEY]
     url_env: [OPENAI_BASE_URL, OPENAI_API_BASE]
     upstream: https://api.openai.com/v1
+    routes: &openai
+      - POST /completions
+      - POST /chat/completions
+      - POST /responses
+      - POST /responses/compact
+      - POST /responses/input_tokens
+      - GET /models
+      - GET /models/*
   - keys: [ANTHROPIC_API_KEY]
     url_env: [ANTHROPIC_BASE_URL, ANTHROPIC_API_BASE]
     upstream: https://api.anthropic.com
+    routes:
+      - POST /v1/messages
+      - POST /v1/messages/count_tokens
+      - GET /v1/models
+      - GET /v1/models/*
   - keys: [GEMINI_API_KEY]
     url_env: [GOOGLE_GEMINI_BASE_URL, GEMINI_API_BASE]
     upstream: https://generativelanguage.googleapis.com
     path: /v1beta
+    routes:
+      - POST /v1beta/models/*:generateContent
+      - POST /v1beta/models/*:streamGenerateContent
+      - POST /v1beta/models/*:countTokens
+      - GET /v1beta/models
+      - GET /v1beta/models/*
   - keys: [OPENROUTER_API_KEY]
     url_env: OPENROUTER_API_BASE
     upstream: https://openrouter.ai/api/v1
+    routes: *openai
   - keys: [DEEPSEEK_API_KEY]
     url_env: DEEPSEEK_API_BASE
     upstream: https://api.deepseek.com/beta
+    routes: *openai
   - keys: [OLLAMA_API_KEY]
     url_env: OLLAMA_API_BASE
     upstream: http://127.0.0.1:11434
+    routes:
+      - POST /api/chat
+      - POST /api/generate
+      - POST /api/show
+      - GET /api/tags
 env:
   pass: [AIDER_MODEL, AIDER_WEAK_MODEL, AIDER_EDITOR_MODEL, AIDER_EDIT_FORMAT]
   set:

@@ -4,6 +4,11 @@ endpoints:
   - keys: [ANTHROPIC_API_KEY, ANTHROPIC_AUTH_TOKEN, CLAUDE_CODE_OAUTH_TOKEN]
     url_env: ANTHROPIC_BASE_URL
     upstream: https://api.anthropic.com
+    routes:
+      - POST /v1/messages
+      - POST /v1/messages/count_tokens
+      - GET /v1/models
+      - GET /v1/models/*
     home:
       .claude.json:
         customApiKeyResponses: {approved: ['${key_tail}']}

@@ -4,6 +4,12 @@ endpoints:
   - keys: [CODEX_API_KEY, OPENAI_API_KEY]
     url_env: OPENAI_BASE_URL
     upstream: https://api.openai.com/v1
+    routes:
+      - POST /responses
+      - POST /responses/compact
+      - POST /responses/input_tokens
+      - GET /models
+      - GET /models/*
     env: {CODEX_API_KEY: '${key}'}
     home:
       .codex/config.toml:   # its built-in provider ignores OPENAI_BASE_URL

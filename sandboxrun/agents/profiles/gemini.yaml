@@ -4,6 +4,12 @@ endpoints:
   - keys: [GEMINI_API_KEY, GOOGLE_API_KEY]
     url_env: GOOGLE_GEMINI_BASE_URL
     upstream: https://generativelanguage.googleapis.com
+    routes:
+      - POST /v1*/models/*:generateContent
+      - POST /v1*/models/*:streamGenerateContent
+      - POST /v1*/models/*:countTokens
+      - GET /v1*/models
+      - GET /v1*/models/*
     env: {GEMINI_API_KEY: '${key}'}
     home:
       .gemini/settings.json:

@@ -5,13 +5,31 @@ endpoints:
     url_env: ANTHROPIC_BASE_URL
     upstream: https://api.anthropic.com
     path: /v1
+    routes:
+      - POST /v1/messages
+      - POST /v1/messages/count_tokens
+      - GET /v1/models
+      - GET /v1/models/*
   - keys: [OPENAI_API_KEY]
     url_env: OPENAI_BASE_URL
     upstream: https://api.openai.com/v1
+    routes:
+      - POST /chat/completions
+      - POST /responses
+      - POST /responses/compact
+      - POST /responses/input_tokens
+      - GET /models
+      - GET /models/*
   - keys: [GEMINI_API_KEY, GOOGLE_GENERATIVE_AI_API_KEY]
     url_env: GOOGLE_GEMINI_BASE_URL
     upstream: https://generativelanguage.googleapis.com
     path: /v1beta
+    routes:
+      - POST /v1beta/models/*:generateContent
+      - POST /v1beta/models/*:streamGenerateContent
+      - POST /v1beta/models/*:countTokens
+      - GET /v1beta/models
+      - GET /v1beta/models/*
     env:
       GOOGLE_GENERATIVE_AI_API_KEY: ${key}
       OPENCODE_CONFIG_CONTENT: '{"provider": {"google": {"options": {"baseURL": "${url}"}}}}'

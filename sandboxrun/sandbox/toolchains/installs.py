@@ -11,14 +11,15 @@ from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
 from sandboxrun.secrets.files import USUAL_SECRETS, may_hold_credentials
 
 NIX_STORE = "/nix/store"
+GO_SETTINGS = "go.env"  # Go ships its defaults under this name, which looks like that of a secret
 _CODE = frozenset({"bin", "sbin", "lib", "lib64", "libexec"})
 _PREFIX = _CODE | {"include", "share"}
 # Each key is a path that marks a kind of install. Its value is what that kind needs besides the usual folders.
 _KINDS = {
     VIRTUALENV_MARK: {VIRTUALENV_MARK},
-    "conda-meta": {"conda-meta", "condabin", "compiler_compat", "ssl", f"{os.uname().machine}-conda-linux-gnu"},
+    "conda-meta": {"conda-meta", "condabin", "compiler_compat", "ssl", "go", f"{os.uname().machine}-conda-linux-gnu"},
     "Cellar": {"Cellar", "opt", "Homebrew", "etc"},
-    "pkg/tool": {"pkg", "src", "api", "misc", "go.env", "VERSION"},
+    "pkg/tool": {"pkg", "src", "api", "misc", GO_SETTINGS, "VERSION"},
     "lib/modules": {"conf", "jmods", "release"},
     "jre/lib": {"jre", "release"},
     "bin/m2.conf": {"boot"},
@@ -28,13 +29,13 @@ _KINDS = {
 }
 _MANAGER = _CODE | {"shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d", "nodenv.d"}
 _HEAD_BYTES = 4096
-GO_MODULES = "go/pkg/mod"
+GO_MODULES, NPM_CACHE = "go/pkg/mod", ".npm/_cacache"
 # Each key is a cache's default path in a home. Its value maps the variables that move it to the path below them.
 # Build caches are left out: they hold what other projects embedded and printed.
 _CACHES = {
     ".cache/pip": {"PIP_CACHE_DIR": "", "XDG_CACHE_HOME": "pip"},
     ".cache/uv": {"UV_CACHE_DIR": "", "XDG_CACHE_HOME": "uv"},
-    ".npm/_cacache": {"npm_config_cache": "_cacache", "NPM_CONFIG_CACHE": "_cacache"},
+    NPM_CACHE: {"npm_config_cache": "_cacache", "NPM_CONFIG_CACHE": "_cacache"},
     ".npm/_npx": {"npm_config_cache": "_npx", "NPM_CONFIG_CACHE": "_npx"},
     ".cache/yarn": {"YARN_CACHE_FOLDER": "", "XDG_CACHE_HOME": "yarn"},
     ".cache/node/corepack": {"COREPACK_HOME": "", "XDG_CACHE_HOME": "node/corepack"},
@@ -138,6 +139,8 @@ def _show_prefix(view: VisibleTools, prefix: str) -> bool:
     view.searched.add(("prefix", prefix))
     view.show(prefix, _PREFIX.union(*(_KINDS[mark] for mark in kinds)).__contains__)
     view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if may_hold_credentials(name))
+    if "pkg/tool" in kinds:
+        view.hidden.discard(f"{prefix}/{GO_SETTINGS}")
     if "conda-meta" in kinds:  # the environment's variables, and command lines with channel tokens
         view.hidden.update((f"{prefix}/conda-meta/state", f"{prefix}/conda-meta/history"))
     if "Cellar" in kinds:

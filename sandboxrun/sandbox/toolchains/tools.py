@@ -62,9 +62,11 @@ def gather_tools(
     if not (view.shown or caches or listed):
         return Tools(mounts, variables)
 
+    from sandboxrun.sandbox.toolchains.credentials import find_credentials
     from sandboxrun.sandbox.toolchains.mounting import Mounter
 
     _keep_private(view, listed.values(), caches.values(), set(private))
+    view.hidden |= set(find_credentials(view, caches))
     mounter = Mounter(view, [*listed.values(), *caches.values()], run.scratch if use_overlays else None)
     shown = {target: real for real in outermost(view.shown) for target in _paths_inside(real, view, home)}
     for target, real in (shown | listed).items():
