@@ -96,7 +96,7 @@ def test_interactive_work_needs_no_answer(box, scripted, name):
             terminal.tmux("run-shell", "sleep 0.5")  # an Enter that comes at once is taken for part of a paste
             terminal.press("Enter")
             screen = terminal.wait_for(reply, 40)
-    assert "denied" not in screen
+    assert "denied" not in screen and "refused a request" not in screen
     assert_clean(box, model)
 
 
