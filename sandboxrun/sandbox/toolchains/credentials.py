@@ -10,7 +10,7 @@ from sandboxrun.fs.host import head, names_in
 from sandboxrun.sandbox.toolchains.installs import GO_SETTINGS, NIX_STORE, NPM_CACHE
 from sandboxrun.sandbox.toolchains.listings import Cache, search, stamp_of
 from sandboxrun.sandbox.toolchains.view import VisibleTools
-from sandboxrun.secrets import files
+from sandboxrun.secrets import files, table
 from sandboxrun.secrets.detectors import find_shapes
 from sandboxrun.secrets.variables import credentials_in, is_secret_variable
 
@@ -32,7 +32,7 @@ _ASSIGNMENT = (
 
 def find_credentials(view: VisibleTools, caches: Mapping[str, str]) -> Iterator[str]:
     """Yield the paths to hide in what the view shows and in the caches, which are keyed by their place in a home."""
-    rules = str([os.stat(source).st_ctime_ns for source in (files.__file__, __file__)])
+    rules = str([os.stat(source).st_ctime_ns for source in (files.__file__, table.__file__, __file__)])
     elsewhere = view.hidden | view.shown | {view.repo, view.state}  # each folder that is shown has its own search
 
     def enters(folder: str) -> bool:
@@ -51,6 +51,7 @@ def _is_candidate(entry: os.DirEntry[str]) -> bool:
     if entry.is_dir(follow_symlinks=False):  # libraries have packages with names such as `credentials`
         return name.startswith(".") and files.is_secret_name(name)
     is_named = files.may_hold_credentials(name) or name in _HOOKS or name.lower() in _ACTIVATORS
+    is_named = is_named or bool(files.kind_of(_tail(entry.path)))
     return is_named and name != GO_SETTINGS and not entry.is_symlink()
 
 
@@ -59,9 +60,14 @@ def _holds_credentials(path: str) -> bool:
     name = basename(path)
     if name.lower() in _ACTIVATORS:
         return _sets_credentials(head(path, _MAX_BYTES))
-    if files.is_suspect_name(name) and not files.is_secret_name(name):  # a bundle of certificates must stay
-        return files.holds_secret(head(path, _MAX_BYTES))
+    if files.kind_of(tail := _tail(path)):  # a bundle of certificates must stay
+        return files.is_hidden_file(tail, lambda: head(path, _MAX_BYTES), "untracked")
     return True
+
+
+def _tail(path: str) -> str:
+    """Return as much of a path as the table of secret files looks at."""
+    return "/".join(path.split("/")[-2:])
 
 
 def _sets_credentials(script: bytes) -> bool:
