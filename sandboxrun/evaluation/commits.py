@@ -12,6 +12,7 @@ from sandboxrun.fs import stored
 from sandboxrun.fs.paths import ancestors, join
 from sandboxrun.fs.tree import Tree
 from sandboxrun.git.commits import Commit, KeptCommits, open_commits
+from sandboxrun.git.filters import judge_encoding
 from sandboxrun.git.trees import CommitReader, CommitTree
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import ChangeSet
@@ -83,6 +84,7 @@ def _evaluate_range(
         Finding("write.discard", "refuse", "a path that never lands", change.path)
         for change in (*verdict.discarded, *verdict.litter)
     ]
+    findings += judge_encoding(reader.checkout, edits)
     unseen = {place for path in kept.hidden for place in (path, *ancestors(path))}
     replacing = {join(kept.path, edit.path) for edit in edits if edit.path in unseen} - refused_paths(verdict.findings)
     findings += [Finding("builtin.hidden", "refuse", "takes the place of a hidden path", p) for p in sorted(replacing)]

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import HostError, UsageError
+from sandboxrun.evaluation.host_code import judge_host_code
 from sandboxrun.fs.paths import is_within
 from sandboxrun.fs.tree import CHUNK, Tree
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, changes_under, changes_without, protect_hidden
@@ -51,6 +52,7 @@ def evaluate(repository: Repository, proposal: Proposal, sandbox: CheckSandbox |
             base = proposal.parent or WorkingTree(tree)
             changes, findings = _read_changes(repository, base, Patch(verdict.changes, proposal.files))
             findings += _judge_deletes(repository.policy.write.max_deletes, base, changes)
+            findings += judge_host_code(repository, tree, base, Patch(changes, proposal.files), verdict.findings)
             findings = [*verdict.findings, *findings]
             verdict = replace(verdict, changes=changes, findings=tuple(findings), checked=(*_CHECKED, "secrets"))
             if repository.policy.checks or any(rule.value.creates for rule in repository.policy.quotas):

@@ -1,6 +1,7 @@
 """Git's content filters, such as git-crypt. They may hold a key, so apart from LFS none runs inside the sandbox.
 
-Instead, the user's own git decodes what the command checked out, and encodes what it committed.
+Instead, the user's own git decodes what the command checked out, and encodes what it committed. A filter
+whose program a run could have written is never run, and what would have needed it does not land.
 """
 
 import hashlib
@@ -10,7 +11,8 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.fs.paths import relative_to
+from sandboxrun.errors import HostError
+from sandboxrun.fs.paths import join, relative_to
 from sandboxrun.fs.tree import NEW_FILE, Tree, opened, remove
 from sandboxrun.git.lfs import LFS_HEADER
 from sandboxrun.judge.changes import Change
@@ -30,6 +32,27 @@ def filtered_paths(checkout: Checkout, paths: Collection[str]) -> dict[str, str]
     defined = {key[len("filter.") :].rpartition(".")[0] for key, _ in checkout.config if key.startswith("filter.")}
     found = checkout.attributes(paths, "filter") if defined and paths else {}
     return {path: values["filter"] for path, values in found.items() if values["filter"] in defined}
+
+
+def _unrunnable(checkout: Checkout, filters: Mapping[str, str], step: str) -> dict[str, str]:
+    """Return those of the filtered paths for which the step, clean or smudge, is one that we never run."""
+    unsafe = checkout.unsafe_filters() if filters else set()
+    return {p: name for p, name in filters.items() if unsafe & {f"filter.{name}.{step}", f"filter.{name}.process"}}
+
+
+def judge_encoding(checkout: Checkout, edits: list[Edit]) -> list[Finding]:
+    """Refuse each new blob that needs a filter which we never run."""
+    if not checkout.unsafe_filters():
+        return []
+    files = {edit.path: edit.id for edit in edits if edit.has_blob and edit.mode != LINK}
+    blocked = _unrunnable(checkout, filtered_paths(checkout, files), "clean")
+    known = checkout.sizes(files[path] for path in blocked)
+    message = "needs the filter '{}', which a run could have written; land the files, and commit them yourself"
+    return [
+        Finding("builtin.filter", "refuse", message.format(name), join(checkout.path, path))
+        for path, name in blocked.items()
+        if files[path] not in known
+    ]
 
 
 def converted_paths(checkout: Checkout, paths: Collection[str]) -> Collection[str]:
@@ -54,19 +77,21 @@ def decode_files(checkout: Checkout, run: RunFolder, changes: dict[str, Change])
     filters, findings = filtered_paths(checkout, written), []
     with Tree(run.files) as files, Tree(checkout.root) as host:
         ids = {path: _blob_id(checkout, files, changes[path].path) for path in filters}
-        stored = checkout.sizes(ids.values())
+        stored, blocked = checkout.sizes(ids.values()), _unrunnable(checkout, filters, "smudge")
         for path, id_ in ids.items():
             change = changes[path]
             assert change.after
-            if id_ in stored:
+            stays_encoded = id_ in stored and path in blocked
+            if id_ in stored and not stays_encoded:
                 with log.best_effort(f"decode {path}", GitError):
                     size = _decode(checkout, run, files, id_, change.path)
                     changes[path] = change = replace(change, after=replace(change.after, size=size))
-            if not (change.before and change.after and change.before.kind == "file" and host.stat(path)):
-                continue
-            if change.before.mode == change.after.mode and host.digest(path) == files.digest(change.path):
-                del changes[path]
-            elif _is_encoded(files, change.path) and not _is_encoded(host, path):
+            if change.before and change.after and change.before.kind == "file" and host.stat(path):
+                if change.before.mode == change.after.mode and host.digest(path) == files.digest(change.path):
+                    del changes[path]
+                    continue
+                stays_encoded |= _is_encoded(files, change.path) and not _is_encoded(host, path)
+            if stays_encoded:
                 set_aside(run, changes.pop(path).path)
                 message = f"git wrote it without the filter '{filters[path]}', so it is left out, in {run.set_aside}"
                 findings.append(Finding("builtin.filter", "hold", message, change.path))
@@ -75,6 +100,8 @@ def decode_files(checkout: Checkout, run: RunFolder, changes: dict[str, Change])
 
 def encode_edits(git: Git, checkout: Checkout, edits: list[Edit]) -> list[Edit]:
     """Pass each new blob through its filter, as `git add` on the host would. The results are stored in `git`."""
+    for finding in judge_encoding(checkout, edits):
+        raise HostError(f"a commit of {finding.path} {finding.message}", "apply without --commits")
     files = [edit for edit in edits if edit.has_blob and edit.mode != LINK]
     filters = filtered_paths(checkout, [edit.path for edit in files])
     known = checkout.sizes(edit.id for edit in files if edit.path in filters)

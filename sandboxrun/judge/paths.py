@@ -109,9 +109,9 @@ class PathJudge:
         return None if rule is BUILTIN_HIDDEN and is_exempt else rule
 
     def _is_held(self, path: str, name: str) -> bool:
-        if name in builtin.HELD or path in self.facts.host_runs:
+        if builtin.is_held_name(name) or path in self.facts.host_runs:
             return True
-        return name in ("workflows", "actions") and "/".join(path.lower().split("/")[-2:]) in builtin.HELD
+        return "/".join(path.lower().split("/")[-2:]) in builtin.HELD
 
     def forbidden(self, path: str, is_dir: bool, status: PathStatus) -> Finding | None:
         """Return a refusal that neither an allowlist nor a discard rule can lift, if there is one."""

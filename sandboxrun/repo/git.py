@@ -13,6 +13,7 @@ from sandboxrun.errors import HostError
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.fs.paths import is_within
 from sandboxrun.linux.process import output_of
+from sandboxrun.repo.settings import Setting, named_scripts, overrides, trusted_search_path, unsafe_filters
 from sandboxrun.threads import start_thread
 
 _PASSED_VARIABLES = ("PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
@@ -23,6 +24,8 @@ _OFFLINE = {
     "GIT_NO_REPLACE_OBJECTS": "1",
 }
 _SAFE_SETTINGS = ("core.fsmonitor=", "core.hooksPath=/dev/null", "core.splitIndex=false", "index.sparse=false")
+# These commands run no filter and fire no hook, so they need not wait for the user's settings to be read.
+_INERT = ("config", "ls-files", "check-ignore", "check-attr", "rev-parse", "rev-list", "symbolic-ref", "for-each-ref")
 RAW = ("-r", "--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
 ABSENT, FOLDER_MODE, LINK, SUBMODULE = "000000", "040000", "120000", "160000"
 
@@ -55,10 +58,17 @@ class Git:
                 argv += ["-c", setting]
         log.debug(f"running git {arguments[0]} in {self.root}")
         environ = {**self._environ, **(variables or {})}
+        is_inert = arguments[0] in _INERT or (arguments[0] == "cat-file" and arguments[1].startswith("--batch"))
+        for number, (key, value) in enumerate(() if is_inert else self._overrides().items()):
+            argv.append(f"--config-env={key}=SANDBOXRUN_SETTING_{number}")  # unlike -c, this takes a key with a =
+            environ[f"SANDBOXRUN_SETTING_{number}"] = value
         code, output, errors = output_of([*argv, *arguments], environ, stdin, stdout)
         if code not in codes:
             raise GitError(arguments[0], self.root, os.fsdecode(errors).strip().partition("\n")[0])
         return output
+
+    def _overrides(self) -> dict[str, str]:
+        return {}
 
     def lines(self, *arguments: str, given: Iterable[str] = (), **variables: str) -> list[str]:
         output = self.git(*arguments, stdin=as_lines(given), variables=variables)
@@ -95,6 +105,21 @@ class Checkout(Git):
         super().__init__(program, os.path.join(repo, path).rstrip("/"), git_dir, environ)
         self.path = path  # relative to the repository's top
         self.common_dir = _pointer(f"{git_dir}/commondir", git_dir) or git_dir
+        self._repo, self._user_environ = repo, environ
+        # The second variable keeps a filter such as `python -m tool` from importing the repository's files.
+        self._environ |= {"PATH": trusted_search_path(environ.get("PATH", ""), repo), "PYTHONSAFEPATH": "1"}
+
+    def _overrides(self) -> dict[str, str]:
+        return overrides(self._settings, self.unsafe_filters())
+
+    def unsafe_filters(self) -> set[str]:
+        """Return the keys of the filter commands that we never run. A landing can change them, so none is cached."""
+        return unsafe_filters(self._settings, self.root, self._repo, self._user_environ)
+
+    @property
+    def hooks_folder(self) -> str:
+        path = dict(self.config).get("core.hookspath") or f"{self.common_dir}/hooks"
+        return os.path.join(self.root, self._environ.get("HOME", "") + path[1:] if path.startswith("~/") else path)
 
     @property
     def object_format(self) -> str:
@@ -122,8 +147,13 @@ class Checkout(Git):
     @cached_property
     def config(self) -> list[tuple[str, str]]:
         """Every setting in force, in the order that git reads them."""
-        entries = (entry.partition("\n") for entry in fields(self.git("config", "--list", "-z")))
-        return [(key, value if has_value else "true") for key, has_value, value in entries]
+        return [(setting.key, setting.value) for setting in self._settings]
+
+    @cached_property
+    def _settings(self) -> list[Setting]:
+        parts = fields(self.git("config", "--list", "-z", "--show-origin"))
+        entries = ((origin, *entry.partition("\n")) for origin, entry in zip(parts[::2], parts[1::2], strict=True))
+        return [Setting(key, value if has else "true", at.removeprefix("file:")) for at, key, has, value in entries]
 
     @cached_property
     def tracked(self) -> frozenset[str]:
@@ -163,9 +193,7 @@ class Checkout(Git):
                 places.append(os.path.join(self.root, path))
             elif key.startswith("include") and key.endswith(".path"):
                 places.append(os.path.join(self.common_dir, path))
-            elif key.startswith("filter."):  # we run these too, on the files and commits of a run
-                words = (os.path.join(self.root, word.strip("'\"")) for word in value.split())
-                places += filter(os.path.isfile, words)
+        places += named_scripts(self._settings, self.root, self._environ.get("HOME", ""))
         if os.path.isdir(places[0]):
             places += [entry.path for entry in os.scandir(places[0]) if entry.is_symlink()]
         return {os.path.realpath(place) for place in places}

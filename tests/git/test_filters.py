@@ -2,6 +2,7 @@
 
 import pytest
 
+from sandboxrun.repo.git import open_checkouts
 from tests.support.box import SECRET, WIDE
 
 COMMITS = WIDE + "git: commits\n"
@@ -79,3 +80,53 @@ def test_resetting_uncommitted_work_is_held_whatever_the_conversion(box, set_up,
     box.sh(f"{set_up}; echo '$Id$' | {encode} > a; git add a .gitattributes; git commit -qm a; rm a; git checkout -q a")
     box.sh("cat a a > b; mv b a")
     assert box.stays_out("git checkout -q -- a", WIDE, 121).blamed == {"a": "builtin.uncommitted"}
+
+
+ROT = "tr a-z n-za-m\n"
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        "git config filter.own.clean 'sh tools/own'",
+        "git config filter.own.clean '\"$(git rev-parse --show-toplevel)\"/tools/own'",
+        "git config filter.own.clean own",
+        'git config include.path ../shared; git config -f shared filter.own.clean "touch $HOME/ran; cat"',
+    ],
+)
+def test_a_filter_that_a_run_could_write_never_runs_and_its_commit_stays_out(box, set_up):
+    box.env["PATH"] = f"{box.repo}/tools:{box.env['PATH']}"
+    box.write({"tools/own": ROT, ".gitattributes": "a filter=own\n", "a": "one\n"})
+    box.sh(f"chmod +x tools/own; {set_up}; git config filter.own.required true; git add a tools; git commit -qm a")
+    if box.run(f"echo 'touch {box.home}/ran' >> tools/own", WIDE).code:
+        assert box.cli("apply", "last").code == 0
+    box.sh("rm -f ~/ran; touch a")
+    assert box.stays_out("echo in-the-clear > a; git commit -qm b a", COMMITS).blamed["a"] == "builtin.filter"
+    assert box.cli("apply", "last", "--commits").code != 0
+    box.lands("echo two > a; git status", WIDE)
+    assert not (box.home / "ran").exists() and "in-the-clear" not in box.sh(EVERY_OBJECT)
+
+
+def test_without_its_filter_a_file_is_neither_restored_encoded_nor_taken_for_clean(box):
+    box.write({"rot": ROT, ".gitattributes": "a filter=own\n", "a": "one\n"})
+    box.sh("git config filter.own.clean 'sh rot'; git config filter.own.smudge 'sh rot'; git add a; git commit -qm a")
+    box.write({"a": "mine\n"})
+    assert box.stays_out("git checkout -q -- a", WIDE, 121).blamed == {"a": "builtin.filter"}
+    assert list(open_checkouts(str(box.repo), [""], box.env)[0].dirty(["a"])) == ["a"]
+
+
+def test_our_git_runs_no_hook_monitor_or_driver(box):
+    box.write({"x": f"#!/bin/sh\ntouch {box.home}/ran\n", ".gitattributes": "* diff=x merge=x\n"})
+    keys = "core.fsmonitor hook.a=b.command diff.x.textconv diff.x.command diff.external merge.x.driver"
+    box.sh(f"chmod +x x; ln -s ../../x .git/hooks/reference-transaction; for k in {keys}; do git config $k ./x; done")
+    box.sh("git config hook.a=b.event reference-transaction")
+    box.lands("echo more >> README.md; git commit -qam more", COMMITS)
+    assert not (box.home / "ran").exists()
+    checkout = open_checkouts(str(box.repo), [""], box.env)[0]
+    assert checkout.lines("-c", "alias.get=config", "get", "hook.a=b.enabled") == ["false"]
+
+
+def test_a_file_named_like_an_argument_does_not_stop_lfs(box):
+    box.write({"clean": "", "filter-process": ""})
+    two_versions(box, "lfs")
+    box.lands("echo more >> data/a; git commit -qam more", COMMITS)
