@@ -42,7 +42,10 @@ _RULES = {
     **dict.fromkeys(("write.deny", "builtin.policy", "builtin.symlink"), RuleInfo(severity="security")),
     **dict.fromkeys(("builtin.special", "builtin.masked"), RuleInfo(blocks_export=True)),
     SECRET_RULE: RuleInfo("content scan", "security", blocks_export=True),
-    **dict.fromkeys(("builtin.eval", "builtin.instructions", "builtin.placeholder"), RuleInfo("content scan")),
+    **dict.fromkeys(
+        ("builtin.eval", "builtin.instructions", "builtin.placeholder", "builtin.dependencies"),
+        RuleInfo("content scan"),
+    ),
     "commands": RuleInfo("program listener", "security"),
     "limits.commands": RuleInfo("program listener"),
     **dict.fromkeys(("network", "credentials", "builtin.network", "limits.turns"), RuleInfo("network")),

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from sandboxrun import log
 from sandboxrun.fs import clock, durable
-from sandboxrun.fs.paths import join
+from sandboxrun.fs.paths import join, name_of
 from sandboxrun.fs.tree import FOLDER
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
@@ -60,7 +60,7 @@ def read_folder(root: int, path: str, rules: Rules, started: int) -> Folder:
         subfolders, notable = [], []
         for entry in entries:
             if (
-                _is_notable(entry)
+                _is_notable(entry, path)
                 or kind_of(join(path, entry.name))
                 or (could_hide and _is_hidden(rules, join(path, entry.name), entry))
             ):
@@ -80,18 +80,19 @@ def is_foreign(status: os.stat_result) -> bool:
     return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
 
 
-def may_lead_to_held(name: str) -> bool:
-    """Tell whether the host would run what a link of this name leads to."""
-    return name.lower() in builtin.HELD or name.lower() in builtin.HELD_PARENTS or name == "workflows"
+def may_lead_to_held(path: str) -> bool:
+    """Tell whether the host would run what a link at this path leads to, or a part of that."""
+    name, pair = name_of(path).lower(), "/".join(path.lower().split("/")[-2:])
+    return builtin.is_held_name(name) or name in builtin.HELD_PARENTS or pair in builtin.HELD
 
 
-def _is_notable(entry: os.DirEntry[str]) -> bool:
+def _is_notable(entry: os.DirEntry[str], folder: str) -> bool:
     name = entry.name
     with suppress(FileNotFoundError):  # it was removed meanwhile
         if is_foreign(entry.stat(follow_symlinks=False)):
             return True
     if entry.is_symlink():
-        if may_lead_to_held(name):
+        if may_lead_to_held(join(folder, name)):
             return True
     elif not entry.is_file() and not entry.is_dir():
         return True

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.errors import HostError
-from sandboxrun.fs.paths import ancestors, join
+from sandboxrun.fs.paths import ancestors, join, name_of, parent_of
 from sandboxrun.fs.tree import FOLDER, Tree, opened
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
@@ -183,8 +183,9 @@ def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str, undecided: lis
             survey.hide(path)
     elif name == builtin.VIRTUALENV_MARK and folder and tree.stat(f"{folder}/bin/python"):
         survey.virtualenvs.add(folder)
-    elif is_link and may_lead_to_held(name) and (target := _link_target(survey, path)) and not os.path.isabs(target):
-        survey.host_runs.add(f"{target}/workflows" if name.lower() in builtin.HELD_PARENTS else target)
+    elif is_link and may_lead_to_held(path) and (target := _link_target(survey, path)) and not os.path.isabs(target):
+        parts = [name_of(held) for held in builtin.HELD if parent_of(held) == name.lower()]
+        survey.host_runs.update([f"{target}/{part}" for part in parts] or [target])
     if is_foreign(status) and name != ".git" and path not in survey.hidden:
         survey.foreign = path
     return is_dir and path not in survey.hidden and name != ".git"

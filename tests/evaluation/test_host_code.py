@@ -108,3 +108,9 @@ def test_naming_a_held_folder_releases_its_files_but_not_the_scripts_outside_it(
     policy = "write: {allow: [.husky/, src/]}\n"
     box.lands(append_to([".husky/pre-commit", ".husky/own.sh"]), policy)
     assert box.stays_out(append_to(["src/hook.sh"]), policy, 121).blamed == {"src/hook.sh": "builtin.held"}
+
+
+@pytest.mark.parametrize(("link", "written"), [(".yarn", "releases/yarn.cjs"), (".github", "actions/a"), (".zed", "a")])
+def test_what_lies_behind_a_link_with_a_held_name_is_held(box, link, written):
+    box.sh(f"mkdir -p real/$(dirname {written}); ln -s real {link}")
+    assert box.stays_out(f"echo x > real/{written}", None, 121).blamed == {f"real/{written}": "builtin.held"}
