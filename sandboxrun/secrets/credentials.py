@@ -12,6 +12,7 @@ from sandboxrun.secrets.detectors import Hit, Secret, find_shapes, occurrences
 from sandboxrun.secrets.variables import could_be_secret, credentials_in, env_entries, looks_random
 
 PLACEHOLDER = "sandboxrun-masked-"  # a number follows
+SOURCE_ENDINGS = (".py", ".rb", ".exs", ".tf", ".php")
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 200  # of one file
 _NAME = r"(?<![\w.-])([\w.-]{1,80})"
@@ -22,6 +23,7 @@ _PAIRS = (
     _NAME + r"""(?:=|: (?:Bearer|Basic) )([^\s"'\\;,&()]+)""",
     r'"--([\w-]{1,80})"\s*,\s*"([^"\n]*)"|key="([\w.-]{1,80})"\s+value="([^"\n]*)"',
 )
+_DEFINITION = r"""\bdefine\( *['"](\w+)['"] *, *'([^'\n]*)['"]"""  # in PHP
 _URL = r"""://[^\s"'<>\\]+"""
 _LOGINS = ("_auth", "auth", "npmauthident", "authorization")  # whatever their value looks like
 _PUNCTUATION = str.maketrans("", "", "+/_.-")
@@ -34,7 +36,13 @@ def credentials_in_file(path: str, data: bytes) -> dict[str, str]:
     if name.endswith((".env", ".vars")) or name.startswith((".env", ".dev.vars")) or ".envs/" in path:
         pairs, any_name = list(env_entries(data)), True
     else:
-        pairs, any_name = [*_pairs_in(text), *(("a URL", "x" + url) for url in re.findall(_URL, text))], False
+        pairs, any_name = (
+            [
+                *_pairs_in(text, name.endswith(SOURCE_ENDINGS)),
+                *(("a URL", "x" + url) for url in re.findall(_URL, text)),
+            ],
+            False,
+        )
     found = {value: key for key, raw in pairs for value in _credentials(key, raw.strip(), any_name)}
     for pattern in (pattern for kind, pattern in _BY_FILE.items() if kind in name):
         found |= dict.fromkeys(filter(could_be_secret, re.findall(pattern, text)), "a password")
@@ -86,8 +94,8 @@ def find_placeholders(data: bytes) -> list[Hit]:
     return [Hit(end - len(mark), end + 1, what) for end in ends if data[end : end + 1].isdigit()]
 
 
-def _pairs_in(text: str) -> Iterator[tuple[str, str]]:
-    for pattern in _PAIRS:
+def _pairs_in(text: str, is_source: bool) -> Iterator[tuple[str, str]]:
+    for pattern in (_PAIRS[0], _DEFINITION) if is_source else _PAIRS:  # in source code, a bare value is an expression
         for found in re.finditer(pattern, text):
             name, value = (group for group in found.groups() if group is not None)
             yield name, value

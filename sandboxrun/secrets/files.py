@@ -10,7 +10,7 @@ from typing import Literal
 from sandboxrun.fs.paths import name_of, parent_of
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.text import encoding_of
-from sandboxrun.secrets.credentials import credentials_in_file
+from sandboxrun.secrets.credentials import SOURCE_ENDINGS, credentials_in_file
 from sandboxrun.secrets.detectors import find_shapes
 from sandboxrun.secrets.table import PATTERNS, FileKind
 from sandboxrun.secrets.variables import looks_random
@@ -77,6 +77,8 @@ def is_hidden_file(path: str, content: Callable[[], bytes], standing: Standing) 
         return True
     if kind is None or (kind == "store" and standing == "untracked"):
         return kind is not None
+    if kind == "settings" and standing != "untracked" and path.endswith(SOURCE_ENDINGS):
+        return False
     data = content()
     if standing == "committed" and is_sample and kind != "secret":
         return False

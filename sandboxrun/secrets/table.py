@@ -1,7 +1,7 @@
 """The one table of the files in which tools keep credentials. To cover another tool, add a pattern with its source.
 
 A pattern is matched against the end of a path, in lower case, and `*` is any text within one name. It must spell out
-the file's last extension. Source code is never listed.
+the file's last extension. Source code is never hidden.
 """
 
 from typing import Literal
@@ -44,6 +44,10 @@ PATTERNS: dict[FileKind, tuple[str, ...]] = {
         "config/*.yml",  # Rails
         "appsettings.*.json", "application-*.properties", "application-*.yml", "application-*.yaml",  # .NET, Spring
         "*compose.override.yml", "*compose.override.yaml", "mise.local.toml", ".mise.local.toml",
+        # These are source code, and get placeholders only while git does not track them.
+        "local_settings.py", "settings_local.py", "settings/local.py", "instance/config.py", "instance/settings.py",
+        "initializers/secret_token.rb", "initializers/production.rb", "*.secret.exs", "*override.tf",
+        "wp-config.php", "settings.local.php",
     ),
     # These are hidden even if git has them, unless they are unchanged and hold no credential. So are env files.
     "secret": ("config/master.key", "credentials/*.key"),  # Rails

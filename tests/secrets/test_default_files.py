@@ -20,6 +20,8 @@ SETTINGS = {
     ".vscode/mcp.json": '{{"fund": 1, "args": ["--token", "{}"]}}',
     ".claude/settings.local.json": '{{"fund": 1, "allow": ["Bash(API_TOKEN={} make)"]}}',
     "config/database.yml": "fund: 1\nproduction:\n  password: {} # ours\n",
+    "app/local_settings.py": 'fund = 1\nSECRET_KEY = "{}"\nPASSWORD = read_password()\n',
+    "wp-config.php": "fund(); define( 'DB_PASSWORD', '{}' );",
     "nuget.config": '<fund /><add key="ClearTextPassword" value="{}" />',
 }
 HARMLESS = {
@@ -30,6 +32,7 @@ HARMLESS = {
     ".aws/task-definition.json": '{"family": "web"}\n',
     "terraform.tfvars": 'region = "north"\n',
     "tests/key.pem": "-----BEGIN PRIVATE KEY-----\n",
+    "settings/local.py": 'SECRET_KEY = "7c1e9b40d2a85f36aa"\n',
     "src/secrets.py": "import os\n",
 }
 
@@ -55,7 +58,7 @@ def test_settings_keep_all_but_their_credentials(each):
     each.write({path: text.format(KEY) for path, text in SETTINGS.items()})
     result = each.lands(["grep", "-h", "", *SETTINGS], None)
     assert result.out.count("fund") == result.out.count("masked-1") == len(SETTINGS) and "canary" not in result.out
-    assert result.report["outcome"] == "unchanged"
+    assert result.report["outcome"] == "unchanged" and "read_password()" in result.out
 
 
 @pytest.mark.parametrize(
