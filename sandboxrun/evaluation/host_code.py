@@ -67,7 +67,10 @@ class _Search:
     def _find(self, names: frozenset[str]) -> set[str]:
         """Return the paths that have one of these names, from the survey and the changes."""
         survey = self._repository.survey
-        folders = (each for each in survey.folders if "node_modules" not in each and "/site-packages" not in each)
+        # Each name starts with a dot or is that of a JSON, YAML or TOML file, which rules out most folders quickly.
+        listings = ((folder, "/" + listed[3]) for folder, listed in survey.folders.items())
+        likely = (folder for folder, text in listings if "/." in text or ".json" in text or "ml" in text)
+        folders = (each for each in likely if "node_modules" not in each and "/site-packages" not in each)
         found = {join(folder, name) for folder in folders for name in names.intersection(survey.names(folder))}
         return found.union(path for path in self._changed if name_of(path) in names)
 

@@ -40,15 +40,20 @@ def object_of(pointer: bytes) -> str | None:
     return oid and f"lfs/objects/{oid[:2]}/{oid[2:4]}/{oid}"
 
 
+def objects_of(git: Git, ids: Iterable[str]) -> set[str]:
+    """Return the paths of the objects that any of these blobs point to."""
+    small = [id_ for id_, size in git.sizes(ids).items() if size <= _MAX_POINTER_BYTES]
+    return {path for content in git.contents(small) if (path := object_of(content or b""))}
+
+
 def keep_objects(git: Git, ids: Iterable[str], scratch_git: Tree) -> None:
     """Take from the command's .git each object that one of these blobs points to, if it has the content named."""
     if not scratch_git.is_folder("lfs"):
         return
     present = set(refs.plain_files(scratch_git, "lfs"))
-    small = [id_ for id_, size in git.sizes(ids).items() if size <= _MAX_POINTER_BYTES]
     with Tree(git.git_dir) as kept:
-        for path in {object_of(content or b"") for content in git.contents(small)} & present:
-            if path and scratch_git.digest(path) == name_of(path):
+        for path in objects_of(git, ids) & present:
+            if scratch_git.digest(path) == name_of(path):
                 copy_file(scratch_git.at(path), kept.at(path, create=True), 0o644)
 
 

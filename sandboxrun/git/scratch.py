@@ -108,7 +108,9 @@ def _make(
     top = f"{RUNTIME_FOLDER}/git/{len(mounts)}"
     stores = [f"{top}/objects", f"{top}/host"] if view.shared else [f"{top}/objects"]
     hidden = (relative_to(path, checkout.path) for path in repository.survey.secrets if is_within(path, checkout.path))
-    lfs_objects = None if view.is_cut else shareable_objects(checkout, _files_at(checkout.root, hidden))
+    lfs_objects = (
+        None if view.is_cut or view.withholds_lfs else shareable_objects(checkout, _files_at(checkout.root, hidden))
+    )
     files |= {name: os.fsencode(text) for name, text in references.items()}
     files |= rule_files(checkout, repository.caller.environ)
     files["config"] = config_text(checkout, repository.caller.environ)

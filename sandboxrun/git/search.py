@@ -17,6 +17,7 @@ from sandboxrun.errors import HostError
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import ancestors, join
 from sandboxrun.fs.tree import remove
+from sandboxrun.git.lfs import LFS_HEADER, objects_of, uses_lfs
 from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index
 from sandboxrun.git.withholding import pack_stand_ins, withhold
 from sandboxrun.judge import builtin
@@ -123,8 +124,10 @@ class _HistorySearch:
         contents = dict(zip(present, self._request.checkout.contents(list(present)), strict=True))
         for edit in suspects:
             data = contents.get(edit.id)
-            if data is None or any(
-                is_hidden_file(p, partial(bytes, data), "committed") for p in self._repo_paths(edit.path)
+            if (
+                data is None
+                or data.startswith(LFS_HEADER)
+                or any(is_hidden_file(p, partial(bytes, data), "committed") for p in self._repo_paths(edit.path))
             ):
                 yield edit
 
@@ -176,7 +179,8 @@ def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> Histor
     others = set(indexes).difference(shared)
     wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or _ids_in_pack(index, width))}
     _pack_missing(request, database, "whole", checkout.stores[0], filter(is_shown, wanted))
-    return HistoryView(shared=tuple(shared), withheld=tuple(sorted(withheld)), has_index=has_index)
+    in_lfs = bool(withheld) and uses_lfs(checkout) and bool(objects_of(checkout, withheld))
+    return HistoryView(tuple(shared), withheld=tuple(sorted(withheld)), withholds_lfs=in_lfs, has_index=has_index)
 
 
 def _forget_if_purged(

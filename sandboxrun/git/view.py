@@ -50,6 +50,7 @@ class HistoryView(Struct, frozen=True):
     stand_in: str | None = None  # the commit that replaces the history
     own: tuple[str, ...] = ()  # the objects that were made for that commit
     withheld: tuple[str, ...] = ()  # the secret blobs of a whole history, each of which reads as STAND_IN
+    withholds_lfs: bool = False  # whether one of them points to an LFS object
     has_index: bool = False  # whether the cache holds an index that must replace the user's
 
 

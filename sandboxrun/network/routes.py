@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from urllib.parse import unquote
 
 from sandboxrun.policy.patterns import matches_wildcards
 
@@ -25,7 +24,7 @@ def route_fault(routes: Sequence[str], method: str, target: str, header_names: S
     request = f"{method} {path}" if len(method + path) <= _MAX_SHOWN else "a long request"
     if (names := _names(path)) is None or "#" in query:
         return f"{request} has a path that servers could read in different ways"
-    parameters = [unquote(pair.partition("=")[0]) for pair in re.split("[&;]", query)]
+    parameters = [_decoded(pair.partition("=")[0]) for pair in re.split("[&;]", query)]
     if any(re.sub("[^a-z]", "", name.lower()) in _METHOD_OVERRIDES for name in (*header_names, *parameters)):
         return f"{request} asks the server to use another method"
     if not any(_matches(route, method, names) for route in routes):
@@ -35,7 +34,7 @@ def route_fault(routes: Sequence[str], method: str, target: str, header_names: S
 
 def _names(path: str) -> list[str] | None:
     """Return the decoded components of a path, or None if it is ambiguous. A final slash is ignored."""
-    names = [unquote(name) for name in path.removesuffix("/").split("/")[1:]]
+    names = [_decoded(name) for name in path.removesuffix("/").split("/")[1:]]
     return names if path.startswith("/") and all(re.fullmatch(_PLAIN_NAME, name) for name in names) else None
 
 
@@ -43,3 +42,9 @@ def _matches(route: str, method: str, names: list[str]) -> bool:
     listed_method, _, path = route.partition(" ")
     patterns = path.removesuffix("/").split("/")[1:]
     return method == listed_method and len(patterns) == len(names) and all(map(matches_wildcards, patterns, names))
+
+
+def _decoded(text: str) -> str:
+    from urllib.parse import unquote  # a run that makes no request is spared its import
+
+    return unquote(text)

@@ -27,7 +27,8 @@ def named_scripts(settings: Iterable[Setting], root: str, home: str) -> Iterator
     """Yield the path of each script that the user's git may run, whether or not it exists yet."""
     for each in settings:
         is_command = each.key.endswith(_COMMAND_ENDINGS) or each.key.startswith(_COMMAND_SECTIONS)
-        if is_command and not is_known_filter(each.value):
+        is_bare_program = " " not in each.value and "/" not in each.value
+        if is_command and not is_bare_program and not is_known_filter(each.value):
             scripts = scripts_of(each.value.removeprefix("!"), home)
             paths = {os.path.join(root, script) for script in scripts}
             if each.key.startswith("filter."):  # such as the file of `sed -f`

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Literal
 
-from sandboxrun.fs.paths import name_of, parent_of
+from sandboxrun.fs.paths import join, name_of, parent_of
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.text import encoding_of
 from sandboxrun.secrets.credentials import SOURCE_ENDINGS, credentials_in_file
@@ -27,6 +27,8 @@ _TEMPLATE_ENDINGS = (".example", ".sample", ".template", "-example", "-sample", 
 # These are hidden in advance, in case the host creates them during a run.
 USUAL_SECRETS = (".env", ".env~", ".env.local", ".env.development", ".env.production", ".env.swp", ".envrc")
 _BACKUP_ENDINGS = ("~", ".bak", ".backup", ".old", ".orig", ".save")
+_ENDINGS = {name_of(pattern).rpartition("*")[2] for patterns in PATTERNS.values() for pattern in patterns}
+_LISTED_ENDINGS = (*_BACKUP_ENDINGS, *_ENDINGS)
 _SECRET_FOLDERS = frozenset({".ssh", ".aws", ".gnupg", ".envs"})
 # Installed packages, tests and examples ship sample keys.
 _PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages"})
@@ -57,6 +59,8 @@ def kind_of(path: str) -> FileKind | None:
     *folders, name = path.lower().split("/")
     if is_secret_name(name) or (not _SECRET_FOLDERS.isdisjoint(folders) and not name.endswith(_TEMPLATE_ENDINGS)):
         return "secret"
+    if not name.endswith(_LISTED_ENDINGS):
+        return None
     while name.endswith(_BACKUP_ENDINGS):
         name = name[:-1] if name.endswith("~") else name.rpartition(".")[0]
     for folder, pattern, kind in _by_extension().get(_extension(name), ()):
@@ -64,6 +68,13 @@ def kind_of(path: str) -> FileKind | None:
         if is_likely and matches_wildcards(pattern, name):
             return kind if _PACKAGE_FOLDERS.isdisjoint(folders) else None
     return None
+
+
+def listed_among(folder: str, names: list[str]) -> set[str]:
+    """Return the names in a folder for which `kind_of` has an answer. This is quicker than asking for each."""
+    if _SECRET_FOLDERS.isdisjoint(folder.lower().split("/")):
+        names = [name for name in names if (low := name.lower()).endswith(_LISTED_ENDINGS) or _SECRET.fullmatch(low)]
+    return {name for name in names if kind_of(join(folder, name))}
 
 
 def is_suspect_name(name: str) -> bool:

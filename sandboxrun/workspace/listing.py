@@ -13,7 +13,7 @@ from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
 from sandboxrun.secrets import files as secret_files
 from sandboxrun.secrets import table
-from sandboxrun.secrets.files import kind_of
+from sandboxrun.secrets.files import listed_among
 
 # The inode, ctime, mode, all names, the paths of the ordinary subfolders, and the notable names, which the survey must
 # inspect. Names are joined by slashes and paths by NULs, in a tuple, because marshal loads 10,000 of those in a few ms.
@@ -57,13 +57,11 @@ def read_folder(root: int, path: str, rules: Rules, started: int) -> Folder:
         with os.scandir(fd) as scan:
             entries = list(scan)
         could_hide = rules.hide.reaches(path) or builtin.is_too_deep(path + "/" + "x" * 255)
-        subfolders, notable = [], []
+        names, owner = [entry.name for entry in entries], _owner()
+        listed, subfolders, notable = listed_among(path, names), [], []
         for entry in entries:
-            if (
-                _is_notable(entry, path)
-                or kind_of(join(path, entry.name))
-                or (could_hide and _is_hidden(rules, join(path, entry.name), entry))
-            ):
+            is_notable = entry.name in listed or _is_notable(entry, path, owner)
+            if is_notable or (could_hide and _is_hidden(rules, join(path, entry.name), entry)):
                 notable.append(entry.name)
             elif entry.is_dir(follow_symlinks=False):
                 subfolders.append(join(path, entry.name))
@@ -71,13 +69,12 @@ def read_folder(root: int, path: str, rules: Rules, started: int) -> Folder:
         os.close(fd)
     # A folder changed within this clock tick could change again with the same ctime.
     ctime = 0 if clock.is_after(status.st_ctime_ns, started) else status.st_ctime_ns
-    names = "/".join([entry.name for entry in entries])
-    return status.st_ino, ctime, stat.S_IMODE(status.st_mode), names, "\0".join(subfolders), "/".join(notable)
+    return status.st_ino, ctime, stat.S_IMODE(status.st_mode), "/".join(names), "\0".join(subfolders), "/".join(notable)
 
 
 def is_foreign(status: os.stat_result) -> bool:
     """Tell whether a file has another owner or group, in which case an overlay cannot write to it."""
-    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+    return (status.st_uid, status.st_gid) != _owner()
 
 
 def may_lead_to_held(path: str) -> bool:
@@ -86,11 +83,14 @@ def may_lead_to_held(path: str) -> bool:
     return builtin.is_held_name(name) or name in builtin.HELD_PARENTS or pair in builtin.HELD
 
 
-def _is_notable(entry: os.DirEntry[str], folder: str) -> bool:
+def _is_notable(entry: os.DirEntry[str], folder: str, owner: tuple[int, int]) -> bool:
     name = entry.name
-    with suppress(FileNotFoundError):  # it was removed meanwhile
-        if is_foreign(entry.stat(follow_symlinks=False)):
-            return True
+    try:
+        status = entry.stat(follow_symlinks=False)
+    except FileNotFoundError:  # it was removed meanwhile
+        return False
+    if (status.st_uid, status.st_gid) != owner:
+        return True
     if entry.is_symlink():
         if may_lead_to_held(join(folder, name)):
             return True
@@ -101,3 +101,7 @@ def _is_notable(entry: os.DirEntry[str], folder: str) -> bool:
 
 def _is_hidden(rules: Rules, path: str, entry: os.DirEntry[str]) -> bool:
     return builtin.is_too_deep(path) or rules.hide.match(path, not entry.is_file(follow_symlinks=False)) is not None
+
+
+def _owner() -> tuple[int, int]:
+    return os.geteuid(), os.getegid()

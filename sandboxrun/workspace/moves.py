@@ -15,6 +15,7 @@ from sandboxrun.judge.changes import Change, ChangeSet, Entry, tree_order
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.paths import PathJudge
 from sandboxrun.repo.state import RunFolder
+from sandboxrun.secrets.files import kind_of
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import create_entry, entry_at, set_aside
 
@@ -43,14 +44,20 @@ def with_moves(repository: Repository, run: RunFolder, change_set: ChangeSet, re
             if 2 * sum(targets[path] in changes for path in sources) < len(sources):
                 continue
             moves[new] = old
+            staying = [path for path in sorted(repository.survey.hidden) if is_within(path, old)]
+            for path in repository.survey.masked.intersection(targets):
+                if kind_of(targets[path]) != "settings":  # it would get no placeholders in its new place
+                    staying.append(path)
+                    for each in (targets.pop(path), path, *ancestors(path)):
+                        if each in changes and (changes[each].op == "delete" or is_within(each, new)):
+                            del changes[each]
             for path, target in targets.items():
                 # An ignored folder that the run deleted instead of moving it has no counterpart.
                 is_wanted = path in ignored and (target in changes or parent_of(path) in moved_along)
                 with log.best_effort(f"move {path} with its folder", PermissionError):
                     if is_wanted and _restore(repo, files, run, changes, path, target):
                         moved_along |= {path, target}
-            hidden = (path for path in sorted(repository.survey.hidden) if is_within(path, old))
-            findings += [Finding("builtin.moved", "warn", f"hidden, so it did not move to {new}", p) for p in hidden]
+            findings += [Finding("builtin.moved", "warn", f"hidden, so it did not move to {new}", p) for p in staying]
     kept = (change for change in changes.values() if _has_parent(change, changes))
     return ChangeSet(tuple(sorted(kept, key=tree_order)), (), tuple(findings), (), moves, frozenset(moved_along))
 

@@ -88,7 +88,13 @@ class NewSecretWatch:
             path = join(self._watched.get(event.watch, ""), event.name)
             is_general = event.mask & (inotify.IN_ISDIR | inotify.IN_Q_OVERFLOW) or event.name == ".git"
             has_news = has_news or bool(is_general or kind_of(path) or rules.hide.match(path))
+            has_news = has_news or (not event.mask & inotify.IN_MODIFY and self._is_hard_link(path))
         return has_news
+
+    def _is_hard_link(self, path: str) -> bool:
+        with suppress(OSError):  # it is gone already
+            return os.lstat(f"{self._latest.repo}/{path}").st_nlink > 1
+        return False
 
     def _poll(self) -> None:
         self.catch_up()

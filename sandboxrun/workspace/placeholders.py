@@ -10,6 +10,7 @@ from sandboxrun.fs.tree import NEW_FILE, Tree, opened
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.linux.libc import write_all
 from sandboxrun.secrets.credentials import masked, unmasked
+from sandboxrun.secrets.files import kind_of
 from sandboxrun.workspace.survey import Survey
 
 _MAX_BYTES = 1 << 20
@@ -37,7 +38,12 @@ def with_credentials(survey: Survey, files: Tree, change_set: ChangeSet) -> Chan
     with Tree(survey.repo) as repo:
         for change in change_set.changes:
             origin = change_set.origin_of(change.path) or change.path
-            if not (origin in survey.masked and change.after and change.kind == "file"):
+            if not (
+                origin in survey.masked
+                and kind_of(change.path) == "settings"
+                and change.after
+                and change.kind == "file"
+            ):
                 changes.append(change)
                 continue
             real, edited = repo.read(origin, _MAX_BYTES), files.read(change.path, _MAX_BYTES)

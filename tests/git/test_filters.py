@@ -33,9 +33,10 @@ def test_the_command_itself_reads_what_lfs_holds(each):
     assert each.lands("git checkout -q HEAD~ -- data/a; cat data/a", WIDE).out == "first\n"
 
 
-def test_lfs_objects_stay_out_of_reach_if_one_may_be_of_a_hidden_file(box):
+@pytest.mark.parametrize("then", ["git reset -q", "git commit -qm oops; git rm -q data/.env.prod; git commit -qm fix"])
+def test_lfs_objects_stay_out_of_reach_if_one_may_be_of_a_hidden_file(box, then):
     two_versions(box, "lfs")
-    box.sh(f"echo {SECRET} > data/.env; git add -f data/.env; git reset -q")
+    box.sh(f"echo {SECRET} > data/.env.prod; git add -f data; {then}")
     assert SECRET not in box.lands("grep -r canary /run/sandboxrun .git || true", WIDE).out
 
 

@@ -94,7 +94,7 @@ def test_a_mount_inside_the_repository(box):
 def test_root_in_the_repository_of_another_user(box, modes, isolation):
     box.sh(f"git gc -q; chown -R 4242:4243 .; chmod -R {modes} .")
     script = "git log --oneline | grep start; mkdir bots/new; echo x > bots/new/a; echo x >> main.go; rm -r bots/old"
-    policy, flags = WIDE + "git: commits\n", ["--isolation", isolation]
+    policy, flags = WIDE + "git: commits\nhide: [/vault/]\n", ["--isolation", isolation]
     box.lands(f"{script}; git add -A; git commit -qm more", policy, flags=flags)
     strangers = "find . ! -uid 4242 -o ! -gid 4243"
     assert box.sh(strangers) == "" and "more" in box.sh("git -c safe.directory='*' log --all --oneline")

@@ -149,3 +149,12 @@ def test_init_only_proposes_what_other_agents_ignore(box):
         '#   - "private/"',
         '#   - "*.csv"',
     ]
+
+
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_a_credential_never_moves_to_where_it_would_get_no_placeholder(each, is_ignored):
+    text = SETTINGS["config/database.yml"].format(KEY)
+    commit(each, {"config/routes.rb": "routes\n"})
+    each.write({"config/database.yml": text, ".git/info/exclude": "database.yml\n" * is_ignored})
+    assert "did not move to other" in each.lands("mv config other", None).err
+    assert each.sh("ls other") == "routes.rb\n" and each.read("config/database.yml") == text
