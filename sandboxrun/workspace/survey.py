@@ -132,6 +132,7 @@ def _list_folders(survey: Survey, tree: Tree, rules: Rules, known: dict[str, Fol
     """Walk these folders, reading only those that changed. Return the paths about which git must be asked."""
     root = os.open(survey.repo, FOLDER)
     undecided: list[str] = []
+    owner = (os.geteuid(), os.getegid())
     try:
         for path in pending:
             try:
@@ -145,7 +146,7 @@ def _list_folders(survey: Survey, tree: Tree, rules: Rules, known: dict[str, Fol
                 survey.hidden.add(path)
                 continue
             survey.folders[path] = folder
-            if is_foreign(status):
+            if (status.st_uid, status.st_gid) != owner:
                 survey.foreign = path or "."
             if folder[4]:
                 pending += folder[4].split("\0")
