@@ -32,7 +32,7 @@ _BY_FILE = {"netrc": r"\bpassword\s+(\S+)", "pgpass": r"(?m):([^:\n]+)$", "htpas
 
 def credentials_in_file(path: str, data: bytes) -> dict[str, str]:
     """Return each credential, with the name that it stands under."""
-    name, text = name_of(path).lower(), _text_of(data)
+    name, text = name_of(path).lower(), _text_of(data).replace("\r", "\n")
     if name.endswith((".env", ".vars")) or name.startswith((".env", ".dev.vars")) or ".envs/" in path:
         pairs, any_name = list(env_entries(data)), True
     else:

@@ -81,8 +81,11 @@ def is_suspect_name(name: str) -> bool:
     return kind_of(name) not in (None, "secret")
 
 
-def is_hidden_file(path: str, content: Callable[[], bytes], standing: Standing) -> bool:
-    """Decide about a file that the table lists. A file of settings counts if it needs placeholders."""
+def is_hidden_file(path: str, content: Callable[[], bytes | None], standing: Standing) -> bool:
+    """Decide about a file that the table lists. A file of settings counts if it needs placeholders.
+
+    `content` returns None for a file that is too large to search.
+    """
     kind, is_sample = kind_of(path), not _SAMPLE_FOLDERS.isdisjoint(path.lower().split("/")[:-1])
     if is_always_hidden(path) or (kind == "secret" and standing != "committed"):
         return True
@@ -90,7 +93,8 @@ def is_hidden_file(path: str, content: Callable[[], bytes], standing: Standing) 
         return kind is not None
     if kind == "settings" and standing != "untracked" and path.endswith(SOURCE_ENDINGS):
         return False
-    data = content()
+    if (data := content()) is None:
+        return kind == "secret" or standing == "untracked"
     if standing == "committed" and is_sample and kind != "secret":
         return False
     if kind == "secret" and b"\0" in data and encoding_of(data) == "utf-8-sig":

@@ -203,7 +203,7 @@ def _is_listed(tree: Tree, rules: Rules, path: str, status: os.stat_result) -> b
 
 def _is_secret(tree: Tree, path: str, standing: Standing) -> bool:
     with suppress(PermissionError):  # nobody knows what it holds
-        return is_hidden_file(path, lambda: tree.read(path, _MAX_SCANNED_BYTES) or b"\0", standing)
+        return is_hidden_file(path, lambda: tree.read(path, _MAX_SCANNED_BYTES), standing)
     return True
 
 

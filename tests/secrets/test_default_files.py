@@ -22,11 +22,13 @@ SETTINGS = {
     "config/database.yml": "fund: 1\nproduction:\n  password: {} # ours\n",
     "app/local_settings.py": 'fund = 1\nSECRET_KEY = "{}"\nPASSWORD = read_password()\n',
     "wp-config.php": "fund(); define( 'DB_PASSWORD', '{}' );",
+    "config/mail.yml": "fund: 1\rsmtp:\r  password: {}\r",
     "nuget.config": '<fund /><add key="ClearTextPassword" value="{}" />',
 }
 HARMLESS = {
     ".env.test": "SECRET_KEY=test-secret-key\nDB_PASSWORD=password123\n",
     ".env.dist": "API_TOKEN=\n",
+    ".env.ci": "",
     "example.env": "PORT=3000\n",
     "tests/app/.env": "FOO=env\n",
     ".aws/task-definition.json": '{"family": "web"}\n',
@@ -158,3 +160,8 @@ def test_a_credential_never_moves_to_where_it_would_get_no_placeholder(each, is_
     each.write({"config/database.yml": text, ".git/info/exclude": "database.yml\n" * is_ignored})
     assert "did not move to other" in each.lands("mv config other", None).err
     assert each.sh("ls other") == "routes.rb\n" and each.read("config/database.yml") == text
+
+
+def test_untracked_settings_that_are_too_large_to_search_show_nothing(box):
+    box.write({".npmrc": SETTINGS[".npmrc"].format(KEY) + "#\n" * 600_000})
+    assert box.lands("cat .npmrc", None).out == ""
