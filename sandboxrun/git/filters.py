@@ -4,7 +4,6 @@ Instead, the user's own git decodes what the command checked out, and encodes wh
 whose program a run could have written is never run, and what would have needed it does not land.
 """
 
-import hashlib
 import os
 from collections.abc import Collection, Mapping
 
@@ -18,6 +17,7 @@ from sandboxrun.git.lfs import LFS_HEADER
 from sandboxrun.judge.changes import Change
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.libc import closing_fd
+from sandboxrun.repo.blobs import streamed_blob_id
 from sandboxrun.repo.git import LINK, Checkout, Edit, Git, GitError
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.states import entry_at, set_aside
@@ -128,10 +128,7 @@ def _as_variables(settings: Mapping[str, str]) -> dict[str, str]:
 
 def _blob_id(checkout: Checkout, tree: Tree, path: str) -> str:
     entry = entry_at(tree, path)
-    digest = hashlib.new(checkout.object_format, b"blob %d\0" % (entry.size if entry else 0))
-    for chunk in tree.chunks(path):
-        digest.update(chunk)
-    return digest.hexdigest()
+    return streamed_blob_id(checkout.object_format, entry.size if entry else 0, tree.chunks(path))
 
 
 def _decode(checkout: Checkout, run: RunFolder, files: Tree, id_: str, path: str) -> int:

@@ -13,7 +13,14 @@ _PATHS_PER_CALL = 500
 
 def blob_id(digits: int, content: bytes) -> str:
     """Return the id of a blob, in a repository whose ids have this many digits."""
-    return hashlib.new("sha1" if digits == 40 else "sha256", b"blob %d\0%s" % (len(content), content)).hexdigest()
+    return streamed_blob_id("sha1" if digits == 40 else "sha256", len(content), [content])
+
+
+def streamed_blob_id(object_format: str, size: int, chunks: Iterable[bytes]) -> str:
+    digest = hashlib.new(object_format, b"blob %d\0" % size)
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def committed_blobs(checkouts: Sequence[Checkout], paths: Iterable[str]) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import base64
 import difflib
-import hashlib
 import os
 import re
 import tempfile
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
+from sandboxrun.repo.blobs import streamed_blob_id
 from sandboxrun.repo.git import Git, GitError, write_files
 
 _MAX_TEXT_BYTES = 1 << 24  # beyond this a file is treated as binary, and streamed
@@ -102,12 +102,7 @@ def _text(version: FileVersion | None) -> list[bytes] | None:
 
 
 def _blob_id(version: FileVersion | None) -> bytes:
-    if version is None:
-        return b"0" * 40
-    digest = hashlib.sha1(b"blob %d\0" % version.size)
-    for chunk in version.chunks():
-        digest.update(chunk)
-    return digest.hexdigest().encode()
+    return streamed_blob_id("sha1", version.size, version.chunks()).encode() if version else b"0" * 40
 
 
 def _binary(version: FileVersion | None) -> Iterator[bytes]:
