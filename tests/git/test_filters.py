@@ -92,7 +92,7 @@ ROT = "tr a-z n-za-m\n"
         "git config filter.own.clean 'sh tools/own'",
         "git config filter.own.clean '\"$(git rev-parse --show-toplevel)\"/tools/own'",
         "git config filter.own.clean own",
-        'git config include.path ../shared; git config -f shared filter.own.clean "touch $HOME/ran; cat"',
+        'git config include.path ../common; git config -f common filter.own.clean "touch $HOME/ran; cat"',
     ],
 )
 def test_a_filter_that_a_run_could_write_never_runs_and_its_commit_stays_out(box, set_up):
