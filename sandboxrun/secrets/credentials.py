@@ -85,7 +85,10 @@ def unmasked(path: str, real: bytes, edited: bytes) -> bytes:
     for shown, line in waiting:
         if (number := next((n for n, each in enumerate(lines) if each.rstrip("\r") == shown), None)) is not None:
             lines[number] = line + lines[number][len(shown) :]
-    return _bytes_like(edited, "\n".join(lines))
+    restored = _bytes_like(edited, "\n".join(lines))
+    # An edit of other lines can take away the name by which a credential is known, and a later run would then see it.
+    still_shown = _text_of(masked(path, restored))
+    return edited if any(value in still_shown for value in credentials_in_file(path, real)) else restored
 
 
 def find_placeholders(data: bytes) -> list[Hit]:

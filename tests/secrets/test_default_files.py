@@ -178,3 +178,9 @@ def test_a_secret_that_the_host_makes_meanwhile_never_leaves(box, pause):
         box.write({"src/.env": "API_TOKEN=late-3f9a1c7e5b2d8046\n"})
         assert box.finish(process, "late-3f9a1c7e5b2d8046\n").code == 121
     assert [request.body for request in server.seen] == [b"early"]
+
+
+def test_an_edit_that_would_leave_a_credential_unrecognised_is_refused(box):
+    box.write({".mcp.json": f'{{"args": [\n"--token",\n"{KEY}"\n]}}\n'})
+    findings = box.stays_out("sed -i s/--token/--title/ .mcp.json", None).report["findings"]
+    assert "builtin.placeholder" in {finding["rule"] for finding in findings}
