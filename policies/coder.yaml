@@ -6,4 +6,5 @@ write:
   review: ['*secret*', '*credentials*']
 network:
   allow: ['@pypi', '@npm', '@go', '@crates']
+git: follow         # commits, branches and tags arrive as if git had run outside
 home: keep

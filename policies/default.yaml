@@ -3,4 +3,5 @@ version: 1
 write:
   allow: ['**']
   hidden: discard   # `cp .env.example .env` is kept with the run, and the rest lands
+git: follow         # commits, branches and tags arrive as if git had run outside
 home: keep

@@ -5,6 +5,7 @@ users:
 write:
   allow: [agents/, cmd/launcher/main.go]
   deny: [/agents/_specials/father-bot/]   # it may not edit its own guardrails
+  union: [cmd/launcher/main.go]           # requests that run at once each add their import
   discard: [/launcher, /cmd/launcher/launcher]   # what `go build` leaves behind
 hide: [/security/, /.git/]                # beside the built-in secrets
 quotas:

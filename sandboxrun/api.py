@@ -17,7 +17,8 @@ from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline import run as pipeline
-from sandboxrun.pipeline.kept import ApplyOptions, apply, drop, open_kept, undo
+from sandboxrun.pipeline.apply import ApplyOptions, apply_run
+from sandboxrun.pipeline.kept import drop, open_kept, undo
 from sandboxrun.signals import Interrupts
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import patch_lines
@@ -78,15 +79,21 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
         only: Sequence[str] = (),
         only_allowed: bool = False,
         overwrite: bool = False,
+        markers: bool = False,
         commits: bool = False,
         policy: Path | None = None,
     ) -> "Result":
         paths = _words("only", only)
         choice = ApplyOptions(
-            policy=_text(policy), only=paths, only_allowed=only_allowed, overwrite=overwrite, commits=commits
+            policy=_text(policy),
+            only=paths,
+            only_allowed=only_allowed,
+            overwrite=overwrite,
+            markers=markers,
+            commits=commits,
         )
         with self._kept() as (caller, run):
-            return _result(apply(caller, run, choice), self.__dict__["options"])
+            return _result(apply_run(caller, run, choice), self.__dict__["options"])
 
     def undo(self) -> "Result":
         with self._kept() as (caller, run):

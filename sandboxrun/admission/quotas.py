@@ -45,10 +45,12 @@ def charge_run(caller: Caller, location: Location, policy: Policy, user: str) ->
 
 
 @contextmanager
-def charge_creations(repository: Repository, run: RunFolder, verdict: Verdict, user: str) -> Iterator[list[Finding]]:
+def charge_creations(
+    repository: Repository, run: RunFolder, verdict: Verdict, user: str, moves_refs: bool
+) -> Iterator[list[Finding]]:
     """Charge for the verdict's new files, and yield the refusals. The charge is refunded if the block raises."""
     amounts = {account: len(files) for account, files in verdict.creations.items()}
-    receipt = _promotion_receipt(run) if verdict.changes else ""
+    receipt = _promotion_receipt(run) if verdict.changes or moves_refs else ""
     location = Location(repository.path, run.state)
     refusals = _charge(repository.caller, location, repository.policy, user, amounts, receipt)
     try:

@@ -94,7 +94,7 @@ def _sample(pattern: str) -> str:
 
 def _why_blocked(rules: Rules, path: str) -> str | None:
     if any(map(builtin.is_git, path.split("/"))):
-        return ".git is never promoted; see `git: commits`"
+        return ".git is never promoted; see `git: follow`"
     if rule := rules.hide.match(path) or rules.deny.match(path):
         return f"{rule.key} has '{rule.value}' ({rule.source}), which wins"
     if any(rules.hides(place, place != path) for place in (path, *ancestors(path))):

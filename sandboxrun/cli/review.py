@@ -14,7 +14,8 @@ from sandboxrun.caller import Caller
 from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen, count, escape
 from sandboxrun.errors import Interrupted
-from sandboxrun.pipeline.kept import ApplyOptions, apply, drop, open_kept
+from sandboxrun.pipeline.apply import ApplyOptions, apply_run
+from sandboxrun.pipeline.kept import drop, open_kept
 from sandboxrun.signals import process_interrupts
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import FileDiff, hunks, patch_lines
@@ -67,7 +68,7 @@ def review(screen: Screen, caller: Caller, report: Report) -> Report:
     while True:
         answer = _ask(screen)
         if answer in ("a", "apply"):
-            report = apply(caller, run, ApplyOptions())
+            report = apply_run(caller, run, ApplyOptions())
             screen.say(*summary(screen, report))
             return report
         if answer in ("v", "view", "diff"):

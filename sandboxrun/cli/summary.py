@@ -8,8 +8,11 @@ from msgspec.structs import replace
 
 from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.fs.paths import ancestors
+from sandboxrun.git.refs import RefUpdate, short_name
 from sandboxrun.judge.changes import NewCommit, Op
 from sandboxrun.judge.findings import Finding, refused_paths
+from sandboxrun.merging.result import OVERLAP
+from sandboxrun.policy.load import REPOSITORY_FILE, shipped_folder
 from sandboxrun.store.runs import ChangedPath, Report
 
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
@@ -58,14 +61,43 @@ def summary(
     yield from _shortened(lines, len(findings), report)
     groups = _grouped(passed) if not whole else [f"{change.op:<7}{escape(change.path)}" for change in passed]
     yield from _shortened([f"{screen.paint('✓', 'green')} {line}" for line in groups[:limit]], len(groups), report)
+    merged = [path for path in report.merged if path not in report.marked]
+    for title, paths in (("merged with your changes", merged), ("with conflict markers", report.marked)):
+        if paths:
+            yield f"  {title}: {_in_a_row(paths, None if paths is report.marked else limit)}"
     if left := report.discarded if whole else _by_name([*report.left_behind]):
-        yield f"  left behind: {', '.join(map(escape, left[:limit]))}{', …' if limit and len(left) > limit else ''}"
+        yield f"  left behind: {_in_a_row(left, limit)}"
     commits = [_commit_line(commit) for commit in report.commits[:limit]]
     yield from _shortened(commits, len(report.commits), report)
+    yield from _shortened([_ref_line(each) for each in report.refs[:limit]], len(report.refs), report)
     yield from (f"  note: {escape(note)}" for note in report.notes)
     yield from (f"  not checked: {escape(gap)}" for gap in report.not_checked)
+    if report.outcome == "refused" and (file := _correctable_file(report)):
+        command = f"sandboxrun apply {report.run} --policy {quote(str(report.policy))}"
+        yield escape(f"  if {file} is wrong, correct it, then: {command}")
     if steps := steps or _next_steps(report, is_undo, retry):
         yield "  next: " + " · ".join(f"sandboxrun {escape(step)}" for step in steps)
+
+
+def _in_a_row(paths: Sequence[str], limit: int | None) -> str:
+    return ", ".join(map(escape, paths[:limit])) + (", …" if limit and len(paths) > limit else "")
+
+
+def _correctable_file(report: Report) -> str | None:
+    """Return the user's policy file whose rules made every refusal, if judging the changes again could lift them."""
+    refusals = [finding for finding in report.findings if finding.action == "refuse"]
+    files = {(finding.source or "").partition(":")[0] for finding in refusals}
+    if not (report.policy and report.changes and all(files)) or any(f.rule.startswith("commands") for f in refusals):
+        return None
+    is_shipped = os.path.dirname(report.policy) == shipped_folder() and files != {REPOSITORY_FILE}
+    return None if is_shipped else " and ".join(sorted(files))
+
+
+def _ref_line(update: RefUpdate) -> str:
+    old, new = (value and (short_name(value) if "/" in value else value[:7]) for value in (update.old, update.new))
+    kind = {"refs/heads": "branch ", "refs/tags/": "tag "}.get(update.ref[:10], "")
+    fate = f"moved from {old} to {new}" if old and new else f"made at {new}" if new else "removed"
+    return escape(f"{kind}{short_name(update.ref)}{update.checkout and f' in {update.checkout}'} {fate}")
 
 
 def _by_name(paths: Sequence[str]) -> list[str]:
@@ -92,7 +124,8 @@ def _headline(screen: Screen, report: Report) -> str:
         "denied": _UNTOUCHED if report.run else "the command never started",
     }.get(report.outcome, _UNTOUCHED)
     if report.outcome == "promoted" and not report.changes:
-        detail = f"{count(len(report.commits), 'commit')} landed"
+        commits = sum(bool(commit.branch) for commit in report.commits)
+        detail = f"{count(commits, 'commit') if commits else count(len(report.refs), 'reference')} landed"
     if report.outcome == "failed" and not report.command.exit_code:
         detail = f"interrupted, {_UNTOUCHED}"
     origin = [escape(os.path.basename(report.policy or "")), f"run {report.run}" if report.run else ""]
@@ -134,7 +167,10 @@ def _next_steps(report: Report, is_undo: bool, retry: str) -> list[str]:
             " ".join([f"apply {run}", *(f"--only {quote(f'./{p}' if p[0] == '-' else p)}" for p in allowed[:3])])
         )
     if not report.changes:
-        return further
+        is_open = report.outcome == "held" or bool(report.refs)
+        return [_next_action(report, retry or f"apply {run}"), *further] if is_open else further
+    if report.outcome == "conflict" and any(finding.message.endswith(OVERLAP) for finding in report.findings):
+        further.insert(0, f"{retry or f'apply {run}'} --markers")
     if is_undo and report.outcome != "undone":
         return [f"diff {run}"]
     return [f"diff {run}", _next_action(report, retry or f"apply {run}"), *further]

@@ -19,8 +19,10 @@ from sandboxrun.fs.tree import CHUNK, Tree
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, changes_under, changes_without, protect_hidden
 from sandboxrun.judge.findings import Finding, any_with, refused_paths
 from sandboxrun.judge.verdict import Verdict, judge
+from sandboxrun.merging.result import Merge
 from sandboxrun.policy.items import Check
 from sandboxrun.policy.keys import Limit
+from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.scan import Segment, scan_content, segments, whole_segment
 from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
@@ -39,6 +41,11 @@ class Proposal(Struct, frozen=True):
     files: str  # holds the new content, each file at its own path
     parent: "CommitTree | None" = None  # what a commit's changes apply to; all others apply to the user's files
     fetched: frozenset[str] = frozenset()  # discarded paths that a person has asked for
+    bases: Patch | None = None  # the bases of conflicting files, against which the checks tell what the run changed
+
+
+def merged_proposal(run: RunFolder, merge: Merge) -> Proposal:
+    return Proposal(merge.change_set, run.files, bases=Patch(merge.bases, run.bases) if merge.bases else None)
 
 
 def evaluate(repository: Repository, proposal: Proposal, sandbox: CheckSandbox | None) -> Verdict:
@@ -76,10 +83,10 @@ def judge_paths(repository: Repository, proposal: Proposal) -> Verdict:
 
 
 def evaluate_part(
-    repository: Repository, run: Run, waiting: ChangeSet, sandbox: CheckSandbox, only: Sequence[str], only_allowed: bool
+    repository: Repository, run: Run, merge: Merge, sandbox: CheckSandbox, only: Sequence[str], only_allowed: bool
 ) -> Verdict:
     """Judge the waiting changes: those at the paths in `only`, or with `only_allowed` the largest part that passes."""
-    change_set, fetched = protect_hidden(waiting, repository.survey.private), frozenset[str]()
+    change_set, fetched = protect_hidden(merge.change_set, repository.survey.private), frozenset[str]()
     # Where the scan gave up, no change is listed, so the folders above such a path are incomplete.
     unscanned = {f.path: f for f in change_set.findings if f.rule == "builtin.limit" and f.path}
     if only:
@@ -92,7 +99,9 @@ def evaluate_part(
     elif only_allowed:
         change_set = _reduced(change_set, changes_without(change_set.changes, unscanned))
     while True:
-        verdict = evaluate(repository, Proposal(change_set, run.files, fetched=fetched), sandbox)
+        verdict = evaluate(
+            repository, replace(merged_proposal(run, merge), change_set=change_set, fetched=fetched), sandbox
+        )
         _check_digests(run, change_set.changes, verdict.changes)
         refused = refused_paths(verdict.findings) if only_allowed else set()
         refused |= {origin for path in refused if (origin := change_set.origin_of(path))}  # or half a move would delete
@@ -117,9 +126,10 @@ def _with_checks_and_quotas(
         return sandbox.failure_of(check, [*base_patches(), Patch(changes, proposal.files)])
 
     runs_commands = sandbox and not any_with("refuse", verdict.findings)
-    with Tree(proposal.files) as files:
+    with Tree(proposal.files) as files, Tree((proposal.bases or proposal).files) as bases:
+        before = ChangedTree(base, bases, proposal.bases.changes) if proposal.bases else base
         after = ChangedTree(base, files, verdict.changes)
-        results = run_checks(repository.policy, base, after, verdict.changes, run_command if runs_commands else None)
+        results = run_checks(repository.policy, before, after, verdict.changes, run_command if runs_commands else None)
         return replace(
             verdict,
             findings=(*verdict.findings, *results.findings),

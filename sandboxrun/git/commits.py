@@ -1,4 +1,4 @@
-"""Taking new commits out of a scratch .git, and putting them on branches of the user's repository.
+"""Taking new commits, branches and tags out of a scratch .git, and keeping them with the run.
 
 Git only ever runs on the user's own folders and on those that we have made ourselves.
 """
@@ -6,9 +6,7 @@ Git only ever runs on the user's own folders and on those that we have made ours
 import os
 import re
 import shlex
-import stat
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
@@ -19,11 +17,11 @@ from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import ancestors
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.git import refs
-from sandboxrun.git.filters import encode_edits
-from sandboxrun.git.lfs import keep_objects, publish_objects
+from sandboxrun.git.lfs import keep_objects
 from sandboxrun.git.scratch import GitBaseline
 from sandboxrun.judge.changes import NewCommit
-from sandboxrun.repo.git import Checkout, Edit, Git, as_lines, between, read_or_empty, write_files
+from sandboxrun.judge.findings import Finding
+from sandboxrun.repo.git import Checkout, Git, as_lines, read_or_empty, write_files
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 
@@ -50,6 +48,23 @@ class KeptCommits(Struct, frozen=True):
     descends: bool  # whether the last HEAD descends from the first
     tags: dict[str, tuple[str, str]] = {}  # the commit and the message of each new tag
     withheld: frozenset[str] = frozenset()  # the secret blobs, which the command could name but not read
+    refs: dict[str, tuple[str | None, str]] = {}  # the first and the last id of each branch and tag that changed
+    targets: dict[str, str] = {}  # the commit of each of them
+    heads: tuple[str, str] = ("", "")  # the first and the last HEAD, each a branch's full name or a commit's id
+    last: str | None = None  # the commit on which HEAD ended
+    deleted: tuple[str, ...] = ()  # the branches and tags that the command deleted
+
+    @property
+    def followed(self) -> list[Commit]:
+        """The commits that a branch, a tag or HEAD leads to."""
+        return self.leading_to([*self.targets.values(), self.last or ""])
+
+    def leading_to(self, tips: Iterable[str]) -> list[Commit]:
+        """Return these new commits and their new ancestors, parents first."""
+        wanted = set(tips)
+        for commit in reversed(self.commits):
+            wanted.update(commit.parents if commit.id in wanted else ())
+        return [commit for commit in self.commits if commit.id in wanted]
 
     def parents_of(self, commit: Commit) -> tuple[str, ...]:
         """Return a commit's parents. A root commit, as from amending a cut history, counts as the stand-in's child."""
@@ -88,7 +103,14 @@ def extract_commits(
     peeled = _peel(unchecked, sorted(set(found.values()) - known))
     tips = {name: peeled[id_] for name, id_ in sorted(found.items(), key=_rank) if id_ in peeled}
     git = _own_repository(checkout, folder, checkout.stores[:1])
-    new = unchecked.lines("rev-list", "--objects", "--no-object-names", "--stdin", given=[*tips.values(), *old])
+    before = refs.tips(baseline.refs)
+    changed = {ref: id_ for ref, id_ in found.items() if refs.is_branch_or_tag(ref) and before.get(ref) != id_}
+    targets = _peel(unchecked, [*changed.values(), *filter(None, [found.get("HEAD")])])
+    changed = {
+        ref: id_ if ref.startswith("refs/tags/") else targets[id_] for ref, id_ in changed.items() if id_ in targets
+    }
+    span = [*tips.values(), *changed.values(), *old]
+    new = unchecked.lines("rev-list", "--objects", "--no-object-names", "--stdin", given=span)
     if ids := [*new, *baseline.view.own]:
         pack = unchecked.git("pack-objects", "--quiet", "--stdout", stdin=as_lines(ids))
         git.git("index-pack", "--stdin", "--strict", stdin=pack)  # verifies every id, and refuses paths such as .git
@@ -100,9 +122,9 @@ def extract_commits(
         if listed := _list_span(git, [tip, *old, *(f"^{id_}" for id_ in named.values())], label):
             named[label] = tip
             commits += listed
-    first, last = baseline.base, found.get("HEAD")
+    first, last = baseline.base, targets.get(found.get("HEAD", ""))
     descends = not first or not last or last == first or git.descends(last, first)
-    tags = _new_tags(unchecked, refs.tips(baseline.refs), found)
+    tags = _new_tags(unchecked, before, found)
     remove(unchecked.git_dir)
     make_durable(folder)
     view, name = baseline.view, os.path.basename(folder)
@@ -117,8 +139,13 @@ def extract_commits(
         descends,
         tags,
         frozenset(view.withheld),
+        refs={ref: (before.get(ref), id_) for ref, id_ in sorted(changed.items())},
+        targets={ref: targets.get(id_, id_) for ref, id_ in changed.items()},
+        heads=(refs.head_of(baseline.refs), refs.current_branch(ended) or last or ""),
+        last=last,
+        deleted=tuple(sorted(filter(refs.is_branch_or_tag, before.keys() - found.keys()))),
     )
-    if commits:
+    if commits or changed or kept.deleted or kept.heads[0] != kept.heads[1]:
         stored.save(f"{folder}/{_RECORD}", kept)
     return kept
 
@@ -127,7 +154,7 @@ def list_commits(run: RunFolder, *, landed: bool = False) -> tuple[NewCommit, ..
     """Describe the run's commits for a report."""
     return tuple(
         NewCommit(c.id, c.subject, c.tip, kept.path, kept.branches(run.id)[c.tip] if landed else None)
-        for kept in _load(run)
+        for kept in load_commits(run)
         for c in kept.commits
     )
 
@@ -135,11 +162,21 @@ def list_commits(run: RunFolder, *, landed: bool = False) -> tuple[NewCommit, ..
 def open_commits(repository: Repository, run: RunFolder) -> Iterator[tuple[KeptCommits, Checkout, Git]]:
     """Yield the commits of each checkout, with that checkout and with our own repository that holds them."""
     checkouts = {checkout.path: checkout for checkout in repository.checkouts}
-    for kept in _load(run):
+    for kept in load_commits(run):
         if (checkout := checkouts.get(kept.path)) is None:
             place = os.path.join(repository.path, kept.path)
             raise HostError(f"{place} is no longer a git repository", "restore it, or apply without --commits")
         yield kept, checkout, _own_repository(checkout, f"{run.commits}/{kept.folder}", checkout.stores[:1])
+
+
+def index_pack(checkout: Checkout, pack: str, folder: str) -> None:
+    """Check a pack against the objects that the user has, and write its index. `folder` is for a repository of ours."""
+    _own_repository(checkout, folder, checkout.stores[:1]).git("index-pack", "--strict", pack)
+
+
+def not_descending(checkout: str) -> Finding:
+    message = f"ends{checkout and f' in {checkout}'} on a commit that does not descend from the one it started on"
+    return Finding("builtin.history", "hold", message)
 
 
 def make_durable(folder: str) -> None:
@@ -153,31 +190,6 @@ def make_durable(folder: str) -> None:
                 barrier.folder(tree, parent)
 
 
-def replay(git: Git, checkout: Checkout, kept: KeptCommits, branches: Mapping[str, str]) -> None:
-    """Create the branch that `branches` names for each tip. A branch that exists already stays as it is."""
-    wanted = {f"refs/heads/{branches[name]}": tip for name, tip in kept.tips.items()}
-    wanted = {ref: tip for ref, tip in wanted.items() if not checkout.resolve(ref)}
-    if not wanted:
-        return
-    edits = {commit.id: between(git, next(iter(kept.parents_of(commit)), None), commit.id) for commit in kept.commits}
-    encoded = {id_: encode_edits(git, checkout, some) for id_, some in edits.items()}
-    onto = _choose_base(checkout, kept, {edit.path for some in edits.values() for edit in some})
-    moved = {kept.stand_in or kept.head: onto} if kept.head and onto else {}
-    for commit in kept.commits:
-        parents = tuple(moved.get(parent, parent) for parent in kept.parents_of(commit))
-        is_same = parents == commit.parents and encoded[commit.id] == edits[commit.id]
-        moved[commit.id] = commit.id if is_same else _rewrite(git, commit.id, parents, encoded[commit.id])
-    bases = {onto, *(parent for commit in kept.commits for parent in commit.parents)}
-    bases -= {kept.stand_in, *edits}  # this leaves the commits that the user has already
-    span = [moved[tip] for tip in wanted.values()] + [f"^{id_}" for id_ in bases if id_]
-    pack = git.git("pack-objects", "-q", "--revs", "--local", "--stdout", stdin=as_lines(span))
-    publish_objects(git, checkout)
-    checkout.git("unpack-objects", "-q", stdin=pack)
-    checkout.lines("update-ref", "--stdin", given=(f"create {ref} {moved[tip]}" for ref, tip in wanted.items()))
-    if os.geteuid() == 0:
-        _chown_to_owner(checkout.common_dir)
-
-
 def _own_repository(checkout: Checkout, folder: str, stores: list[str]) -> Git:
     """Make a repository that uses `stores` as alternates, and reads neither the user's nor the system's settings."""
     config = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {checkout.object_format}\n"
@@ -189,7 +201,7 @@ def _own_repository(checkout: Checkout, folder: str, stores: list[str]) -> Git:
     return Git(checkout.program, folder, folder, {"GIT_CONFIG_NOSYSTEM": "1"})
 
 
-def _load(run: RunFolder) -> list[KeptCommits]:
+def load_commits(run: RunFolder) -> list[KeptCommits]:
     names = filter(str.isdigit, names_in(run.commits))  # the other folders hold what the command wrote
     files = (f"{run.commits}/{name}/{_RECORD}" for name in sorted(names))
     return [stored.load(file, KeptCommits) for file in files if os.path.exists(file)]
@@ -230,42 +242,3 @@ def _list_span(git: Git, span: list[str], tip: str) -> list[Commit]:
         parents, _, subject = line.partition("\t")
         commits.append(Commit(header.split()[1], tuple(parents.split()), subject[:200], tip))
     return commits
-
-
-def _chown_to_owner(git_dir: str) -> None:
-    """Give the repository's owner the files that git made as root. Otherwise their next commit could fail."""
-    owner = os.stat(git_dir)
-    for place in ("objects", "refs", "logs", "reftable", "lfs") if owner.st_uid else ():
-        with suppress(FileNotFoundError):
-            for _, _, files, folder in os.fwalk(f"{git_dir}/{place}"):
-                for name in (".", *files):
-                    status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-                    if status.st_uid == 0 and (stat.S_ISDIR(status.st_mode) or status.st_nlink == 1):
-                        os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
-
-
-def _choose_base(checkout: Checkout, kept: KeptCommits, paths: set[str]) -> str | None:
-    """Return the user's HEAD, or the one that the run began on if they have left it or changed the same paths."""
-    now, then = checkout.resolve("HEAD"), kept.head
-    if not now or not then or now == then or not checkout.descends(now, then):
-        return then
-    theirs = {edit.path for edit in between(checkout, then, now)}
-    for some, others in ((paths, theirs), (theirs, paths)):
-        if any(not others.isdisjoint((path, *ancestors(path))) for path in some):
-            return then
-    return now
-
-
-def _rewrite(git: Git, commit: str, parents: tuple[str, ...], edits: list[Edit]) -> str:
-    index = f"{git.git_dir}/index"
-    remove(index)
-    remove(f"{index}.lock")
-    git.git("read-tree", parents[0] if parents else "--empty")
-    entries = (f"{edit.mode} {edit.id}\t{edit.path}" for edit in sorted(edits, key=lambda edit: edit.mode))
-    git.git("update-index", "-z", "--index-info", stdin=as_lines(entries, "\0"))
-    tree = git.lines("write-tree", "--missing-ok")[0]
-    links = as_lines([f"tree {tree}", *(f"parent {id_}" for id_ in parents)])
-    header, _, message = git.git("cat-file", "commit", commit).partition(b"\n\n")
-    people = b"".join(re.findall(rb"(?m)^(?:author|committer|encoding) .*\n", header + b"\n"))
-    text = links + people + b"\n" + message
-    return git.git("hash-object", "-t", "commit", "-w", "--stdin", stdin=text).decode().strip()

@@ -3,15 +3,44 @@
 import os
 import re
 import stat
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.builtin import is_too_deep
-from sandboxrun.repo.git import Checkout, as_lines, read_or_empty
+from sandboxrun.judge.changes import NewCommit
+from sandboxrun.repo.git import Checkout, Edit, as_lines, read_or_empty
 
 RefFiles = dict[str, str]  # the content of each file, by its path in a git folder
 STASHES = "logs/refs/stash"
 _ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
+_BAD_NAME = r"[ ~^:?*[\\]|\.\.|@\{|//|/\.|\.lock(/|$)|[./]$|^refs/\w+/(HEAD|@)$|[^/]{201}"
 _MAX_BYTES = 1 << 28
+
+
+class RefUpdate(Struct, frozen=True):
+    """A change of one reference. HEAD's values are a branch's full name or a commit's id."""
+
+    checkout: str  # its path in the repository
+    ref: str
+    old: str | None
+    new: str | None
+
+
+class GitUpdate(Struct, frozen=True):
+    """All that a landing changes in one checkout's git folder."""
+
+    checkout: str
+    refs: tuple[RefUpdate, ...]  # HEAD is among them if the index depends on it, even if it stays on its branch
+    index: tuple[Edit, ...] = ()
+    commits: dict[str, str] = {}  # the branch or tag on which each of the run's commits lands
+
+    def reversed(self) -> "GitUpdate":
+        refs = tuple(replace(each, old=each.new, new=each.old) for each in self.refs)
+        index = tuple(Edit(edit.path, edit.mode, edit.id, edit.old_mode, edit.old_id) for edit in self.index)
+        return GitUpdate(self.checkout, refs, index)
 
 
 def host_refs(checkout: Checkout) -> RefFiles:
@@ -69,3 +98,27 @@ def tips(files: RefFiles) -> dict[str, str]:
     left = re.findall(f"(?m)^({_ID}) .*\tcheckout: moving from {_ID} to ", logs) if logs else []
     found |= {f"stash-{number}": id_ for number, id_ in enumerate(reversed(stashes)) if number}
     return found | {f"detached-{id_[:7]}": id_ for id_ in left}
+
+
+def head_of(files: RefFiles) -> str:
+    """Return the branch that HEAD names, or else its commit."""
+    return current_branch(files) or files.get("HEAD", "").strip()
+
+
+def is_branch_or_tag(ref: str) -> bool:
+    """Tell whether `git branch` or `git tag` would accept this full name."""
+    return bool(re.fullmatch(r"refs/(heads|tags)/[^-].*", ref)) and ref.isprintable() and not re.search(_BAD_NAME, ref)
+
+
+def short_name(ref: str) -> str:
+    return re.sub("^refs/(heads|tags)/", "", ref)
+
+
+def moved_refs(updates: Iterable[GitUpdate]) -> tuple[RefUpdate, ...]:
+    return tuple(each for update in updates for each in update.refs if each.old != each.new)
+
+
+def with_branches(commits: Iterable[NewCommit], updates: Iterable[GitUpdate]) -> tuple[NewCommit, ...]:
+    """Say of each commit where these updates have landed it."""
+    branches = {(update.checkout, id_): name for update in updates for id_, name in update.commits.items()}
+    return tuple(replace(c, branch=branches.get((c.checkout, c.id), c.branch)) for c in commits)

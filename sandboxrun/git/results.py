@@ -1,18 +1,20 @@
 """What the command did with git: keeping its new commits with the run, and saying what will not land."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.fs.paths import ancestors, join, name_of
+from sandboxrun.fs.paths import ancestors, join, name_of, parent_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.git import refs
 from sandboxrun.git.scratch import ORIGIN, GitBaseline, load_git_baselines
 from sandboxrun.judge.builtin import LITTER, MAX_PATH_BYTES, VIRTUALENV_MARK
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
+from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.git import Checkout, GitError
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
@@ -22,12 +24,17 @@ _OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace")
 
 
 def collect_git_results(
-    repository: Repository, run: RunFolder, change_set: ChangeSet, commands: Sequence[Sequence[str]] | None
+    repository: Repository,
+    run: RunFolder,
+    change_set: ChangeSet,
+    commands: Sequence[Sequence[str]] | None,
+    *,
+    review: bool = True,
 ) -> tuple[ChangeSet, list[str]]:
     """Keep the new commits, and return the changes with git's holds, and notes. If git was not used, this is free.
 
     `commands` are all the programs that ran. After a crash we cannot tell which git commands ran, so with None we
-    assume that one of them was a reset.
+    assume that one of them was a reset. Without `review`, git did not write the files, so they are left alone.
     """
     calls, notes = _git_calls(commands or ()), list[str]()
     checkouts = {checkout.path: checkout for checkout in repository.checkouts}
@@ -43,18 +50,30 @@ def collect_git_results(
                     ended, config = refs.written_refs(git_dir), git_dir.stat("config")
                     was_read = config is None or config.st_atime_ns > 0
                     if ended != baseline.refs:
-                        holds, tags = _keep_commits(checkout, baseline, git_dir, ended, f"{run.commits}/{number}")
+                        folder = f"{run.commits}/{number}"
+                        holds, tags = _keep_commits(repository.policy, checkout, baseline, git_dir, ended, folder)
                         change_set = replace(change_set, findings=(*change_set.findings, *holds))
                         notes += tags
                     notes += _keep_new_submodules(git_dir, f"{run.commits}/{number}-modules")
-            if calls or was_read or ended != baseline.refs:
+            if review and (calls or was_read or ended != baseline.refs):
                 from sandboxrun.git.working_files import review_files
 
                 has_stashed = not _stashes(ended) <= _stashes(baseline.refs)  # and has not popped the stash
                 change_set = review_files(
                     repository, checkout, run, change_set, calls if commands and not has_stashed else None
                 )
+        change_set = replace(change_set, worktrees=frozenset(_new_worktrees(files, change_set)))
         return change_set, [*notes, *_new_git_notes(files, new_gits)]
+
+
+def _new_worktrees(files: Tree, change_set: ChangeSet) -> Iterator[str]:
+    """Yield the new folders that are worktrees, or were until the command removed them."""
+    new = {change.path for change in change_set.changes if change.op == "add"}
+    gone = {touch.path for touch in change_set.touches if touch.is_new} - new
+    yield from (parent_of(path) for path in gone if name_of(path) == ".git" and parent_of(path) in gone)
+    for path in (path for path in new if name_of(path) == ".git" and parent_of(path) in new):
+        if re.fullmatch(rb"gitdir: .*\.git/worktrees/[^/]+", files.read(path, MAX_PATH_BYTES) or b""):
+            yield parent_of(path)
 
 
 def _stashes(references: refs.RefFiles) -> set[str]:
@@ -95,10 +114,10 @@ def _keep_new_submodules(git_dir: Tree, kept: str) -> Iterator[str]:
 
 
 def _keep_commits(
-    checkout: Checkout, baseline: GitBaseline, git_dir: Tree, ended: refs.RefFiles, folder: str
+    policy: Policy, checkout: Checkout, baseline: GitBaseline, git_dir: Tree, ended: refs.RefFiles, folder: str
 ) -> tuple[list[Finding], list[str]]:
     """Return the holds on the history, and the notes on tags."""
-    from sandboxrun.git.commits import extract_commits
+    from sandboxrun.git.commits import extract_commits, not_descending
 
     where = baseline.path and f" in {baseline.path}"
     try:
@@ -106,8 +125,9 @@ def _keep_commits(
     except GitError as error:
         message = f"the commits{where} cannot be read, and lie in {folder}: {error.cause}"
         return [Finding("builtin.history", "hold", message)], []
-    message = f"ends{where} on a commit that does not descend from the one it started on"
-    return [] if found.descends else [Finding("builtin.history", "hold", message)], list(found.tag_notes())
+    if policy.git.value == "follow":  # both then depend on what can follow
+        return [], []
+    return [] if found.descends else [not_descending(baseline.path)], list(found.tag_notes())
 
 
 def _git_calls(commands: Iterable[Sequence[str]]) -> list[Sequence[str]]:

@@ -124,3 +124,9 @@ class CommitTree:
             if not (path.endswith("/") or mode == SUBMODULE or is_hidden(whole)):  # a nested clone ends with a slash
                 edits.append(Edit(path, ABSENT, "", ABSENT if mode == FOLDER_MODE else mode, id_))
         return self._reader.patch(edits)
+
+
+def empty_folders(edits: Sequence[Edit]) -> list[str]:
+    """List the empty trees that a commit adds, given its edits with their folders. Only plumbing can make one."""
+    filled = {parent_of(edit.path) for edit in edits}
+    return [edit.path for edit in edits if edit.mode == FOLDER_MODE and edit.path not in filled]

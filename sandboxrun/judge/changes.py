@@ -61,6 +61,10 @@ class ChangeSet(Struct, frozen=True):
     gaps: tuple[str, ...] = ()  # what could not be observed during the run
     moves: dict[str, str] = {}  # the old path of each moved folder, by its new one
     moved_along: frozenset[str] = frozenset()  # both ends of the user's ignored files in those folders
+    worktrees: frozenset[str] = frozenset()  # the folders of the git worktrees that the command added
+    # The files that the host changed before the command first wrote them, each with the ctime that this gave it.
+    # A file that has another ctime by now has no known base.
+    changed_first: dict[str, int] = {}
 
     def origin_of(self, path: str) -> str | None:
         """Return where a path in a moved folder was before."""

@@ -29,6 +29,7 @@ class Facts(Struct, frozen=True):
     tracked: Container[str] = frozenset()
     host_runs: frozenset[str] = frozenset()  # what the host runs, such as core.hooksPath or a linked .claude
     fetched: frozenset[str] = frozenset()  # discarded paths that a person has asked for
+    worktrees: frozenset[str] = frozenset()  # those that the command added, whose commits land without their files
     policy_files: frozenset[str] = frozenset()
 
 
@@ -92,13 +93,16 @@ class PathJudge:
             discard = "litter"
         elif part and not wanted:
             discard = part
-        elif not wanted and self.rules.discard.match(path, is_dir):
+        elif not wanted and (self._is_in_worktree(path) or self.rules.discard.match(path, is_dir)):
             discard = "listed"
         elif self.rules.discards_ignored and not wanted and path in self.facts.ignored:
             discard = "ignored"
         if discard and (self.rules.names_exactly(path) or (not is_dir and path in self.facts.tracked)):
             return None
         return discard
+
+    def _is_in_worktree(self, path: str) -> bool:
+        return any(is_within(path, worktree) for worktree in self.facts.worktrees)
 
     def _hidden(self, path: str, is_dir: bool, above: PathStatus, discard: _Discard | None) -> Rule[str] | None:
         rule = self.rules.hides(path, is_dir) or above.hidden

@@ -27,6 +27,7 @@ class Rules:
         self.review = DenyPatterns(policy.write.review)
         self.discard = DenyPatterns(policy.write.discard, mind_case=True)
         self.agent_litter = DenyPatterns((Rule("builtin.litter", pattern) for pattern in agent_litter), mind_case=True)
+        self.union = AllowPatterns(policy.write.union, is_folder)
         self.revealed = AllowPatterns(policy.reveal, is_folder).literals
         self.discards_ignored = policy.write.ignored.value == "discard"
         self.discards_hidden = policy.write.hidden.value == "discard"

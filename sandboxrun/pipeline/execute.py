@@ -27,7 +27,7 @@ def execute(grant: Grant, repository: Repository, run: Run, attempt: Attempt) ->
     attempt = attempt.permitted_in(repository)
     with thread_group(), closing(LockdownWatch(grant.request.caller, run.state)) as lockdown:
         execution = launch(_job(grant, attempt, lockdown), repository, run)
-    change_set = attempt.marking_stale(execution.change_set)
+    change_set = attempt.marking_stale(execution.change_set, run)
     change_set = without_agent_inserts(grant.agent, change_set, repository.path, run.files)
     commands = [program.argv for program in execution.programs] if len(execution.programs) < MAX_RECORDED else None
     change_set, notes = collect_git_results(repository, run, change_set, commands)

@@ -1,33 +1,33 @@
 """What can be done with a run that has ended: listing, opening, applying, undoing and deleting it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.admission.admit import check_policy_requirements, judge_user
 from sandboxrun.audit.trail import deliver_to_sinks, record_maintenance
 from sandboxrun.caller import Caller
-from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import DamagedJournal, SandboxrunError, UsageError
-from sandboxrun.evaluation.evaluate import Proposal, evaluate, evaluate_part, judge_paths
+from sandboxrun.evaluation.evaluate import Proposal, evaluate, judge_paths
 from sandboxrun.fs.durable import locked
 from sandboxrun.git.results import collect_git_results
 from sandboxrun.judge.changes import ChangeSet
-from sandboxrun.judge.findings import Finding, any_with
+from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict
+from sandboxrun.merging.bases import base_of, copy_bases
+from sandboxrun.merging.merge import restore_unmerged
+from sandboxrun.merging.result import Merge
 from sandboxrun.network.plan import Contact
-from sandboxrun.pipeline.landing import land, land_commits, recover_if_needed, recover_under_lock
+from sandboxrun.pipeline.landing import recover_if_needed, recover_under_lock
 from sandboxrun.pipeline.outcome import kept_commits
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter
-from sandboxrun.policy.load import Source, is_literal, parse_policy, read_sources
+from sandboxrun.policy.load import Source, parse_policy
 from sandboxrun.promotion.conflicts import Conflict
-from sandboxrun.promotion.journal import needs_recovery
+from sandboxrun.promotion.journal import UNDO, needs_recovery
 from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.transaction import undo as undo_promotion
 from sandboxrun.repo.state import Location, refuse_nesting, repository_folders
@@ -35,21 +35,22 @@ from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.outside import keep_outside_work
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.sandbox.supervisor import Ending, load_observed
-from sandboxrun.store.kept import KeptRun, RunSummary, describe_run, explaining_losses, prune_workspace, save_changes
+from sandboxrun.store.kept import (
+    KeptRun,
+    RunSummary,
+    describe_run,
+    explaining_losses,
+    load_kept,
+    prune_workspace,
+    save_changes,
+)
 from sandboxrun.store.moved import follow_move
 from sandboxrun.store.retention import Freed, abandon_run, clear_leftovers, delete_run, sweep
 from sandboxrun.store.runs import Report, Run, Start, find_run, list_runs
 from sandboxrun.workspace.overlay import load_baseline
 from sandboxrun.workspace.repository import Repository, compile_rules, open_repository, register_secrets
 from sandboxrun.workspace.scan import scan
-
-
-class ApplyOptions(Struct, frozen=True, kw_only=True):
-    policy: str | None = None  # instead of the one that is stored with the run
-    only: Sequence[str] = ()
-    only_allowed: bool = False
-    overwrite: bool = False
-    commits: bool = False
+from sandboxrun.workspace.snapshot import with_write_order
 
 
 def describe_runs(caller: Caller, *, everywhere: bool, limit: int | None) -> list[RunSummary]:
@@ -66,53 +67,39 @@ def open_kept(caller: Caller, reference: str) -> Iterator[KeptRun]:
         start = run.load_start()
         recover_if_needed(caller, Location(start.repo, run.state))
         if not run.has_report():
-            _reload_env_file(caller, start)
+            reload_env_file(caller, start)
             run.save_report(_finish_interrupted(caller, run, start))
-        yield KeptRun(run, start, run.load_report(), landed(run.folder))
+        restore_unmerged(run)
+        try:
+            yield load_kept(run, start, caller.environ)
+        finally:
+            if not needs_recovery(run.repo_folder):
+                restore_unmerged(run)
 
 
 def register_secrets_of(caller: Caller, kept: KeptRun) -> None:
     """Make the caller redact the secrets that the run knew, as far as they can still be read."""
     with log.best_effort("read the run's --env-file", SandboxrunError):
-        _reload_env_file(caller, kept.start)
+        reload_env_file(caller, kept.start)
     register_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
-
-
-def apply(caller: Caller, reference: str, options: ApplyOptions) -> Report:
-    """Evaluate a kept run again and land it. This is the approval that a hold waits for, but it lifts no refusal."""
-    with open_kept(caller, reference) as kept:
-        _reload_env_file(caller, kept.start)
-        location, sources = Location(kept.start.repo, kept.run.state), kept.start.sources
-        if options.policy:  # the paths that --env-file hid or `requires` froze stay so under any policy
-            sources = (*read_sources(options.policy, caller.cwd, caller.environ), *filter(is_literal, sources))
-        reporter, policy = _reporter(caller, kept, "apply", sources), parse_policy(sources)
-        denials = list(judge_user(policy, kept.report.user or "", caller)) if options.policy else []
-        if policy.requires and not denials:  # an approval may have been withdrawn since the run
-            rules = compile_rules(policy, location.repo)
-            required = check_policy_requirements(caller, location, rules, kept.start.choice)
-            sources, denials = (*sources, required.layer), list(required.findings)
-        with kept.repository(caller, sources) as repository:
-            if denials:
-                waiting = judge_paths(repository, Proposal(reporter.execution.change_set, kept.run.files)).changes
-                report = replace(reporter, verdict=Verdict(waiting)).conclude(Decision("denied", denials))
-            else:
-                report = _evaluate_and_land(reporter, repository, kept, options)
-    deliver_to_sinks(caller, location.state, policy, report)
-    return report
 
 
 def undo(caller: Caller, reference: str) -> Report:
     """Take back all that a run has landed. The report lists those changes, and the run is then kept as if held."""
     with open_kept(caller, reference) as kept, locked(kept.run.repo_folder):
-        _reload_env_file(caller, kept.start)
+        reload_env_file(caller, kept.start)
         policy = parse_policy(kept.start.sources)
         recover_under_lock(caller, Location(kept.start.repo, kept.run.state))
         register_secrets_of(caller, kept)
-        reporter, reports = _reporter(caller, kept, "undo", kept.start.sources), list[Report]()
+        reporter, reports = reporter_for(caller, kept, "undo", kept.start.sources), list[Report]()
         execution = replace(reporter.execution, programs=(), contacts=())
-        reporter = replace(reporter, execution=execution, verdict=Verdict(kept.landed))
+        reporter = replace(
+            reporter, execution=execution, verdict=Verdict(kept.landed), git=[u.reversed() for u in kept.git]
+        )
         progress, undone = partial(caller.on_progress, "undoing"), Decision("undone")
         caller.defer_signals()
+        unchanged = (change.path for change in kept.landed if not change.stale)
+        copy_bases(f"{kept.run.folder}/{UNDO}", kept.run, (p for p in unchanged if not base_of(kept.run, p)))
         try:
             undo_promotion(kept.site, record=lambda: reports.append(reporter.record(undone)), progress=progress)
         except Conflict as conflict:
@@ -155,7 +142,7 @@ def collect_garbage(caller: Caller, max_age: float, max_bytes: int) -> Freed:
 def _own_location(caller: Caller, *, recovering: bool = True) -> Location:
     refuse_nesting()
     location = Location(caller.find_repository(), caller.state)
-    follow_move(location)
+    follow_move(location, caller.environ)
     if recovering:
         recover_if_needed(caller, location)
     return location
@@ -173,7 +160,7 @@ def _locked_run(caller: Caller, reference: str, *, recovering: bool = True) -> I
         yield run
 
 
-def _reload_env_file(caller: Caller, start: Start) -> None:
+def reload_env_file(caller: Caller, start: Start) -> None:
     """Load the run's --env-file again. It may hold secrets, the limits of quotas, the ledger and tokens for sinks."""
     if start.env_file and os.path.isfile(start.env_file):
         caller.load_env_file(start.env_file)
@@ -188,12 +175,14 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
     else:
         workspace, survey = load_baseline(run, start.repo)
         repository, observed = Repository(caller, rules, survey), load_observed(run)
-        change_set, notes = collect_git_results(repository, run, scan(repository, workspace, run), None)
+        restore_unmerged(run)
+        change_set = with_write_order(scan(repository, workspace, run), None if workspace.overlays else {}, ())
+        change_set, notes = collect_git_results(repository, run, change_set, None)
         notes += keep_outside_work(repository, run, run.home)
         findings, gap = (*change_set.findings, *observed.findings), "touches that were undone just before the end"
         change_set = replace(change_set, touches=observed.touches, findings=findings, gaps=(gap,))
         verdict = evaluate(repository, Proposal(change_set, run.files), None)
-        save_changes(repository, run, change_set, verdict, for_later=True)
+        save_changes(repository, run, Merge(change_set), verdict, for_later=True)
     origin = Origin(run=run.id, command=Program(start.argv), repo=start.repo, user=start.user, parents=start.parents)
     execution = Execution(change_set=change_set, notes=tuple(notes))
     reporter = Reporter(caller, None, "run", origin.under(start.sources), execution, verdict, kept_commits(run))
@@ -201,9 +190,9 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
     return reporter.record(Decision("failed", notes=("sandboxrun was interrupted before it could finish this run",)))
 
 
-def _reporter(caller: Caller, kept: KeptRun, event: str, sources: tuple[Source, ...]) -> Reporter:
+def reporter_for(caller: Caller, kept: KeptRun, event: str, sources: tuple[Source, ...]) -> Reporter:
     """Start a new report from what the stored one says of the run's origin and its command."""
-    report, waiting = kept.report, ChangeSet()
+    report, waiting = kept.report_as_kept, ChangeSet()
     origin = replace(msgspec.convert(report, Origin, from_attributes=True), repo=kept.start.repo).under(sources)
     if event == "apply":
         waiting = kept.waiting_changes()
@@ -219,30 +208,3 @@ def _reporter(caller: Caller, kept: KeptRun, event: str, sources: tuple[Source, 
         contacts=tuple(Contact(**contact) for contact in report.network),
     )
     return Reporter(caller, kept.run.state, event, origin, execution, commits=report.commits)
-
-
-def _evaluate_and_land(reporter: Reporter, repository: Repository, kept: KeptRun, options: ApplyOptions) -> Report:
-    run, is_whole = kept.run, not (options.only or options.only_allowed)
-    sandbox = CheckSandbox(reporter.caller, Location(repository.path, run.state), repository.rules, kept.start.choice)
-    files = evaluate_part(repository, run, reporter.execution.change_set, sandbox, options.only, options.only_allowed)
-    verdict, commits = files, reporter.commits or kept_commits(run)
-    with_commits = bool(commits) and (options.commits or (is_whole and repository.policy.git.value == "commits"))
-    if with_commits:
-        from sandboxrun.evaluation.commits import evaluate_commits
-
-        have_landed = all(commit.branch for commit in commits)
-        done = {change.path for change in kept.landed}
-        verdict = evaluate_commits(repository, run, files, sandbox, lambda path: have_landed or path in done)
-    reporter = replace(reporter, verdict=verdict, commits=commits)
-    if any_with("refuse", verdict.findings):
-        return reporter.conclude(Decision("refused"))
-    warnings = tuple(finding for finding in verdict.findings if finding.action == "warn")
-    reporter = replace(reporter, verdict=replace(verdict, findings=warnings))
-    if not (files.changes or with_commits):
-        return reporter.conclude(Decision("unchanged"))
-    decision = Decision("promoted" if files.changes else "unchanged")
-    report = land(reporter, repository, run, decision, overwrite=options.overwrite)
-    if with_commits and report.outcome == decision.outcome:
-        report = land_commits(reporter, repository, run)
-        run.save_report(replace(kept.report, commits=report.commits))
-    return report

@@ -11,15 +11,15 @@ from sandboxrun.admission.locks import lock_task
 from sandboxrun.agents.profile import unchanged_notes
 from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.errors import Interrupted
-from sandboxrun.evaluation.evaluate import Proposal, evaluate
+from sandboxrun.evaluation.evaluate import evaluate, merged_proposal
 from sandboxrun.fs import durable
 from sandboxrun.judge.changes import NewCommit
 from sandboxrun.judge.findings import any_with
 from sandboxrun.judge.verdict import Verdict
-from sandboxrun.pipeline.landing import land, land_commits
+from sandboxrun.merging.result import Merge
+from sandboxrun.pipeline.landing import evaluated, land, land_commits, plan_git
 from sandboxrun.pipeline.reporting import Decision, Reporter, failure
 from sandboxrun.retries.steps import Attempt, next_step
-from sandboxrun.sandbox.job import Execution
 from sandboxrun.store.kept import prune_workspace, save_changes
 from sandboxrun.store.retention import sweep_if_due
 from sandboxrun.store.runs import Outcome, Report, Run
@@ -33,26 +33,36 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
     sandbox = None  # the commands of checks run only after a success
     if execution.ending.exit_code == 0 and not execution.failure:
         sandbox = CheckSandbox(reporter.caller, grant.location, grant.rules, grant.request.choice)
-    files = evaluate(repository, Proposal(change_set, run.files), sandbox)
-    reporter = replace(reporter, verdict=files, commits=kept_commits(run))
-    with_commits = bool(reporter.commits) and grant.policy.git.value == "commits"
-    if reporter.commits:  # even commits that do not land now are evaluated, which stores the secrets in them
+    reporter = replace(reporter, commits=kept_commits(run))
+    mode = grant.policy.git.value if os.path.isdir(run.commits) else "scratch"
+    with_commits, files, plan = bool(reporter.commits) and mode == "commits", Verdict(), None
+
+    def judge(merge: Merge) -> Verdict:
+        nonlocal files
+        files = evaluate(repository, merged_proposal(run, merge), sandbox)
+        if not (reporter.commits or mode == "follow"):
+            return files
         from sandboxrun.evaluation.commits import evaluate_commits
 
-        verdict = evaluate_commits(repository, run, files, sandbox if with_commits else None)
-        reporter = replace(reporter, verdict=verdict if with_commits else files)
+        # Even commits that do not land now are evaluated, which stores the secrets in them.
+        own_sandbox = None if mode == "scratch" else sandbox
+        verdict = evaluate_commits(repository, run, files, own_sandbox, following=mode == "follow")
+        return files if mode == "scratch" else verdict
 
-    decision = _decide(grant, run, attempt, reporter, with_commits)
-    if files.changes or files.discarded or change_set.findings or reporter.commits:
-        save_changes(repository, run, change_set, files, for_later=decision.outcome != "promoted")
-    if _lands(decision.outcome, with_commits):
-        report = land(reporter, repository, run, decision)
-    else:
-        report = reporter.conclude(decision)
-
+    with evaluated(repository, run, change_set, judge) as (merge, verdict):
+        reporter = replace(reporter, merge=merge, verdict=verdict)
+        if mode == "follow":
+            reporter, plan = plan_git(reporter, repository, run)
+        decision = _decide(grant, run, attempt, reporter, with_commits)
+        if files.changes or files.discarded or change_set.findings or os.path.isdir(run.commits):
+            save_changes(repository, run, merge, files, for_later=decision.outcome != "promoted")
+        if _lands(decision.outcome, with_commits or bool(plan)):
+            report = land(reporter, repository, run, decision, plan)
+        else:
+            report = reporter.conclude(decision)
     has_landed = report.outcome == "promoted"
     if decision.outcome == "promoted" and not has_landed:
-        save_changes(repository, run, change_set, files, for_later=True)
+        save_changes(repository, run, merge, files, for_later=True)
     with log.best_effort("tidy the run's folder"):
         prune_workspace(run, files.discarded + (() if has_landed else files.changes))
         if has_landed:
@@ -73,7 +83,7 @@ def kept_commits(run: Run) -> tuple[NewCommit, ...]:
 def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, with_commits: bool) -> Decision:
     """Decide how an attempt ends, and what follows it. A security finding also locks the run's task."""
     request, execution, verdict = grant.request, reporter.execution, reporter.verdict
-    outcome, number = _outcome(execution, verdict, request.review, with_commits), request.pending_signal()
+    outcome, number = _outcome(reporter, request.review, with_commits), request.pending_signal()
     decision = Decision(outcome)
     if execution.failure:
         decision = failure(request.caller, execution.failure)
@@ -97,16 +107,18 @@ def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, with_c
     return replace(decision, step=step)
 
 
-def _outcome(execution: Execution, verdict: Verdict, review: bool, with_commits: bool) -> Outcome:
+def _outcome(reporter: Reporter, review: bool, with_commits: bool) -> Outcome:
+    execution, verdict = reporter.execution, reporter.verdict
+    has_work = bool(verdict.changes or reporter.git)
     if execution.ending.cause == "limit":
         return "stopped"
     if any_with("refuse", verdict.findings):
         return "refused"
     if execution.ending.exit_code:
         return "failed"
-    if any_with("hold", verdict.findings) or (review and (verdict.changes or with_commits)):
+    if any_with("hold", verdict.findings) or (review and (has_work or with_commits)):
         return "held"
-    return "promoted" if verdict.changes else "unchanged"
+    return "promoted" if has_work else "unchanged"
 
 
 def _lands(outcome: Outcome, with_commits: bool) -> bool:

@@ -14,9 +14,11 @@ from sandboxrun.audit import trail
 from sandboxrun.caller import Caller
 from sandboxrun.errors import Interrupted, SandboxrunError
 from sandboxrun.fs.paths import outermost
-from sandboxrun.judge.changes import Change, NewCommit
+from sandboxrun.git.refs import GitUpdate, moved_refs, with_branches
+from sandboxrun.judge.changes import Change, ChangeSet, NewCommit
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict
+from sandboxrun.merging.result import Merge
 from sandboxrun.policy.load import Source, fingerprint, named_path
 from sandboxrun.retries.steps import Step
 from sandboxrun.sandbox.job import Execution
@@ -67,6 +69,8 @@ class Reporter(Struct, frozen=True):
     execution: Execution = field(default_factory=Execution)
     verdict: Verdict = _NOT_EVALUATED
     commits: tuple[NewCommit, ...] = ()
+    merge: Merge = field(default_factory=lambda: Merge(ChangeSet()))
+    git: Sequence[GitUpdate] = ()  # what lands with the files, or is taken back with them
 
     def record(self, decision: Decision) -> Report:
         """Write the audit record, and return the redacted report. This raises if the record cannot be written."""
@@ -86,6 +90,8 @@ class Reporter(Struct, frozen=True):
     def _build(self, decision: Decision) -> Report:
         execution, verdict, error = self.execution, self.verdict, decision.error
         creations = chain.from_iterable(verdict.creations.values()) if decision.outcome == "promoted" else ()
+        git = self.git if decision.outcome in ("promoted", "undone") else ()
+        changed = {change.path for change in verdict.changes} if self.merge.merged else ()
         command = Program(self.origin.command.argv, execution.ending.exit_code)
         return Report(
             **asdict(replace(self.origin, command=command)),
@@ -97,11 +103,14 @@ class Reporter(Struct, frozen=True):
             workspace=execution.workspace,
             changes=tuple(ChangedPath(change.path, change.op, change.kind) for change in verdict.changes),
             digest=None if verdict is _NOT_EVALUATED else _digest(verdict.changes),
+            merged=tuple(path for path in self.merge.merged if path in changed),
+            marked=tuple(path for path in self.merge.marked if path in changed),
             creations=tuple(creations),
             touched=verdict.undone,
             discarded=tuple(outermost(change.path for change in (*verdict.discarded, *verdict.litter))),
             left_behind=verdict.left_behind,
-            commits=self.commits,
+            commits=with_branches(self.commits, git),
+            refs=moved_refs(git),
             findings=tuple(dict.fromkeys((*verdict.findings, *execution.warnings, *decision.findings))),
             commands=execution.programs,
             network=tuple(map(asdict, execution.contacts)),

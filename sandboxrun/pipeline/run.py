@@ -26,7 +26,7 @@ def run(request: Request) -> Report:
     try:
         caller.allow_signals()
         location = locate(request)
-        follow_move(location)
+        follow_move(location, caller.environ)
         recover_if_needed(caller, location)
         grant = admit(request, location)
         if grant.denials:

@@ -112,6 +112,25 @@ def named_path(sources: tuple[Source, ...]) -> str:
     return next((path for path in reversed(files) if not path.endswith(f"/{REPOSITORY_FILE}")), files[0])
 
 
+def under_policy(sources: tuple[Source, ...], name: str, cwd: str, environ: Mapping[str, str]) -> tuple[Source, ...]:
+    """Return a run's layers under a named policy. Naming its own reads that again, and keeps what narrowed it."""
+    fresh, own = read_sources(name, cwd, environ), named_path(sources)
+    if os.path.realpath(named_path(fresh)) != os.path.realpath(own):
+        return (*fresh, *filter(is_literal, sources))  # what --env-file hid or `requires` froze stays so
+    first = last = max(at for at, source in enumerate(sources) if source.path == own and not source.profile)
+    while first and PolicyFile([_file_layer(sources[first].path, sources[first].data)]).extends:
+        first -= 1
+    layers = [*sources[:first], *fresh]  # those of a parent run come first
+    for source in sources[last + 1 :]:
+        if source.profile:
+            layers += with_profile((Source(source.path, read_file(source.path)),), source.profile)[1:]
+        elif is_literal(source):
+            layers.append(source)
+        elif os.path.lexists(source.path):
+            layers.append(_repository_source(source.path))
+    return tuple(layers)
+
+
 def parse_policy(sources: Iterable[Source], cache: str | None = None) -> Policy:
     return Policy([_layer(source, cache) for source in sources])
 

@@ -46,6 +46,8 @@ class Write(Section):
     ignored = Strictest("discard", "judge", default="discard")
     undone = Strictest("warn", "refuse", default="refuse")
     hidden = Strictest("discard", "refuse", default="refuse")
+    merge = Strictest("clean", "off", default="clean")
+    union = FirstLayerList[str](Pattern)
     max_deletes = Lowest(Count, default=50)
 
 
@@ -103,7 +105,7 @@ class Policy(Section):
     mounts = Grants[str](HostPath)
     network = Group(Network)
     credentials = Grants[Credential](Credential)
-    git = Strictest("commits", "scratch", default="scratch")
+    git = Strictest("follow", "commits", "scratch", default="scratch")
     isolation = Strictest("auto", "bwrap", default="auto")
     limits = Group(Limits)
     agent = Strictest("none", default="auto", kind=str)

@@ -27,7 +27,7 @@ class Conflict(SandboxrunError):
         self.findings = list(findings)
         more = f" (and {len(self.findings) - 1} more)" if len(self.findings) > 1 else ""
         super().__init__(
-            f"conflict at {self.findings[0].path!r}{more}: {self.findings[0].message}",
+            f"conflict at {self.findings[0].path or '.git'!r}{more}: {self.findings[0].message}",
             "nothing was changed; compare the two versions with `sandboxrun diff`",
         )
 

@@ -2,13 +2,14 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
 from msgspec import Struct, field
 
 from sandboxrun.fs import stored
 from sandboxrun.fs.tree import Tree
+from sandboxrun.git.refs import GitUpdate
 
 JOURNAL = "journal.json"  # in the repository's state folder
 FILES = "files"  # in a run's folder: the new content that has not landed, under its own paths
@@ -24,6 +25,7 @@ class PromotionSite(Struct, frozen=True):
     repo: str
     state: str  # the repository's state folder: its lock, and the journal
     run: str
+    environ: Mapping[str, str] = {}  # for git
 
     @property
     def journal_file(self) -> str:
@@ -58,6 +60,7 @@ class Journal(Struct, frozen=True):
     staging_folders: tuple[str, ...] = field(default=(), name="bays")  # one for each mount that the run is not on
     swaps: tuple[Swap, ...] = ()
     ctimes: dict[str, int] = {}  # of the files that were there before the run
+    git: tuple[GitUpdate, ...] = ()
 
     @property
     def source(self) -> str:

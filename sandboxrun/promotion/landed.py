@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 
 from sandboxrun.fs import stored
 from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.git.refs import GitUpdate
 from sandboxrun.judge.changes import Change, tree_order
 from sandboxrun.promotion.journal import FILES, UNDO, PromotionSite, is_folder, stamp_tree
 
@@ -20,6 +21,7 @@ class LandedRecord(Struct, frozen=True):
     actual: tuple[Change, ...] | None = None  # what happened in the repository, where that is not just `changes`
     expired: bool = False
     keep_times: frozenset[str] = frozenset()  # the paths that only moved with their folder
+    git: tuple[GitUpdate, ...] = ()
 
     @property
     def effects(self) -> tuple[Change, ...]:

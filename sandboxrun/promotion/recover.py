@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
@@ -24,7 +25,7 @@ class Recovery(Struct, frozen=True):
     originals: str | None = None  # the folder with what those paths held before, if they held anything
 
 
-def recover(repo: str, state: str) -> Recovery | None:
+def recover(repo: str, state: str, environ: Mapping[str, str]) -> Recovery | None:
     """End the interrupted transaction, if there is one. The caller must hold the lock on `state`."""
     try:
         journal = stored.load(f"{state}/{JOURNAL}", Journal)
@@ -36,7 +37,7 @@ def recover(repo: str, state: str) -> Recovery | None:
         problem = f"a change to {repo} was interrupted, and its journal {state}/{JOURNAL} is damaged"
         hint = f"restore it; or check the repository yourself, then give the change up: sandboxrun drop {run or 'last'}"
         raise DamagedJournal(problem, hint, run) from None
-    site = PromotionSite(repo, state, journal.run)
+    site = PromotionSite(repo, state, journal.run, environ)
     if not os.path.isdir(site.run):
         raise HostError(
             f"a change to {repo} was interrupted, and its run's folder {site.run} is gone",
@@ -70,11 +71,16 @@ def finish(site: PromotionSite, journal: Journal) -> None:
             _remove_staging(trees, journal, barrier)
             if journal.staging_folders:
                 modes.set_final_modes(trees.repo, journal.modes, barrier, forward=True)
+    _unlock_git(site, journal)
     os.unlink(site.journal_file)  # no sync: if a power loss brings it back, it has nothing left to do
 
 
 def _roll_back(site: PromotionSite, journal: Journal) -> Recovery:
     spared: list[str] = []
+    if journal.git:
+        from sandboxrun.promotion.refs import move_refs_back
+
+        spared += move_refs_back(site, journal)
     with OpenTrees(site, journal) as trees:
         modes.grant_access(trees.repo, journal.modes)
         with Barrier() as barrier:  # this must be durable before the staging folders are deleted
@@ -90,10 +96,18 @@ def _roll_back(site: PromotionSite, journal: Journal) -> Recovery:
         with Barrier() as barrier:
             _remove_staging(trees, journal, barrier)
             modes.set_final_modes(trees.repo, journal.modes, barrier, forward=False)
+    _unlock_git(site, journal)
     os.unlink(site.journal_file)
     originals = f"{site.run}/{SPARED}/{journal.id}"
     paths = tuple(sorted(set(spared)))
     return Recovery(site.run, journal.undoing, False, paths, originals if os.path.isdir(originals) else None)
+
+
+def _unlock_git(site: PromotionSite, journal: Journal) -> None:
+    if journal.git:
+        from sandboxrun.promotion.refs import unlock_refs
+
+        unlock_refs(site, journal)
 
 
 def _remove_staging(trees: OpenTrees, journal: Journal, barrier: Barrier) -> None:

@@ -3,7 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from msgspec import Struct, structs
 
@@ -12,6 +13,7 @@ from sandboxrun.errors import HostError, SandboxrunError, UsageError
 from sandboxrun.fs import clock, stored
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.tree import remove
+from sandboxrun.git.refs import GitUpdate
 from sandboxrun.judge.changes import Change, tree_order
 from sandboxrun.promotion import landed, modes
 from sandboxrun.promotion.conflicts import CHANGED, Conflict, ConflictFinder, conflict
@@ -38,8 +40,9 @@ def promote(
     overwrite: bool = False,
     keep_times: frozenset[str] = frozenset(),
     progress: Progress | None = None,
+    git: Sequence[GitUpdate] = (),
 ) -> None:
-    """Land all of `changes`, which are in tree order, or none. The caller holds the lock and has run `recover`.
+    """Land all of `changes`, which are in tree order, and `git`, or none. The caller holds the lock and has recovered.
 
     `record` is called when everything is in place, just before the commit; if it raises, nothing lands.
     """
@@ -53,24 +56,25 @@ def promote(
             if effect.path in taken and effect.before and effect.before.kind != "dir":
                 # The undo data has room for one earlier version of a path.
                 raise UsageError(f"this run has changed {effect.path!r} once already", "move that file away first")
-        return structs.replace(landed.extended(earlier, remaining, effects), keep_times=keep_times)
+        return structs.replace(
+            landed.extended(earlier, remaining, effects), keep_times=keep_times, git=(*earlier.git, *git)
+        )
 
-    _Transaction(site, remaining, outcome, record, progress, keep_times, overwrite=overwrite).run()
+    _Transaction(site, remaining, outcome, record, progress, keep_times, tuple(git), overwrite=overwrite).run()
 
 
 def undo(site: PromotionSite, *, record: Callable[[], None], progress: Progress | None = None) -> tuple[Change, ...]:
     """Take back all of a run or none of it, as `promote` lands it. Return the changes, which can be applied again."""
     current = landed.load(site.run)
-    if not current.changes:
+    if not (current.changes or current.git):
         raise UsageError("nothing from this run is in the repository", "`sandboxrun runs` shows which runs have landed")
     if current.expired:
         kept = f"{site.run}/{UNDO}"
         hint = f"the files that it deleted are still in {kept}" if os.path.isdir(kept) else "revert it with git instead"
         raise UsageError("this run's undo data has expired", hint)
     reverse = [Change(effect.path, effect.after, effect.before) for effect in current.effects]
-    _Transaction(
-        site, reverse, lambda _: landed.LandedRecord(), record, progress, current.keep_times, undoing=True
-    ).run()
+    git, nothing = tuple(update.reversed() for update in current.git), landed.LandedRecord()
+    _Transaction(site, reverse, lambda _: nothing, record, progress, current.keep_times, git, undoing=True).run()
     return current.changes
 
 
@@ -81,6 +85,7 @@ class _Transaction(Struct):
     record: Callable[[], None]
     progress: Progress | None
     keep_times: frozenset[str]
+    git: tuple[GitUpdate, ...]
     undoing: bool = False
     overwrite: bool = False
     journal: Journal = Journal("", "", False)  # each attempt starts its own
@@ -95,7 +100,9 @@ class _Transaction(Struct):
         try:
             self._commit(regroup)
         except BaseException as error:
-            recovery = recover(site.repo, site.state)  # an error is rolled back in the same way as a crash
+            recovery = recover(
+                site.repo, site.state, site.environ
+            )  # an error is rolled back in the same way as a crash
             with log.best_effort("delete the staging folder"):
                 remove(f"{site.run}/{STAGING}")  # it may have been made before the journal was
             if isinstance(error, CannotExchange):
@@ -124,7 +131,8 @@ class _Transaction(Struct):
             remove(STAGING, trees.run.folder(""))  # a crash before the journal was written may have left it
             moves = regroup(plan_moves(trees, effects, f".sandboxrun-{self.journal.id}"))
             self._stage(trees, effects, finder.found, moves)
-            self._swap(trees)
+            with self._moving_refs():
+                self._swap(trees)
         self.record()
         landed.save(self.site.run, structs.replace(outcome, transaction=self.journal.id))
 
@@ -167,6 +175,20 @@ class _Transaction(Struct):
             swaps=tuple(stager.swaps),
             ctimes={path: entry.ctime_ns for path, entry in originals if entry and entry.kind == "file"},
         )
+
+    @contextmanager
+    def _moving_refs(self) -> Iterator[None]:
+        """Lock git before the block changes the files, and move its references afterwards."""
+        if not self.git:
+            yield
+            return
+        from sandboxrun.promotion.refs import check_refs, lock_refs, move_refs
+
+        check_refs(self.site, self.git)
+        self._write_journal(git=self.git)
+        lock_refs(self.site, self.journal)
+        yield
+        move_refs(self.site, self.journal)
 
     def _swap(self, trees: OpenTrees) -> None:
         swaps, edited = self.journal.swaps, []

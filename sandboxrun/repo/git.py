@@ -165,24 +165,29 @@ class Checkout(Git):
         answer = self.git("check-ignore", "--no-index", "--stdin", "-z", stdin=request, codes=(0, 1))
         return {path[2:].rstrip("/") for path in fields(answer)}
 
-    def attributes(self, paths: Iterable[str], *names: str) -> dict[str, dict[str, str]]:
+    def attributes(self, paths: Iterable[str], *names: str, with_unset: bool = False) -> dict[str, dict[str, str]]:
         """Return those of the named attributes that are set, for each path that has any."""
         answer = fields(self.git("check-attr", "--stdin", "-z", *names, stdin=as_lines(paths, "\0")))
         found: dict[str, dict[str, str]] = {}
         for path, name, value in zip(answer[::3], answer[1::3], answer[2::3], strict=True):
-            if value not in ("unspecified", "unset"):
+            if value != "unspecified" and (with_unset or value != "unset"):
                 found.setdefault(path, {})[name] = value
         return found
 
     def dirty(self, paths: Sequence[str] = ()) -> dict[str, list[str]]:
-        """Return the uncommitted files, among `paths` if any are given, each with the ids of its versions in git.
+        return self.status(paths)[1]
 
-        Those are the versions in HEAD and in the index. An untracked file has none.
+    def status(self, paths: Sequence[str] = ()) -> tuple[str | None, dict[str, list[str]]]:
+        """Return HEAD's commit and the uncommitted files, among `paths` if any are given.
+
+        Each file comes with the ids of its versions in HEAD and in the index. An untracked file has none.
         """
         options = ("--porcelain=v2", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=all")
-        status = self.git("status", *options, "--", *paths, variables={"GIT_LITERAL_PATHSPECS": "1"})
-        rows = (entry.split(" ", {"1": 8, "u": 10}.get(entry[0], 1)) for entry in fields(status))
-        return {row[-1]: [] if row[0] == "?" else row[-3:-1] for row in rows}
+        arguments = ("status", *options, "--branch", "--no-ahead-behind", "--", *paths)
+        entries = fields(self.git(*arguments, variables={"GIT_LITERAL_PATHSPECS": "1"}))
+        head = entries[0].removeprefix("# branch.oid ")
+        rows = (entry.split(" ", {"1": 8, "u": 10}.get(entry[0], 1)) for entry in entries if entry[0] != "#")
+        return None if head == "(initial)" else head, {row[-1]: [] if row[0] == "?" else row[-3:-1] for row in rows}
 
     def hook_and_config_paths(self) -> set[str]:
         """Return the real paths that the user's git takes hooks, filters or settings from."""
@@ -263,8 +268,8 @@ def parse_edits(output: bytes) -> list[Edit]:
     return edits
 
 
-def between(git: Git, old: str | None, new: str | None) -> list[Edit]:
-    return parse_edits(git.git("diff-tree", *RAW, old or _empty_tree(git), new or _empty_tree(git)))
+def between(git: Git, old: str | None, new: str | None, *options: str) -> list[Edit]:
+    return parse_edits(git.git("diff-tree", *RAW, *options, old or _empty_tree(git), new or _empty_tree(git)))
 
 
 def staged(checkout: Checkout, head: str | None, index: str) -> list[Edit]:

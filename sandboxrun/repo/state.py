@@ -44,6 +44,8 @@ class RunFolder:
         self.state = os.path.dirname(os.path.dirname(self.repo_folder))
         self.files = f"{folder}/files"  # what the command wrote, each file at its own path
         self.commits = f"{folder}/commits"  # exists only if the command changed a git reference
+        self.bases = f"{folder}/bases"  # the versions on which its changes build, each at its own path
+        self.unmerged = f"{folder}/unmerged"  # its own version of each file that a merge has replaced in `files`
         self.commit_secrets = f"{folder}/commit-secrets.json"
         self.set_aside = f"{folder}/set-aside"  # what the command wrote and can never land, so that it is not lost
         self.outside = f"{folder}/outside"  # what it wrote outside the repository
@@ -51,6 +53,7 @@ class RunFolder:
         self.home = f"{self.scratch}/home"  # unless the policy keeps the home
         self.beside = f"{self.scratch}/beside"  # stands for the repository's parent, where that is in /tmp
         self.observed = f"{self.scratch}/observed.json"
+        self.snapshot = f"{self.scratch}/snapshot"  # the user's uncommitted work at the start
         self.listing = f"{self.scratch}/listing"
         self.baseline = f"{self.scratch}/baseline.json"
         self.git_baselines = f"{self.scratch}/outsets.json"

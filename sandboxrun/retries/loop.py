@@ -62,7 +62,9 @@ def _next_attempt(grant: Grant, attempt: Attempt, report: Report, again: str) ->
     changes = [change for change in run.load_changes().changes if change.path in landing]
     carried = Patch(changes_without(changes, refused_paths(report.findings)), run.files)
     note = f"attempt {attempt.number} (run {report.run}) was refused, and tried {again}"
-    return Attempt(attempt.number + 1, notes=(*attempt.notes, note), feedback=feedback, carried=carried)
+    return Attempt(
+        attempt.number + 1, notes=(*attempt.notes, note), feedback=feedback, carried=carried, bases=run.bases
+    )
 
 
 def _copy_out(spool: int, stdout: int) -> None:

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from sandboxrun.evaluation.evaluate import Proposal, judge_paths
 from sandboxrun.judge.changes import Change, ChangeSet, changes_without
 from sandboxrun.judge.findings import Finding, refused_paths, rule_info
+from sandboxrun.merging.bases import copy_bases
 from sandboxrun.policy.schema import Policy
+from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import Patch
 
@@ -24,6 +26,7 @@ class Attempt(Struct, frozen=True):
     notes: tuple[str, ...] = ()  # what became of the earlier ones
     feedback: str = ""  # why the previous one was refused
     carried: Patch | None = None  # its permitted changes, on which this one starts
+    bases: str = ""  # the folder with their bases
 
     def permitted_in(self, repository: Repository) -> "Attempt":
         """Leave out the carried changes that the policy refuses. It may be narrower than for the previous attempt."""
@@ -33,13 +36,16 @@ class Attempt(Struct, frozen=True):
         permitted = changes_without(carried.changes, refused_paths(findings))
         return replace(self, carried=Patch(permitted, carried.files))
 
-    def marking_stale(self, change_set: ChangeSet) -> ChangeSet:
-        """Mark each carried change whose file the user has edited since the last attempt, so that it conflicts."""
+    def marking_stale(self, change_set: ChangeSet, run: RunFolder) -> ChangeSet:
+        """Mark each carried change whose file the user has edited since the last attempt, and give it its old base."""
         if not self.carried:
             return change_set
         earlier = {change.path: change for change in self.carried.changes}
-        changes = (replace(c, stale=True) if _was_edited(earlier.get(c.path), c) else c for c in change_set.changes)
-        return replace(change_set, changes=tuple(changes))
+        edited = {change.path for change in change_set.changes if _was_edited(earlier.get(change.path), change)}
+        has_base = copy_bases(self.bases, run, (path for path in edited if not earlier[path].stale))
+        changes = (replace(change, stale=True) if change.path in edited else change for change in change_set.changes)
+        unknown = dict.fromkeys(edited - has_base, 0)
+        return replace(change_set, changes=tuple(changes), changed_first=change_set.changed_first | unknown)
 
 
 def planned_steps(policy: Policy) -> list[Step]:

@@ -34,6 +34,7 @@ from sandboxrun.workspace.new_secrets import NewSecretWatch
 from sandboxrun.workspace.overlay import Workspace, make_overlay, save_baseline
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
+from sandboxrun.workspace.snapshot import SnapshotTaker, WriteOrder, save_union_bases, with_write_order
 from sandboxrun.workspace.states import apply_patch
 from sandboxrun.workspace.watcher import TouchReporter, Watcher
 
@@ -73,6 +74,8 @@ class _Attempt(Struct):
     gaps: list[str] = []  # what could not be observed
     home: str = ""  # the private home on the host
     terminal: "Terminal | None" = None
+    union: set[str] = set()  # the files whose bases were saved as the command found them
+    is_order_known: bool = True  # whether we saw which came first, the host's change of a file or the command's
 
     def execute(self, kind: str) -> Execution:
         notes = list(self.notes)
@@ -95,6 +98,8 @@ class _Attempt(Struct):
         touches, changes = execution.change_set.touches, ChangeSet()
         if not self.job.is_throwaway:
             changes = scan(self.repository, workspace, self.run)
+        first = execution.change_set.changed_first if self.is_order_known else None
+        changes = with_write_order(changes, first, self.union)
         findings = (*changes.findings, *(finding for finding in supervisor.findings if finding.action != "warn"))
         return replace(
             execution,
@@ -128,6 +133,8 @@ class _Attempt(Struct):
             plan = replace(plan, streams=terminal.streams, terminal=terminal.master)
         sandbox = stack.enter_context(closing(self.backend.load()(plan, self.host, workspace.view)))
         os.fchmod(sandbox.view, repository.survey.top_mode)
+        if not job.is_throwaway:
+            self.union = save_union_bases(repository, run, sandbox.view)
         for patch in job.patches:
             apply_patch(sandbox.view, patch)
         if terminal:
@@ -140,7 +147,9 @@ class _Attempt(Struct):
         """Set up everything that observes the command, release it, and collect what was seen."""
         job, repository, loop = self.job, self.repository, supervisor.loop
         new_secrets = NewSecretWatch(repository, self.run, workspace, sandbox.view, supervisor.stop)
-        new_secrets.start(loop)
+        order, snapshot = WriteOrder(repository.path, self.run), SnapshotTaker(repository, self.run)
+        new_secrets.on_changes += [order.note] if workspace.overlays and not job.is_throwaway else []
+        new_secrets.start(loop, then=None if job.is_throwaway else snapshot.start)
         with closing(new_secrets), ExitStack() as stack:
             watcher = server = None
             if not job.is_throwaway:
@@ -157,6 +166,7 @@ class _Attempt(Struct):
             self._enforce_limits(supervisor, sandbox, stack)
             programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox, watcher)))
             save_baseline(self.run, workspace, repository.survey)
+            snapshot.wait()  # in a large repository it starts later, and the command does not wait
             ending = supervisor.run(self.terminal)
             repository.catch_up()
             contacts = server.close() if server else ()
@@ -168,7 +178,9 @@ class _Attempt(Struct):
             hint = mounts_hint(empty_view(job, repository.path, self.run), programs.missing)
             self.notes += [hint] if hint else []
         started = tuple(programs.started)
-        return Execution(ending=ending, change_set=ChangeSet(touches=touches), programs=started, contacts=contacts)
+        self.is_order_known = not (workspace.overlays and new_secrets.has_missed_changes)
+        change_set = ChangeSet(touches=touches, changed_first=order.changed_first)
+        return Execution(ending=ending, change_set=change_set, programs=started, contacts=contacts)
 
     def _enforce_limits(self, supervisor: Supervisor, sandbox: Sandbox, stack: ExitStack) -> None:
         policy = self.repository.policy
@@ -219,7 +231,7 @@ def _launch_under(backend: Backend, job: Job, repository: Repository, run: RunFo
 
 
 def _clear_run_folder(run: RunFolder) -> None:
-    for path in (run.files, *(f"{run.scratch}/{name}" for name in os.listdir(run.scratch))):
+    for path in (run.files, run.bases, *(f"{run.scratch}/{name}" for name in os.listdir(run.scratch))):
         if path != run.listing:
             remove(path)
 

@@ -1,4 +1,4 @@
-"""A run's changes as a tar archive: manifest.json, then the new content of each file as files/NUMBER.
+"""A run's changes as a tar archive: manifest.json, each file's new content as files/NUMBER, then commits.
 
 A bundle that we read may be hostile. No name in the archive is ever used as a path, and the manifest is checked.
 """
@@ -7,8 +7,9 @@ import io
 import json
 import os
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import IO, Annotated, Literal
 
 import msgspec
@@ -38,11 +39,22 @@ class BundleItem(Struct, frozen=True, array_like=True, gc=False):
     after: BundleEntry | None
 
 
+class BundleCommits(Struct, frozen=True):
+    """What a run did with git in one checkout."""
+
+    checkout: str
+    start: str | None  # the commit on which the run began
+    heads: tuple[str, str]  # the first and the last HEAD, each a branch's full name or a commit's id
+    refs: dict[str, str]  # the id of each branch and tag that was made or moved
+    lfs: tuple[Annotated[str, Meta(pattern="^[0-9a-f]{64}$")], ...] = ()  # the new LFS objects
+
+
 class Manifest(Struct, frozen=True):
     version: int
     run: str
     argv: tuple[str, ...]
     items: tuple[BundleItem, ...]  # parents first
+    commits: tuple[BundleCommits, ...] = ()
 
 
 class BundleReader:
@@ -61,9 +73,9 @@ class BundleReader:
     def contents(self) -> Iterator[tuple[BundleItem, Iterator[bytes]]]:
         """Yield each new file with its bytes, which must be read before the next file is asked for."""
         for number, item in _with_content(self.manifest.items):
-            yield item, self._read_content(f"files/{number}")
+            yield item, self.read_content(f"files/{number}")
 
-    def _read_content(self, name: str) -> Iterator[bytes]:
+    def read_content(self, name: str) -> Iterator[bytes]:
         with self._explaining_errors():
             yield from self._read_member(name, _MAX_BYTES)
 
@@ -91,16 +103,22 @@ class BundleReader:
             raise UsageError(problem, "pass the file that `sandboxrun export` wrote, unchanged and unzipped") from None
 
 
-def write(output: IO[bytes], manifest: Manifest, open_content: Callable[[BundleItem], int]) -> None:
+def write(
+    output: IO[bytes], manifest: Manifest, open_content: Callable[[BundleItem], int], more: Mapping[str, str]
+) -> None:
+    """Write a bundle. `more` has the path of the content of each member that follows the files."""
     text = stored.to_json(manifest).encode()
+    files: Iterable[tuple[str, int | str]] = (
+        (f"files/{number}", open_content(item)) for number, item in _with_content(manifest.items)
+    )
     with tarfile.open(fileobj=output, mode="w|", format=tarfile.USTAR_FORMAT) as archive:
         archive.addfile(_member(_MANIFEST, len(text)), io.BytesIO(text))
-        for number, item in _with_content(manifest.items):
-            with open(open_content(item), "rb") as content:
+        for name, source in chain(files, more.items()):
+            with open(source, "rb") as content:
                 size = os.fstat(content.fileno()).st_size
                 if archive.offset + size > _MAX_BYTES - tarfile.RECORDSIZE or len(text) > _MAX_MANIFEST_BYTES:
                     raise UsageError("this run is too large for a bundle, which holds 4 GiB", "apply it here instead")
-                archive.addfile(_member(f"files/{number}", size), content)
+                archive.addfile(_member(name, size), content)
 
 
 def _member(name: str, size: int) -> tarfile.TarInfo:

@@ -1,4 +1,4 @@
-"""The two sides of each of a run's changes: what `apply` would do now, or what it did."""
+"""The two sides of each of a run's changes: its base and the run's version, or what its landing did."""
 
 import os
 import stat
@@ -12,6 +12,7 @@ from sandboxrun.fs.host import trusted_program
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.judge.findings import Finding, rule_info
+from sandboxrun.merging.bases import base_of
 from sandboxrun.policy.load import Source, named_path, read_sources
 from sandboxrun.promotion.landed import locate
 from sandboxrun.secrets.credentials import masked
@@ -38,7 +39,7 @@ def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
             places = locate(kept.site, change, saved.path in landed)
             old, new = (place and (tree_at(place[0]), place[1]) for place in places)
             if change.path not in landed and change.path not in hidden:
-                old = (tree_at(kept.start.repo), change.path)  # someone may have created it since the run
+                old = (tree_at(kept.run.bases), change.path) if base_of(kept.run, change.path) else old
             try:
                 if (change.path in hidden and change.before) or (old and survey.is_hidden(change.path)):
                     raise LookupError("it is hidden")

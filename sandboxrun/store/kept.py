@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from msgspec import Struct
@@ -15,13 +15,18 @@ from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.paths import ancestors, join, name_of
 from sandboxrun.fs.trash import delete_tree
 from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.git.refs import GitUpdate, moved_refs, short_name, with_branches
 from sandboxrun.judge.builtin import is_git
 from sandboxrun.judge.changes import Change, ChangeSet, tree_order
 from sandboxrun.judge.findings import SECRET_RULE
 from sandboxrun.judge.verdict import Verdict
+from sandboxrun.merging.bases import keep_bases
+from sandboxrun.merging.merge import restore_unmerged
+from sandboxrun.merging.result import Merge
 from sandboxrun.policy.load import Source, parse_policy
 from sandboxrun.promotion.journal import PromotionSite
 from sandboxrun.promotion.landed import landed
+from sandboxrun.promotion.landed import load as load_landed
 from sandboxrun.store.runs import ChangedPath, Report, Run, Start, with_outcome
 from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
 
@@ -33,24 +38,35 @@ class KeptRun(Struct, frozen=True):
     start: Start
     report: Report  # as it was when the run ended
     landed: tuple[Change, ...]
+    git: tuple[GitUpdate, ...] = ()  # what landed with them
+    environ: Mapping[str, str] = {}
 
     @property
     def site(self) -> PromotionSite:
-        return PromotionSite(self.start.repo, self.run.repo_folder, self.run.folder)
+        return PromotionSite(self.start.repo, self.run.repo_folder, self.run.folder, self.environ)
 
     @property
     def status(self) -> str:
         """The outcome, or what became of the run since."""
-        if self.landed:
+        if self.landed or self.git:
             waiting = {change.path for change in self.report.changes} - {change.path for change in self.landed}
             return "partly applied" if waiting else "promoted"
-        if not self.report.changes and any(commit.branch for commit in self.report.commits):
+        if not self.report.changes and any(commit.branch for commit in self.report_as_kept.commits):
             return "promoted"
         return "undone" if self.report.outcome == "promoted" else self.report.outcome
 
     @property
+    def report_as_kept(self) -> Report:
+        """The stored report without the references that landed, which an undo may have taken back."""
+        moved, report = {short_name(each.ref) for each in self.report.refs}, self.report
+        replayed = {c.branch for c in report.commits if str(c.branch).startswith(f"sandboxrun/{self.run.id}")} - moved
+        commits = tuple(c if c.branch in replayed else replace(c, branch=None) for c in report.commits)
+        return replace(report, commits=commits, refs=())
+
+    @property
     def current_report(self) -> Report:
-        status, report = self.status, self.report
+        status, report = self.status, self.report_as_kept
+        report = replace(report, commits=with_branches(report.commits, self.git), refs=moved_refs(self.git))
         if status == "promoted":  # `apply --only` may have landed discarded files too
             changes = {change.path: change for change in report.changes}
             changes |= {change.path: ChangedPath(change.path, change.op, change.kind) for change in self.landed}
@@ -85,13 +101,18 @@ class RunSummary(Struct, frozen=True):
     changes: int = 0
 
 
+def load_kept(run: Run, start: Start, environ: Mapping[str, str]) -> KeptRun:
+    record = load_landed(run.folder)
+    return KeptRun(run, start, run.load_report(), record.changes, record.git, environ)
+
+
 def describe_run(run: Run) -> RunSummary:
     try:
         start = run.load_start()
         if not run.has_report():
             status = "running" if run.is_live() else "promoted" if landed(run.folder) else "interrupted"
             return RunSummary(run.id, run.started, status, None, start.repo, start.argv)
-        kept = KeptRun(run, start, run.load_report(), landed(run.folder))
+        kept = load_kept(run, start, {})
     except (SandboxrunError, FileNotFoundError):
         return RunSummary(run.id, run.started, "running" if run.is_live() else "unreadable")
     outcome = kept.current_report.outcome
@@ -114,15 +135,20 @@ def explaining_losses(run: Run) -> Iterator[None]:
         raise
 
 
-def save_changes(repository: Repository, run: Run, change_set: ChangeSet, verdict: Verdict, *, for_later: bool) -> None:
+def save_changes(repository: Repository, run: Run, merge: Merge, verdict: Verdict, *, for_later: bool) -> None:
     """Store what `apply` needs. `for_later` is for changes that do not land now.
 
     A secret that was found stays a finding, since a later `apply` may no longer know its value.
     """
+    change_set = merge.change_set
     changes: Sequence[Change] = verdict.changes
     if verdict.discarded:
         changes = sorted((*changes, *verdict.discarded), key=tree_order)
+    if merge.own:
+        changes = [merge.own.get(change.path, change) for change in changes]
     if for_later:
+        restore_unmerged(run)
+        keep_bases(repository, run, (change for change in changes if change.after or change.stale))
         with Tree(repository.path) as repo:
             changes = [_with_base_digest(repo, change) for change in repository.caller.counted("keeping", changes)]
     changed = {change.path for change in change_set.changes}

@@ -1,6 +1,7 @@
 """Finding the runs of a repository again after its folder was moved or renamed."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from sandboxrun.repo.state import Location
 from sandboxrun.store.runs import list_runs
 
 
-def follow_move(location: Location) -> None:
+def follow_move(location: Location, environ: Mapping[str, str]) -> None:
     """If the repository has been moved or renamed, bring along the runs that were stored under its old path."""
     with log.best_effort("look for the repository's earlier path", OSError, SandboxrunError):
         if not (identity := identity_of(location.repo)) or not os.path.isdir(location.state):
@@ -25,14 +26,14 @@ def follow_move(location: Location) -> None:
         old = os.readlink(link) if os.path.islink(link) else None
         if old and os.path.isdir(old) and (old == location.repo or identity_of(old) == identity):
             return
-        if old and not _move_runs(Location(old, location.state), location, identity):
+        if old and not _move_runs(Location(old, location.state), location, identity, environ):
             return
         os.makedirs(os.path.dirname(link), 0o700, exist_ok=True)
         remove(link)
         os.symlink(location.repo, link)
 
 
-def _move_runs(old: Location, new: Location, identity: str) -> bool:
+def _move_runs(old: Location, new: Location, identity: str, environ: Mapping[str, str]) -> bool:
     """Move the repository's runs, and tell whether all have moved. A run that is still live has to wait."""
     if not os.path.isdir(old.folder):
         return True
@@ -40,7 +41,7 @@ def _move_runs(old: Location, new: Location, identity: str) -> bool:
     os.makedirs(f"{new.folder}/runs", 0o700, exist_ok=True)
     with locked(old.folder):
         if not os.path.exists(old.repo):
-            recover(new.repo, old.folder)
+            recover(new.repo, old.folder, environ)
         for run in list_runs(old.state, old.folder):
             try:
                 with suppress(Damaged, FileNotFoundError), locked(run.folder, wait=False):

@@ -4,14 +4,14 @@ import base64
 import difflib
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
 from sandboxrun.repo.blobs import streamed_blob_id
-from sandboxrun.repo.git import Git, GitError, write_files
+from sandboxrun.repo.git import GitError
+from sandboxrun.repo.plain import plain_git
 
 _MAX_TEXT_BYTES = 1 << 24  # beyond this a file is treated as binary, and streamed
 # difflib can take quadratic time, so these bound the product of the two sides' line counts.
@@ -20,7 +20,6 @@ _MAX_PAIRS_WITHOUT_GIT = 20_000**2
 _BINARY_LINE = 52  # the bytes that one line of a binary patch encodes
 _LINE = re.compile(rb"[^\n]*\n|[^\n]+")  # unlike splitlines, this does not break at a carriage return
 _NO_NEWLINE = b"\n\\ No newline at end of file\n"
-_NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_ATTR_NOSYSTEM": "1"}
 
 
 class FileVersion(Struct, frozen=True):
@@ -84,12 +83,10 @@ def hunks(diff: FileDiff) -> list[bytes] | None:
 
 def _hunks_from_git(program: str, old: bytes, new: bytes) -> list[bytes]:
     """Compare two texts that differ, as files with names of ours in a folder that holds nothing else."""
-    with tempfile.TemporaryDirectory(prefix="sandboxrun-diff-") as folder:
-        write_files(folder, {"old": old, "new": new})
-        git = Git(program, folder, f"{folder}/none", {})  # naming a git folder stops the search for one above
-        output = git.git("diff", "--no-index", "--text", "old", "new", codes=(1,), variables=_NO_SETTINGS)
+    with plain_git(program, {"old": old, "new": new}) as git:
+        output = git.git("diff", "--no-index", "--text", "old", "new", codes=(1,), variables={"GIT_ATTR_NOSYSTEM": "1"})
     if b"\n@@ " not in output:  # git also exits with 1 when it cannot read a file
-        raise GitError("diff", folder, "it printed no hunk")
+        raise GitError("diff", git.root, "it printed no hunk")
     output = output[output.index(b"\n@@ ") + 1 :]
     return _LINE.findall(re.sub(rb"(?m)^(@@ .*? @@).*", rb"\1", output))  # without git's guess at a function name
 

@@ -13,6 +13,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
 from sandboxrun.fs.durable import Barrier, locked, sync_folder
 from sandboxrun.fs.tree import Tree
+from sandboxrun.git.refs import RefUpdate
 from sandboxrun.judge.changes import ChangeSet, Creation, Kind, NewCommit, Op
 from sandboxrun.judge.findings import Finding
 from sandboxrun.policy.load import Source
@@ -68,11 +69,14 @@ class Report(Struct, frozen=True, kw_only=True):
     workspace: str | None = None
     changes: tuple[ChangedPath, ...] = ()
     digest: str | None = None  # of the changes, with their content
+    merged: tuple[str, ...] = ()  # the files that hold edits of both the run and the user
+    marked: tuple[str, ...] = ()  # those of them that have conflict markers
     creations: tuple[Creation, ...] = ()
     touched: tuple[str, ...] = ()  # paths that the command changed and then changed back
     discarded: tuple[str, ...] = ()
     left_behind: dict[str, bool] = {}  # those that are not caches, each with whether `apply --only` may land it
     commits: tuple[NewCommit, ...] = ()
+    refs: tuple[RefUpdate, ...] = ()  # the branches and tags that were made or moved, and HEAD
     findings: tuple[Finding, ...] = ()
     commands: tuple[Program, ...] = ()
     network: tuple[dict[str, Any], ...] = ()
@@ -129,7 +133,7 @@ class Run(RunFolder):
         stored.save(f"{self.folder}/start.json", start, sync=sync)
 
     def save_report(self, report: Report) -> None:
-        has_work = bool(report.changes or report.discarded or report.commits)
+        has_work = bool(report.changes or report.discarded or report.commits or report.refs)
         stored.save(f"{self.folder}/report.json", report, sync=has_work)
 
     def save_changes(self, change_set: ChangeSet) -> None:

@@ -11,14 +11,16 @@ from msgspec.structs import replace
 from sandboxrun.caller import Caller
 from sandboxrun.errors import SandboxrunError, UsageError
 from sandboxrun.fs.tree import NEW_FILE, Tree, opened
+from sandboxrun.git.results import collect_git_results
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, protect_hidden, tree_order
 from sandboxrun.judge.findings import rule_info
 from sandboxrun.linux.libc import write_all
+from sandboxrun.merging.bases import base_of, find_base
 from sandboxrun.promotion.landed import locate
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.supervisor import Ending
 from sandboxrun.store import bundle
-from sandboxrun.store.bundle import BundleEntry, BundleItem, BundleReader, Manifest
+from sandboxrun.store.bundle import BundleCommits, BundleEntry, BundleItem, BundleReader, Manifest
 from sandboxrun.store.kept import KeptRun
 from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
@@ -33,14 +35,15 @@ class NotExportable(SandboxrunError):
 
 
 def export_run(caller: Caller, kept: KeptRun, output: str) -> Manifest:
-    """Write a bundle of what the run would land, or has landed. Ignored files and commits are left out."""
+    """Write a bundle of what the run would land, or has landed. Ignored files are left out."""
     with ExitStack() as stack:
         _check_exportable(kept)
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
         landed = {change.path for change in kept.landed}
         saved = kept.run.load_changes()
         listed = {change.path for change in kept.report.changes} - saved.moved_along
-        changes = {change.path: change for change in saved.changes if change.path in listed}
+        merged = {c.path: c for c in kept.landed if os.path.lexists(f"{kept.run.unmerged}/{c.path}")}
+        changes = {change.path: merged.get(change.path, change) for change in saved.changes if change.path in listed}
         if len(changes) < len(listed):  # the report has the name redacted
             raise NotExportable(f"run {kept.run.id} cannot be exported: a path's name holds a secret", "apply it here")
 
@@ -51,19 +54,22 @@ def export_run(caller: Caller, kept: KeptRun, output: str) -> Manifest:
                 before = replace(before, content=tree_at(old[0]).digest(old[1]))
             if after and new and change.kind == "file" and tree_at(new[0]).digest(new[1]) != after.content:
                 raise UsageError(f"{change.path} has changed since the run", "run the command again, with --review")
-            return BundleItem(change.path, _UNKNOWN_BASE if change.stale else _side(before), _side(after))
+            return BundleItem(
+                change.path, _base_side(kept.run, saved, change) if change.stale else _side(before), _side(after)
+            )
 
         def open_content(item: BundleItem) -> int:
             root, path = locate(kept.site, changes[item.path], item.path in landed)[1] or ("", "")
             return tree_at(root).open(path)
 
         items = tuple(map(item, changes.values()))
-        manifest = Manifest(bundle.VERSION, kept.run.id, kept.report.command.argv, items)
+        commits, members = _commits_of(caller, kept, stack)
+        manifest = Manifest(bundle.VERSION, kept.run.id, kept.report.command.argv, items, commits)
         try:
             file = stack.enter_context(open(os.path.join(caller.cwd, output), "wb"))
         except OSError as error:
             raise UsageError(f"cannot write {output}: {error.strerror}", "give -o another path") from None
-        bundle.write(file, manifest, open_content)
+        bundle.write(file, manifest, open_content, members)
         return manifest
 
 
@@ -76,9 +82,36 @@ def import_bundle(repository: Repository, run: Run, name: str) -> Execution:
     with file:
         reader = BundleReader(file, name)
         change_set = protect_hidden(_unpack(repository, run, reader), repository.survey.private)
+        notes = [f"imported; the bundle says that it is run {reader.manifest.run[:20]}"]
+        if reader.manifest.commits and repository.policy.git.value != "scratch":
+            from sandboxrun.store.transfer_git import import_commits
+
+            import_commits(repository, run, reader)
+            change_set, more = collect_git_results(repository, run, change_set, None, review=False)
+            notes += more
     gap = "what the command did beside these changes, and secrets that only its machine knows"
-    note = f"imported; the bundle says that it is run {reader.manifest.run[:20]}"
-    return Execution(ending=Ending(0), change_set=replace(change_set, gaps=(gap,)), notes=(note,))
+    return Execution(ending=Ending(0), change_set=replace(change_set, gaps=(gap,)), notes=tuple(notes))
+
+
+def _commits_of(caller: Caller, kept: KeptRun, stack: ExitStack) -> tuple[tuple[BundleCommits, ...], dict[str, str]]:
+    if not os.path.isdir(kept.run.commits):
+        return (), {}
+    from sandboxrun.store.transfer_git import export_commits
+
+    repository = stack.enter_context(kept.repository(caller, kept.start.sources))
+    if not os.path.exists(kept.run.commit_secrets):
+        return export_commits(repository, kept.run)
+    if repository.policy.git.value == "follow":
+        hint = f"take its files here with `sandboxrun apply {kept.run.id} --only-allowed`"
+        raise NotExportable(f"run {kept.run.id} cannot be exported: a commit holds a secret", hint)
+    return (), {}
+
+
+def _base_side(run: Run, saved: ChangeSet, change: Change) -> BundleEntry:
+    if change.path in saved.changed_first or not (base := base_of(run, change.path)):
+        return _UNKNOWN_BASE
+    with Tree(run.bases) as bases:
+        return BundleEntry("file", base.mode, bases.digest(change.path))
 
 
 def _check_exportable(kept: KeptRun) -> None:
@@ -109,6 +142,8 @@ def _unpack(repository: Repository, run: Run, reader: BundleReader) -> ChangeSet
                 parent, name = files.at(item.path, create=True)
                 os.symlink(item.after.content, name, dir_fd=parent)
             changes += _change(repository.survey, repo, item, sizes.get(item.path, 0))
+            if changes and changes[-1].stale and changes[-1].path == item.path and item.before:
+                find_base(repository, run, item.path, item.before.content, item.before.mode)
     return ChangeSet(tuple(sorted(changes, key=tree_order)))
 
 

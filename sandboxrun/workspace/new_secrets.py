@@ -22,9 +22,10 @@ from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import take_survey
 
-_DELAY_SECONDS = 0.05  # a shorter run is spared the cost of the watches
+_DELAY_SECONDS = 0.05  # in a large repository, a shorter run is spared the cost of the watches
 _BATCH_SECONDS, _POLL_SECONDS = 0.005, 0.2
 _EVENTS = inotify.IN_ONLYDIR | inotify.IN_DONT_FOLLOW | inotify.IN_CREATE | inotify.IN_MOVED_TO | inotify.IN_MODIFY
+_EVENTS |= inotify.IN_ATTRIB
 
 
 class NewSecretWatch:
@@ -38,15 +39,29 @@ class NewSecretWatch:
         self._latest = repository.survey
         self._inotify: inotify.Inotify | None = None
         self._watched: dict[int, str] = {}
+        self._is_watching = False  # whether the watches could be set up
         self._is_complete = False  # whether the events tell of every change
         self._lock = threading.Lock()
+        self.on_changes: list[Callable[[set[str]], None]] = []  # are told of the paths that the host has changed
+        self.has_missed_changes = False
 
-    def start(self, loop: Loop) -> None:
-        """Begin to watch, unless the workspace is a copy that shares nothing with the host."""
-        if self._workspace.overlays or self._workspace.shared:
+    def start(self, loop: Loop, then: Callable[[], object] | None) -> None:
+        """Begin to watch, unless the workspace is a copy that shares nothing with the host. Call `then` after that."""
+        is_needed = bool(self._workspace.overlays or self._workspace.shared)
+
+        def begin() -> None:
+            if is_needed:
+                self._start_events(loop)
+            if then:
+                then()
+
+        if is_needed:
             self._repository.catch_up = self.catch_up
-            loop.after(_DELAY_SECONDS, lambda: self._start_events(loop))
             loop.every(_POLL_SECONDS, self._poll, slowdown=30)
+        if self._latest.is_small or not self._workspace.overlays:
+            begin()
+        else:
+            loop.after(_DELAY_SECONDS, begin)
 
     def catch_up(self) -> None:
         """Learn of every secret that exists by now. Any thread may call this, before it judges or forwards anything."""
@@ -70,6 +85,7 @@ class NewSecretWatch:
             self._watch_folders()
             if self._latest.is_outdated():
                 self._survey_again()
+        self.has_missed_changes |= not self._is_watching
 
     def _watch_folders(self) -> bool:
         """Watch the folders of the latest survey, and tell whether any of them is new."""
@@ -78,17 +94,24 @@ class NewSecretWatch:
             with log.best_effort("watch a folder, so the repository is polled instead"):
                 for folder in self._latest.folders:
                     self._watched[self._inotify.add_watch(f"{self._latest.repo}/{folder}", _EVENTS)] = folder
-                self._is_complete = True
+                self._is_complete = self._is_watching = True
         return not watched.issuperset(self._watched.items())
 
     def _read_events(self) -> bool:
         """Take the pending events, and tell whether any of them could mean a new secret."""
-        has_news, rules = False, self._repository.rules
+        has_news, rules, paths = False, self._repository.rules, set[str]()
         for event in self._inotify.pending() if self._inotify else ():
             path = join(self._watched.get(event.watch, ""), event.name)
+            self.has_missed_changes |= bool(event.mask & inotify.IN_Q_OVERFLOW)
+            paths.add(path)
+            if event.mask & inotify.IN_ATTRIB:
+                continue
             is_general = event.mask & (inotify.IN_ISDIR | inotify.IN_Q_OVERFLOW) or event.name == ".git"
             has_news = has_news or bool(is_general or kind_of(path) or rules.hide.match(path))
             has_news = has_news or (not event.mask & inotify.IN_MODIFY and self._is_hard_link(path))
+        for listener in self.on_changes if paths else ():
+            with log.best_effort("follow the host's changes"):
+                listener(paths)
         return has_news
 
     def _is_hard_link(self, path: str) -> bool:

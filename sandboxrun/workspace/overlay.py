@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from itertools import islice
 from typing import Literal
 
@@ -19,6 +20,7 @@ from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.files import USUAL_SECRETS
 from sandboxrun.workspace.listing import is_foreign, load_folders
 from sandboxrun.workspace.placeholders import show_masked
+from sandboxrun.workspace.snapshot import copy_if, union_files
 from sandboxrun.workspace.survey import Survey
 
 _SAMPLED_FILES = 50
@@ -58,7 +60,7 @@ def make_overlay(survey: Survey, rules: Rules, run: RunFolder) -> Workspace:
         os.mkdir(folder, 0o700)
     try:
         # The host's own .git is masked too: the command gets a scratch one.
-        _make_whiteouts(survey, masks, survey.private | _likely_secrets(survey, rules))
+        _make_top_layer(survey, masks, survey.private | _likely_secrets(survey, rules), union_files(survey, rules))
     except PermissionError:  # as on overlayfs, which takes no whiteouts
         raise OverlayRefused("the state folder's filesystem cannot hold an overlay") from None
     # The overlay is mounted over its own top layer, in a namespace of the run's, so it needs no further folder.
@@ -79,14 +81,17 @@ def _likely_secrets(survey: Survey, rules: Rules) -> set[str]:
     return {path for path in likely if rules.hides(path, False) and not builtin.is_too_deep(path)}
 
 
-def _make_whiteouts(survey: Survey, masks: str, paths: set[str]) -> None:
-    paths = {path for path in paths if parent_of(path) in survey.folders and paths.isdisjoint(ancestors(path))}
-    with Tree(masks) as tree:
-        for path in sorted(paths):
+def _make_top_layer(survey: Survey, masks: str, hidden: set[str], union: Iterable[str]) -> None:
+    """Fill the layer that covers the repository. Union files are copied, so that no other landing alters their base."""
+    hidden = {path for path in hidden if parent_of(path) in survey.folders and hidden.isdisjoint(ancestors(path))}
+    with Tree(masks) as tree, Tree(survey.repo) as repo:
+        for path in sorted(hidden):
             parent, name = tree.at(path, create=True)
             os.mknod(name, stat.S_IFCHR, 0, dir_fd=parent)
         show_masked(survey, tree)
-        copy_folder_modes(survey, tree, {folder for path in (*paths, *survey.masked) for folder in ancestors(path)})
+        copied = [path for path in union if copy_if(repo, tree, path, bool)]
+        folders = {folder for path in (*hidden, *survey.masked, *copied) for folder in ancestors(path)}
+        copy_folder_modes(survey, tree, folders)
 
 
 def _foreign_file(survey: Survey) -> str | None:

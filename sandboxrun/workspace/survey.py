@@ -28,6 +28,7 @@ from sandboxrun.workspace.listing import (
 )
 
 _MAX_SCANNED_BYTES = 1 << 20
+_FEW_FOLDERS, _FEW_FILES, _FEW_CHECKOUTS = 400, 4000, 3
 _REWRITE_RATIO = 100  # reading one folder in this many again is cheaper than rewriting the cache
 
 
@@ -56,6 +57,13 @@ class Survey(Struct):
     def private(self) -> set[str]:
         """The paths that the command must neither see as they are nor change."""
         return self.hidden | {join(checkout, ".git") for checkout in self.checkouts}
+
+    @property
+    def is_small(self) -> bool:
+        """Whether watching every folder and asking git for its status take only a few milliseconds."""
+        if len(self.folders) > _FEW_FOLDERS or len(self.checkouts) > _FEW_CHECKOUTS:
+            return False
+        return sum(folder[3].count("/") for folder in self.folders.values()) <= _FEW_FILES
 
     def names(self, folder: str) -> list[str]:
         names = self.folders[folder][3] if folder in self.folders else ""

@@ -10,7 +10,7 @@ from sandboxrun.linux import libc
 from .fixture import forked
 
 CALLS = "open write sendfile ftruncate fsync rename link symlink mknod mkdir rmdir unlink chmod chown utime"
-CALLS += " setxattr removexattr"
+CALLS += " setxattr removexattr posix_spawn"
 KILLED = 9
 
 

@@ -95,7 +95,7 @@ class Fixture:
         return undo(self.site, record=record)
 
     def recover(self):
-        return recover(self.repo, self.state)
+        return recover(self.repo, self.state, {})
 
     def only(self, *paths):
         return [change for change in self.changes if change.path in paths]

@@ -26,7 +26,8 @@ from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import count, escape, quote
 from sandboxrun.pipeline import kept as keeping
 from sandboxrun.pipeline import run as pipeline
-from sandboxrun.pipeline.kept import ApplyOptions, collect_garbage, describe_runs, open_kept, register_secrets_of
+from sandboxrun.pipeline.apply import ApplyOptions, apply_run
+from sandboxrun.pipeline.kept import collect_garbage, describe_runs, open_kept, register_secrets_of
 from sandboxrun.policy.values import parse_size, parse_time, show_size
 from sandboxrun.store import retention
 from sandboxrun.store.diff import file_diffs
@@ -94,19 +95,25 @@ def apply(
     only: Annotated[list[str] | None, Option(metavar="PATH", help="Take this part, also a discarded one.")] = None,
     only_allowed: Annotated[bool, Option("--only-allowed", help="Take the permitted part of a refused run.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Land despite a conflict; `undo` restores.")] = False,
+    markers: Annotated[bool, Option("--markers", help="Land conflicting text with git's conflict markers.")] = False,
     commits: Annotated[bool, Option("--commits", help="Also land its commits, as sandboxrun/RUN.")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> int:
     """Judge a kept run again, and land it."""
     choice = ApplyOptions(
-        policy=policy, only=only or (), only_allowed=only_allowed, overwrite=overwrite, commits=commits
+        policy=policy, only=only or (), only_allowed=only_allowed, overwrite=overwrite, markers=markers, commits=commits
     )
     caller = this_process(repo)
-    report = keeping.apply(caller, run, choice)
+    report = apply_run(caller, run, choice)
     words = ["--policy", policy] if policy else []
     words += [word for path in choice.only for word in ("--only", path)]
-    words += ["--only-allowed"] * only_allowed + ["--overwrite"] * overwrite + ["--commits"] * commits
+    words += (
+        ["--only-allowed"] * only_allowed
+        + ["--overwrite"] * overwrite
+        + ["--markers"] * markers
+        + ["--commits"] * commits
+    )
     retry = " ".join(["apply", str(report.run), *map(quote, caller.redact(words))])
     return conclude(report, as_json, retry=retry)
 
