@@ -38,7 +38,10 @@ class Request(Struct, frozen=True, kw_only=True):
     argv: tuple[str, ...]
     policy: str | None = None
     allow_hosts: tuple[str, ...] = ()
+    publish: tuple[int, ...] = ()
     review: bool = False
+    land: str | None = None
+    start_from: str | None = None  # the kept run on whose work this one starts
     user: str | None = None  # whom the caller claims to act for; nothing verifies this
     profile: str | None = None
     task: str | None = None
@@ -100,6 +103,10 @@ def locate(request: Request) -> Location:
     for name, choices in (("workspace", WORKSPACE_CHOICES), ("isolation", ISOLATION_CHOICES)):
         if (choice := getattr(request, name)) not in choices:
             raise UsageError(f"there is no {name} {choice!r}", f"choose from {', '.join(choices)}")
+    if request.land not in (None, "exit", "turn", "auto"):
+        raise UsageError(f"changes cannot land at {request.land!r}", "choose from exit, turn, auto")
+    if not all(isinstance(port, int) and 0 < port < 1 << 16 for port in request.publish):
+        raise UsageError("--publish takes a port from 1 to 65535", "as in --publish 3000")
     if request.env_file:
         caller.load_env_file(request.env_file)
     location = caller.open_location()

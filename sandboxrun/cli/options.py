@@ -27,6 +27,9 @@ def parser() -> argparse.ArgumentParser:
     add = options.add_argument
     add("--policy", metavar="FILE", help="a path, or the name of your own or a shipped policy (default: default)")
     add("--allow-host", metavar="HOST", action="append", help="let the default policy reach this host")
+    add("--publish", metavar="PORT", type=int, action="append", help="let this machine reach a server inside")
+    add("--from", metavar="RUN", dest="start_from", help="start on the work of a kept run")
+    add("--land", choices=("exit", "turn", "auto"), help="when changes land: at the exit, or after each turn too")
     add("--repo", metavar="DIR", help="default: the git top level, else the current folder")
     add("--review", action="store_true", help="hold the changes for a person, even when they pass")
     add("--report", metavar="FILE", help="write the JSON report, on every outcome")
@@ -58,6 +61,7 @@ def read_options(words: list[str], argv: tuple[str, ...]) -> dict[str, Any]:
         raise
     given = vars(known)
     given["allow_hosts"] = tuple(given.pop("allow_host", ()))
+    given["publish"] = tuple(given.pop("publish", ()))
     given["labels"] = dict(given.pop("label", ()))
     return given
 

@@ -31,7 +31,8 @@ SYSCALL_NUMBERS: dict[str, tuple[int, int | None]] = {
     "unshare": (272, 97), "utime": (132, None), "utimensat": (280, 88), "utimes": (235, None), "link": (86, None),
     "linkat": (265, 37), "unlink": (87, None), "unlinkat": (263, 35), "openat2": (437, 437),
     "mount_setattr": (442, 442), "landlock_create_ruleset": (444, 444), "landlock_add_rule": (445, 445),
-    "landlock_restrict_self": (446, 446), "mkdir": (83, None), "mkdirat": (258, 34),
+    "landlock_restrict_self": (446, 446), "mkdir": (83, None), "mkdirat": (258, 34), "fsconfig": (431, 431),
+    "fspick": (433, 433),
 }  # fmt: skip
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 PR_SET_PDEATHSIG, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 24, 36, 38

@@ -19,6 +19,7 @@ CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 NS_GET_USERNS = 0xB701
 MS_NOSUID, MS_NODEV = 2, 4
 MOUNT_ATTR_RDONLY = 1
+FSPICK_CLOEXEC, FSCONFIG_CMD_RECONFIGURE = 1, 7
 
 
 class Bind(Struct, frozen=True, tag=True):
@@ -93,6 +94,16 @@ def enter_own_mounts() -> None:
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
         with open(f"/proc/self/{name}", "wb", buffering=0) as file:
             file.write(text.encode())
+
+
+def pick_mount(target: str) -> int:
+    """Return a descriptor for `drop_cached_names`. It also works outside the namespace that has the mount."""
+    return libc.syscall("fspick", libc.AT_FDCWD, os.fsencode(target), FSPICK_CLOEXEC)
+
+
+def drop_cached_names(picked: int) -> None:
+    """Make an overlay forget the names that nobody has open, so that it shows what its lower layer has now."""
+    libc.syscall("fsconfig", picked, FSCONFIG_CMD_RECONFIGURE, None, None, 0)
 
 
 def listen_inside(pid: int, ports: tuple[int, ...]) -> list[int]:

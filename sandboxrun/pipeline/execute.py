@@ -62,6 +62,7 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         choice=request.choice,
         open_home=home.open,
         network=network,
+        publish=tuple(dict.fromkeys((*(rule.value for rule in grant.policy.network.publish), *request.publish))),
         patches=[attempt.carried] if attempt.carried else (),
         unreported_names=profile.inserts,
     )

@@ -69,6 +69,7 @@ class GuardSettings(Section):
 class Network(Section):
     allow = Allowlists(Annotated[str, parse_rules], share_a_host)
     forward = Grants[int](Port)
+    publish = Grants[int](Port)
     guard = Group(GuardSettings)
 
 
@@ -106,6 +107,7 @@ class Policy(Section):
     network = Group(Network)
     credentials = Grants[Credential](Credential)
     git = Strictest("follow", "commits", "scratch", default="scratch")
+    land = Strictest("exit", default="exit", kind=Literal["exit", "turn", "auto"])
     isolation = Strictest("auto", "bwrap", default="auto")
     limits = Group(Limits)
     agent = Strictest("none", default="auto", kind=str)

@@ -54,6 +54,7 @@ class Sandbox(ABC):
 
     shims = 0  # how many programs of our own are started before the command
     view: int  # a descriptor that is open on the workspace as the command sees it
+    picked: int | None = None  # for `drop_cached_names`, if that is an overlay
     pid: int  # the first process, from which all others descend; it is known once `listen` has returned
     _pgid: int  # the command's process group
     _release: int  # writing to this descriptor lets the command start

@@ -13,7 +13,7 @@ from sandboxrun.errors import CommandNotRunnable, HostError, MountGone, NoIsolat
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.linux import seccomp
 from sandboxrun.linux.libc import closing_fd, is_readable, memory_file
-from sandboxrun.linux.mounts import Bind, Link, Tmpfs, listen_inside, prepare_for_bwrap
+from sandboxrun.linux.mounts import Bind, Link, Tmpfs, listen_inside, pick_mount, prepare_for_bwrap
 from sandboxrun.linux.process import HELPER_SECONDS, Child, ChildFailed, Send, prepare_exec
 from sandboxrun.sandbox.backends import MOUNTS_HINT, HostView, Sandbox, SandboxPlan
 from sandboxrun.sandbox.bwrap_host import FILTER, ISOLATION, diagnose, needs_probe, refusal
@@ -62,6 +62,8 @@ class BubblewrapSandbox(Sandbox):
         try:
             view_fd, *listener_fds = self._bwrap.descriptors()
             self.view = self._own(view_fd)
+            if self.plan.overlays:
+                self.picked = self._own(listener_fds.pop(0))
             if listener_fds:
                 self.listener = seccomp.Listener(listener_fds[0], self.plan.intercepted_calls)
                 self._stack.callback(self.listener.close)
@@ -76,6 +78,7 @@ class BubblewrapSandbox(Sandbox):
         prepare_for_bwrap(self.plan.overlays)
         prepare_exec(self.plan.streams, passed)
         fds = [os.open(view, os.O_RDONLY | os.O_DIRECTORY)]
+        fds += [pick_mount(view)] if self.plan.overlays else []
         cases = [seccomp.Case(call, seccomp.NOTIFY) for call in self.plan.intercepted_calls]
         if cases:
             with suppress(OSError):  # a process can have only one listener, and some container runtimes take it

@@ -27,6 +27,7 @@ class Job(Struct, frozen=True, kw_only=True):
     choice: SandboxChoice
     open_home: HomeOpener = empty_home
     network: NetworkPlan | None = None
+    publish: tuple[int, ...] = ()  # the ports on which a server inside answers on the host's loopback
     patches: Sequence[Patch] = ()  # are applied to the workspace before the command starts
     timeout: float | None = None  # in seconds; the policy's own limit applies too
     # A throwaway job's writes are neither watched nor scanned. It gets no git, and may start any program.

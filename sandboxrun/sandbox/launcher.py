@@ -26,6 +26,7 @@ from sandboxrun.sandbox.contents import plan_sandbox
 from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS, FolderCalls
 from sandboxrun.sandbox.job import Execution, Job
 from sandboxrun.sandbox.programs import EXEC_CALLS, ProgramRecorder, command_gate
+from sandboxrun.sandbox.publishing import published
 from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.sandbox.toolchains.tools import empty_view
 from sandboxrun.sandbox.toolchains.view import mounts_hint
@@ -157,12 +158,13 @@ class _Attempt(Struct):
                 TouchReporter(
                     repository, stack.enter_context(closing(watcher)), loop, job.unreported_names, supervisor.remember
                 )
-            slow_to_close = [sandbox.view, watcher.fileno()] if watcher else [sandbox.view]
+            slow_to_close = [sandbox.view, *filter(None, [sandbox.picked, watcher and watcher.fileno()])]
             after_sandbox.enter_context(closed_in_background(slow_to_close))
             listeners = sandbox.listen()
             if job.network:
                 server = PortServer(job.network, repository, loop, supervisor.report, supervisor.stop)
                 stack.enter_context(closing(server)).serve(listeners)
+                stack.enter_context(published(job.publish, sandbox, supervisor))
             self._enforce_limits(supervisor, sandbox, stack)
             programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox, watcher)))
             save_baseline(self.run, workspace, repository.survey)
