@@ -1,13 +1,17 @@
-"""What the proxy and the gateway cost, on loopback: python benchmarks/network.py"""
+"""What the proxy, the gateway and a published port cost, on loopback: python benchmarks/network.py"""
 
 import json
 import multiprocessing
 import socket
 import statistics
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 import timeit
 from pathlib import Path
+from types import SimpleNamespace
 
 import h11
 
@@ -23,6 +27,21 @@ STREAMS, SAMPLES, MEGABYTES = 200, 300, 1000
 REQUEST = b"GET /%s HTTP/1.1\r\nHost: x\r\nX-Api-Key: placeholder\r\n\r\n"
 FIRST_EVENT = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n9\r\ndata: 1\n\n\r\n"
 END = b"0\r\n\r\n"
+# This stands for `run_upstream` inside a sandbox, which cannot import this file.
+SERVER = f"""
+import socket, sys
+listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+print(flush=True)
+while True:
+    with listener.accept()[0] as sock:
+        while (request := sock.recv(65536)) not in (b"", bytes(1)):
+            sock.sendall({FIRST_EVENT + END!r})
+        if request:
+            block = bytes(1_000_000)
+            for _ in range({MEGABYTES}):
+                sock.sendall(block)
+            break
+"""
 
 
 def accept_forever(listener, handle):
@@ -93,9 +112,30 @@ def tunnel_mb_per_second(proxy, upstream):
     with connect(proxy) as sock:
         sock.sendall(b"CONNECT 127.0.0.1:%d HTTP/1.1\r\nHost: x\r\n\r\n" % port(upstream))
         read_until(sock, b"\r\n\r\n")
-        started, buffer = time.perf_counter(), bytearray(1 << 20)
-        sock.sendall(b"\0")
-        return sum(iter(lambda: sock.recv_into(buffer), 0)) / 1e6 / (time.perf_counter() - started)
+        return mb_per_second(sock)
+
+
+def mb_per_second(sock):
+    started, buffer = time.perf_counter(), bytearray(1 << 20)
+    sock.sendall(b"\0")
+    return sum(iter(lambda: sock.recv_into(buffer), 0)) / 1e6 / (time.perf_counter() - started)
+
+
+def measure_server(isolation):
+    """Return the times to the first byte on a new and a kept connection, and the throughput. None is no sandbox."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    argv = ["python3", "-c", SERVER, str(address[1])]
+    if isolation:
+        argv[:0] = [sys.executable, "-I", "-m", "sandboxrun", "--isolation", isolation, "--publish", argv[-1], "--"]
+    with tempfile.TemporaryDirectory() as home:
+        (repo := Path(home, "repo")).mkdir()
+        environ, listener = {"PATH": "/usr/bin:/bin", "HOME": home}, SimpleNamespace(getsockname=lambda: address)
+        with subprocess.Popen(argv, cwd=repo, env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as run:
+            run.stdout.readline()
+            times = first_byte_ms(listener, kept=False), first_byte_ms(listener, kept=True)
+            with connect(listener) as sock:
+                return *times, mb_per_second(sock)
 
 
 def streams_held(gateway):
@@ -131,6 +171,10 @@ def main():
     print(f"tunnel: {tunnel_mb_per_second(proxy, upstream):.0f} MB/s")
     print(f"concurrent streams: {streams_held(gateway)} of {STREAMS} held")
     print("guard: a prompt of {:,} bytes inspected in {:.1f} ms".format(*inspection_ms()))
+    for isolation in (None, "bwrap", "landlock"):
+        figures = "{:.2f} ms to the first byte of a new connection, {:.2f} ms of a kept one, {:.0f} MB/s"
+        name = f"published port, {isolation}" if isolation else "the same server without a sandbox"
+        print(f"{name}: {figures.format(*measure_server(isolation))}")
 
 
 if __name__ == "__main__":

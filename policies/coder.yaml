@@ -7,4 +7,5 @@ write:
 network:
   allow: ['@pypi', '@npm', '@go', '@crates']
 git: follow         # commits, branches and tags arrive as if git had run outside
+land: auto          # an agent that is open on a terminal lands after each turn
 home: keep

@@ -2,11 +2,11 @@
 
 TYPE_CHECKING = False  # so that importing this loads nothing, not even typing
 if TYPE_CHECKING:
-    from sandboxrun.api import Result, run, run_async
+    from sandboxrun.api import LiveRun, Result, run, run_async, start
     from sandboxrun.errors import SandboxrunError
     from sandboxrun.judge.findings import Finding
 
-__all__ = ["Finding", "Result", "SandboxrunError", "run", "run_async"]
+__all__ = ["Finding", "LiveRun", "Result", "SandboxrunError", "run", "run_async", "start"]
 _HOMES = {"Finding": "judge.findings", "SandboxrunError": "errors"}
 
 

@@ -3,10 +3,12 @@
 import os
 import signal
 import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import IO, Any, TypedDict, Unpack
+from typing import IO, Any, Self, TypedDict, Unpack
 
 from msgspec import structs
 
@@ -18,7 +20,8 @@ from sandboxrun.fs import stored
 from sandboxrun.judge.findings import Finding
 from sandboxrun.pipeline import run as pipeline
 from sandboxrun.pipeline.apply import ApplyOptions, apply_run
-from sandboxrun.pipeline.kept import drop, open_kept, undo
+from sandboxrun.pipeline.kept import drop, view_run
+from sandboxrun.pipeline.undo import undo_run
 from sandboxrun.signals import Interrupts
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import patch_lines
@@ -26,7 +29,7 @@ from sandboxrun.store.runs import Report
 
 Path = str | os.PathLike[str]
 Stream = int | IO[Any] | None
-_PASSED_AS_GIVEN = ("review", "profile", "task", "parent", "workspace", "isolation")
+_PASSED_AS_GIVEN = ("review", "profile", "task", "parent", "workspace", "isolation", "land", "start_from")
 
 
 class Options(TypedDict, total=False):
@@ -35,7 +38,10 @@ class Options(TypedDict, total=False):
     policy: Path | None
     repo: Path | None
     allow_hosts: Sequence[str]
+    publish: Sequence[int]
     review: bool
+    land: str
+    start_from: str | None  # --from
     user: str | None
     profile: str | None
     task: str | None
@@ -53,24 +59,17 @@ class Options(TypedDict, total=False):
     on_event: Callable[[Finding], object] | None  # any thread may call this, with each finding as it happens
 
 
-class Result(Report, frozen=True, kw_only=True, dict=True):
-    """The report, and what can be done with its run. A method that cannot do its job raises SandboxrunError."""
+class _RunMethods:
+    """What can be done with a run. A method that cannot do its job raises SandboxrunError."""
 
-    @property
-    def stdout(self) -> bytes:
-        """What the command printed, if the run had the option `capture`."""
-        return bytes(self.__dict__.get("stdout", b""))
+    __slots__ = ()
 
-    @property
-    def stderr(self) -> bytes:
-        return bytes(self.__dict__.get("stderr", b""))
-
-    def to_json(self) -> str:
-        return stored.to_json(self)
+    def _run_id(self) -> str | None:
+        raise NotImplementedError
 
     def diff(self) -> str:
         """Return the run's changes as a patch for `git apply`. `os.fsencode` gives its exact bytes."""
-        with self._kept() as (caller, run), open_kept(caller, run) as kept:
+        with self._kept() as (caller, run), view_run(caller, run) as kept:
             return os.fsdecode(b"".join(line for diff in file_diffs(caller, kept) for line in patch_lines(diff)))
 
     def apply(
@@ -93,11 +92,11 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
             commits=commits,
         )
         with self._kept() as (caller, run):
-            return _result(apply_run(caller, run, choice), self.__dict__["options"])
+            return _result(apply_run(caller, run, choice), vars(self)["options"])
 
-    def undo(self) -> "Result":
+    def undo(self, *, last: bool = False) -> "Result":
         with self._kept() as (caller, run):
-            return _result(undo(caller, run), self.__dict__["options"])
+            return _result(undo_run(caller, run, last=last), vars(self)["options"])
 
     def drop(self) -> None:
         with self._kept() as (caller, run):
@@ -105,14 +104,78 @@ class Result(Report, frozen=True, kw_only=True, dict=True):
 
     @contextmanager
     def _kept(self) -> Iterator[tuple[Caller, str]]:
-        if self.run is None:
+        if (run := self._run_id()) is None:
             hint = "see this result's `error` and `findings`"
             raise UsageError("the command never started, so there is no run", hint)
-        caller = _caller(self.__dict__["options"])
+        caller = _caller(vars(self)["options"])
         try:
-            yield caller, self.run
+            yield caller, run
         except Exception as error:
             raise caller.explain(error) from None
+
+
+class Result(Report, _RunMethods, frozen=True, kw_only=True, dict=True):
+    """The report on a run that has ended, or on an `apply` or an `undo`."""
+
+    def _run_id(self) -> str | None:
+        return self.run
+
+    @property
+    def stdout(self) -> bytes:
+        """What the command printed, if the run had the option `capture`."""
+        return bytes(self.__dict__.get("stdout", b""))
+
+    @property
+    def stderr(self) -> bytes:
+        return bytes(self.__dict__.get("stderr", b""))
+
+    def to_json(self) -> str:
+        return stored.to_json(self)
+
+
+class LiveRun(_RunMethods):
+    """A run that goes on in the background. As a context manager, it stops the run at the end of the block."""
+
+    def __init__(self, argv: Sequence[Path], options: Options) -> None:
+        self.run: str | None = None  # its id, or None if the command never started
+        self.options, self._interrupts, started = _pinned(options), Interrupts(), threading.Event()
+        weakref.finalize(self, self._interrupts.close)
+
+        def on_start(run: str) -> None:
+            self.run = run
+            started.set()
+
+        pool = ThreadPoolExecutor(1, "sandboxrun")
+        self._ended = pool.submit(_run, argv, self.options, self._interrupts, on_start)
+        self._ended.add_done_callback(lambda _: started.set())
+        pool.shutdown(wait=False)
+        started.wait()
+        if self._ended.done():
+            self._ended.result()  # this raises if the options were wrong
+
+    def _run_id(self) -> str | None:
+        return self.run
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Wait for the run to end. This raises TimeoutError if it has not within `timeout` seconds."""
+        return self._ended.result(timeout)
+
+    def stop(self) -> Result:
+        """Send the command SIGTERM, and wait until every process is gone. What has not landed is kept."""
+        if not self._ended.done():
+            self._interrupts.send(signal.SIGTERM)
+        return self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def start(argv: Sequence[Path], **options: Unpack[Options]) -> LiveRun:
+    """Start a command as `run` does, and return while it is running."""
+    return LiveRun(argv, options)
 
 
 def run(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
@@ -143,14 +206,14 @@ async def run_async(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
                     await asyncio.wait([ended])
 
 
-def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Result:
+def _run(
+    argv: Sequence[Path], options: Options, interrupts: Interrupts, on_start: Callable[[str], None] = lambda _: None
+) -> Result:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"run() has no option {min(unknown)!r}")
-    # The result's methods act from where the run was started, whatever the process has changed since.
-    environ = os.environ if options.get("env") is None else options["env"]
-    options = options | {"cwd": os.path.abspath(options.get("cwd") or "."), "env": dict(environ or {})}
+    options = _pinned(options)
     caller, data = _caller(options), options.get("input") or b""
-    caller.interrupts = interrupts
+    caller.interrupts, caller.on_start = interrupts, on_start
     as_given: dict[str, Any] = {name: value for name, value in options.items() if name in _PASSED_AS_GIVEN}
     with ExitStack() as stack:
         stdin = stack.enter_context(tempfile.TemporaryFile())
@@ -164,6 +227,7 @@ def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Resu
             policy=_text(options.get("policy")),
             env_file=_text(options.get("env_file")),
             allow_hosts=_words("allow_hosts", options.get("allow_hosts", ())),
+            publish=tuple(options.get("publish", ())),
             labels={str(key): str(value) for key, value in options.get("labels", {}).items()},
             user=None if (user := options.get("user")) is None else str(user),
             streams=(stdin.fileno(), _descriptor(out, 1), _descriptor(err, 2)),
@@ -174,6 +238,12 @@ def _run(argv: Sequence[Path], options: Options, interrupts: Interrupts) -> Resu
             file.seek(0)
             result.__dict__[name] = file.read()
     return result
+
+
+def _pinned(options: Options) -> Options:
+    """Fix the folder and the environment, so that methods act from where the run was started."""
+    environ = os.environ if options.get("env") is None else options["env"]
+    return options | {"cwd": os.path.abspath(options.get("cwd") or "."), "env": dict(environ or {})}
 
 
 def _caller(options: Options) -> Caller:

@@ -39,6 +39,7 @@ class Caller:
         self.cwd, self.environ, self.repo = cwd, dict(environ), repo
         self.on_finding = on_finding  # any thread may call this
         self.on_progress = on_progress  # this takes the task, how much of it is done, and its size
+        self.on_start: Callable[[str], None] = lambda _: None  # this takes the id of each run that is about to start
         self.interrupts: Interrupts | None = None
         self._agent_secrets = agent_secrets
         self._env_file: dict[str, str] = {}
@@ -48,6 +49,12 @@ class Caller:
     @property
     def state(self) -> str:
         return state_path(self.environ, self.cwd)
+
+    def in_background(self, cwd: str | None = None) -> "Caller":
+        """Return a copy for work beside a running command. It takes no signals, and draws nothing on the screen."""
+        other = Caller(cwd or self.cwd, self.environ, self._agent_secrets, self.repo)
+        other._env_file, other._sources, other._known = self._env_file, list(self._sources), self._known
+        return other
 
     def allow_signals(self) -> None:
         if self.interrupts:

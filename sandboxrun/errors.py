@@ -78,3 +78,7 @@ def as_user_error(error: SandboxrunError | OSError) -> SandboxrunError:
         return error
     cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
     return HostError(cause, "check free space and permissions, in the repository and the state folder")
+
+
+class Denied(SandboxrunError):
+    exit_code = 123

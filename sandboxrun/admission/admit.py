@@ -19,7 +19,15 @@ from sandboxrun.fs.host import find_command, identity_of, login_name
 from sandboxrun.fs.paths import is_within, relative_to
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import Rules
-from sandboxrun.policy.load import REPOSITORY_FILE, Source, literal_layer, parse_policy, read_sources, with_profile
+from sandboxrun.policy.load import (
+    REPOSITORY_FILE,
+    Source,
+    generated_layer,
+    literal_layer,
+    parse_policy,
+    read_sources,
+    with_profile,
+)
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location
 from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES, SandboxChoice
@@ -42,6 +50,7 @@ class Request(Struct, frozen=True, kw_only=True):
     review: bool = False
     land: str | None = None
     start_from: str | None = None  # the kept run on whose work this one starts
+    hidden_before: tuple[str, ...] = ()  # the `hide` patterns of that run
     user: str | None = None  # whom the caller claims to act for; nothing verifies this
     profile: str | None = None
     task: str | None = None
@@ -86,6 +95,23 @@ class Grant(Struct, frozen=True, kw_only=True):
     def policy(self) -> Policy:
         return self.rules.policy
 
+    @property
+    def published_ports(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys((*(rule.value for rule in self.policy.network.publish), *self.request.publish)))
+
+    @property
+    def lands_by_turn(self) -> bool:
+        """Whether changes land after each of the agent's turns. A later layer's `land: exit` outranks the option."""
+        request, layers = self.request, self.policy.layers
+        is_barred = request.review or any(layer.values.get("land") == "exit" for layer in layers[1:])
+        mode = request.land or self.policy.land.value
+        if is_barred or mode == "exit" or not self.agent.profile.turns:
+            return False
+
+        from sandboxrun.agents.turns import is_interactive
+
+        return mode == "turn" or (all(map(os.isatty, request.streams[:2])) and is_interactive(self.agent, request.argv))
+
     def start_record(self) -> Start:
         """Return what is stored with the run, so that it can be evaluated again."""
         request, litter = self.request, self.agent.profile.discard
@@ -124,6 +150,9 @@ def admit(request: Request, location: Location) -> Grant:
     grant = _grant_under(request, location, *_sources(request, location))
     log.debug(f"the policy's layers are {', '.join(layer.path for layer in grant.policy.layers)}")
     log.debug(f"the agent profile is {grant.agent.name}")
+    if request.land == "turn" and not grant.agent.profile.turns:
+        hint = "leave out --land, and use `sandboxrun apply last` to land its work while it runs"
+        raise UsageError(f"{request.argv[0]} is no agent that can tell when its turn ends", hint)
     try:
         return _check_conditions(grant)
     except Unreachable as error:
@@ -176,6 +205,9 @@ def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tup
         sources = with_profile(sources, request.profile)
     if (path := request.env_path) and is_within(path, location.repo):
         sources += (literal_layer("--env-file", "hide", [relative_to(path, location.repo)]),)
+    if request.hidden_before:  # an added layer changes the policy, and with it the agent's kept home
+        patterns = set(request.hidden_before).difference(rule.value for rule in parse_policy(sources).hide)
+        sources += (generated_layer("--from", "hide", sorted(patterns)),) if patterns else ()
     return parents, sources
 
 

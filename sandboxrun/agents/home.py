@@ -36,6 +36,7 @@ class AgentHome(Struct, frozen=True, kw_only=True):
     allow_hosts: Sequence[str]
     network_variables: dict[str, str]
     feedback: str = ""  # why the previous attempt was refused
+    turn_port: int | None = None  # where the agent signals its turns, on the loopback inside
 
     @contextmanager
     def open(self, environ: Mapping[str, str], run: RunFolder, moves: Mapping[str, str]) -> Iterator[Home]:
@@ -48,11 +49,22 @@ class AgentHome(Struct, frozen=True, kw_only=True):
             else:
                 folder = stack.enter_context(empty_home(environ, run, moves)).folder
             inside = home_inside(folder, environ, moves)
-            variables = self._configure(folder, inside, environ, moves)
+            repo, cwd = relocated(self.location.repo, moves), relocated(self.cwd, moves)
+            values = self.network_variables | {"repo": repo, "cwd": cwd, "home": inside}
+            variables = self._configure(folder, environ, values)
             mounts = [
                 *(self._session_mounts(inside, moves, stack) if is_kept else ()),
                 *self._shared_mounts(inside, environ),
             ]
+            if profile.turns:
+                from sandboxrun.agents.turns import install_hooks, remove_hooks, system_settings
+
+                if self.turn_port is None:
+                    remove_hooks(profile.turns, folder, values)
+                else:
+                    script, hook_variables = install_hooks(profile.turns, folder, self.turn_port, values)
+                    mounts += [script, *(() if moves else system_settings(profile.turns))]
+                    variables |= hook_variables
             if self.feedback:
                 mounts.append(Text(os.fsencode(self.feedback), _FEEDBACK_FILE))
                 variables["SANDBOXRUN_FEEDBACK"] = _FEEDBACK_FILE
@@ -79,13 +91,9 @@ class AgentHome(Struct, frozen=True, kw_only=True):
         digest = hashlib.sha256(repr(identity).encode()).hexdigest()
         return f"{self.location.folder}/homes/{self.agent.name}-{digest[:16]}"
 
-    def _configure(
-        self, folder: str, inside: str, environ: Mapping[str, str], moves: Mapping[str, str]
-    ) -> dict[str, str]:
+    def _configure(self, folder: str, environ: Mapping[str, str], values: dict[str, str]) -> dict[str, str]:
         """Write the agent's settings, and return its variables."""
         profile = self.agent.profile
-        repo, cwd = relocated(self.location.repo, moves), relocated(self.cwd, moves)
-        values = self.network_variables | {"repo": repo, "cwd": cwd, "home": inside}
         variables: dict[str, str] = expand(profile.env.set, values)
         variables |= {name: environ[name] for name in profile.env.pass_ if name in environ}
         _write_settings(folder, profile.home, values)

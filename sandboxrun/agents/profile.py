@@ -62,6 +62,27 @@ class Login(Struct, frozen=True):
     sign_in_hosts: Hosts = ()  # more hosts, which only the login command may reach
 
 
+class Turns(Struct, frozen=True):
+    """The hooks by which an agent signals its turns, and the form of the answers that it understands."""
+
+    signals_start: bool = False
+    env: dict[Variable, str] = {}
+    home: HomeSettings = {}
+    etc: HomeSettings = {}  # settings below /etc, which keep a repository's own from turning the hooks off
+    files: dict[HomePath, str] = {}  # whole files, such as a plugin
+    format: Literal["json", "lines"] = "json"
+    to_person: dict[str, Any] = {}  # the fields of an answer that shows ${text} to the person
+    to_agent: dict[str, Any] = {}  # those that make the model go on with ${text}
+
+    @property
+    def tells_person(self) -> bool:
+        return bool(self.to_person)
+
+    @property
+    def tells_agent(self) -> bool:
+        return bool(self.to_agent)
+
+
 class Profile(Struct, frozen=True):
     version: Literal[1]
     packages: tuple[str, ...] = ()  # its names for npx, uvx and the like
@@ -76,6 +97,9 @@ class Profile(Struct, frozen=True):
     sessions: tuple[HomePath, ...] = ()  # folders that hold conversations and no settings
     sessions_by_cwd: bool = False  # those hold one folder for each working folder, named after its path
     resume_hint: str = ""  # how to go on with a conversation where each run has another working folder
+    resume: tuple[str, ...] = ()  # the arguments that go on with the latest conversation
+    headless: tuple[str, ...] = ()  # the options and subcommands with which it opens no interactive screen
+    turns: Turns | None = None
     discard: Patterns = ()
     inserts: dict[str, str] = {}  # a file's name, and text that the agent adds to it unasked
     unchanged_hint: str = "read its last message, and check that its arguments let it write"

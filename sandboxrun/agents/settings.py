@@ -29,8 +29,17 @@ class SharingBounds(Struct, frozen=True):
         return (os.path.isfile(real) or os.path.isdir(real)) and not (is_secret or is_private)
 
 
-def updated(path: str, present: bytes | None, wanted: dict[str, Any]) -> bytes:
+def updated(path: str, present: bytes | None, wanted: dict[str, Any], *, joins_lists: bool = False) -> bytes:
     """Return the file's content with the wanted settings in it. A file that cannot be parsed starts afresh."""
+    return _edited(path, present, lambda settings: _merged(settings, wanted, joins_lists))
+
+
+def without(path: str, present: bytes, unwanted: dict[str, Any]) -> bytes:
+    """Return the file's content less each of these settings that still has the given value."""
+    return _edited(path, present, lambda settings: _subtracted(settings, unwanted))
+
+
+def _edited(path: str, present: bytes | None, edit: Callable[[Any], Any]) -> bytes:
     load: Callable[[str], Any] = json.loads
     dump: Callable[[Any], str] = partial(json.dumps, indent=2, default=str)
     if path.endswith(".toml"):
@@ -40,8 +49,8 @@ def updated(path: str, present: bytes | None, wanted: dict[str, Any]) -> bytes:
 
         load, dump = tomllib.loads, tomli_w.dumps
     with log.best_effort(f"read the settings in {path}", ValueError, RecursionError):
-        return dump(_merged(load(present.decode()) if present else {}, wanted)).encode(errors="replace")
-    return dump(wanted).encode(errors="replace")
+        return dump(edit(load(present.decode()) if present else {})).encode(errors="replace")
+    return dump(edit({})).encode(errors="replace")
 
 
 def shared_mounts(path: str, target: str, bounds: SharingBounds, *, follow: bool = True) -> Iterator[Mount]:
@@ -55,10 +64,22 @@ def shared_mounts(path: str, target: str, bounds: SharingBounds, *, follow: bool
             yield from _link_target_mounts(real, target, bounds)
 
 
-def _merged(present: Any, wanted: Any) -> Any:
+def _merged(present: Any, wanted: Any, joins_lists: bool) -> Any:
+    if joins_lists and isinstance(present, list) and isinstance(wanted, list):
+        return [*wanted, *(item for item in present if item not in wanted)]
     if not (isinstance(present, dict) and isinstance(wanted, dict)):
         return wanted
-    return present | {key: _merged(present.get(key), value) for key, value in wanted.items()}
+    return present | {key: _merged(present.get(key), value, joins_lists) for key, value in wanted.items()}
+
+
+def _subtracted(present: Any, unwanted: Any) -> Any:
+    """Return what is left of the settings, which is an empty dictionary if nothing is."""
+    if isinstance(present, list) and isinstance(unwanted, list):
+        return [item for item in present if item not in unwanted] or {}
+    if not (isinstance(present, dict) and isinstance(unwanted, dict)):
+        return {} if present == unwanted else present
+    left = {key: _subtracted(value, unwanted[key]) if key in unwanted else value for key, value in present.items()}
+    return {key: value for key, value in left.items() if value != {} or key not in unwanted}
 
 
 def _link_target_mounts(folder: str, target: str, bounds: SharingBounds) -> Iterator[Mount]:

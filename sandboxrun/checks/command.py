@@ -1,7 +1,7 @@
 """Running a check's command in a sandbox of its own, with no network and no keys. What it writes is thrown away."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from msgspec import Struct
@@ -56,23 +56,38 @@ class CheckSandbox(Struct, frozen=True):
         return f"{problem}: {output}" if output else problem
 
     def _launch(self, check: Check, patches: Sequence[Patch], tail: bytearray) -> Execution:
-        keys, repo = self.rules.policy.secret_variables, self.location.repo
+        with thread_group(), memory_file() as nothing, _tail_pipe(tail) as output:
+            streams = (nothing.fileno(), output, output)
+            return self.execute(check.run, patches, streams, cwd=self.location.repo, check=check)
+
+    def execute(
+        self,
+        argv: tuple[str, ...],
+        patches: Sequence[Patch],
+        streams: tuple[int, int, int],
+        *,
+        cwd: str,
+        check: Check | None = None,
+    ) -> Execution:
+        """Run a command on the repository with these patches. It is that of the `check`, or else the user's own."""
+        keys = self.rules.policy.secret_variables
         environ = {
             name: text for name, text in self.caller.environ.items() if not (name in keys or is_secret_variable(name))
         }
-        with thread_group(), temporary_run(self.location) as run, memory_file() as nothing, _tail_pipe(tail) as output:
+        with thread_group(), temporary_run(self.location) as run:
             job = Job(
-                argv=check.run,
-                program=find_command(check.run[0], environ, repo),
-                cwd=repo,
+                argv=argv,
+                program=_find_program(argv[0], environ, cwd, patches, self.location.repo),
+                cwd=cwd,
                 environ=environ,
-                streams=(nothing.fileno(), output, output),
+                streams=streams,
                 choice=self.choice,
                 patches=patches,
-                timeout=parse_time(check.timeout),
+                timeout=parse_time(check.timeout) if check else None,
                 is_throwaway=True,
+                is_check=bool(check),
             )
-            return launch(job, open_repository(self.caller, repo, self.rules, run), run)
+            return launch(job, open_repository(self.caller, self.location.repo, self.rules, run), run)
 
 
 @contextmanager
@@ -91,3 +106,10 @@ def _tail_pipe(tail: bytearray) -> Iterator[int]:
     finally:
         os.close(writer)
         thread.join(HELPER_SECONDS)
+
+
+def _find_program(name: str, environ: Mapping[str, str], cwd: str, patches: Sequence[Patch], repo: str) -> str:
+    """Find a command's program. It may be a script that only the patches have."""
+    path = os.path.abspath(os.path.join(cwd, name))
+    is_patched = any(change.after and f"{repo}/{change.path}" == path for patch in patches for change in patch.changes)
+    return path if "/" in name and is_patched else find_command(name, environ, cwd)

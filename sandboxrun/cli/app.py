@@ -10,7 +10,7 @@ from sandboxrun.signals import process_interrupts
 
 _COMMANDS = {
     "authoring": ("init", "check", "explain", "learn", "schema", "completion"),
-    "kept": ("runs", "show", "diff", "apply", "undo", "drop", "gc", "export", "import"),
+    "kept": ("runs", "show", "diff", "apply", "undo", "exec", "drop", "gc", "export", "import"),
     "doctor": ("doctor",),
     "audit": ("audit",),
     "access": ("login", "lockdown", "unlock"),

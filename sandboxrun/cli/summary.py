@@ -65,6 +65,9 @@ def summary(
     for title, paths in (("merged with your changes", merged), ("with conflict markers", report.marked)):
         if paths:
             yield f"  {title}: {_in_a_row(paths, None if paths is report.marked else limit)}"
+    if report.landings:
+        files = [change.path for change in report.landed if change.kind != "dir"]
+        yield f"  landed earlier, in {count(report.landings, 'step')}: {_in_a_row(files, limit) or 'no file'}"
     if left := report.discarded if whole else _by_name([*report.left_behind]):
         yield f"  left behind: {_in_a_row(left, limit)}"
     commits = [_commit_line(commit) for commit in report.commits[:limit]]
@@ -120,14 +123,20 @@ def _headline(screen: Screen, report: Report) -> str:
         "undone": f"{count(files, 'file')} taken back",
         "unchanged": "there was nothing to land",
         "failed": f"the command exited with {report.exit_code}, {_UNTOUCHED}",
+        "running": f"{count(files, 'file')} waiting to land",
         "held": f"waiting for you, {_UNTOUCHED}",
         "denied": _UNTOUCHED if report.run else "the command never started",
     }.get(report.outcome, _UNTOUCHED)
-    if report.outcome == "promoted" and not report.changes:
+    if report.outcome == "promoted" and report.landings:
+        paths = {change.path for change in (*report.landed, *report.changes) if change.kind != "dir"}
+        detail = f"{count(len(paths), 'file')} changed"
+    elif report.outcome == "promoted" and not report.changes:
         commits = sum(bool(commit.branch) for commit in report.commits)
         detail = f"{count(commits, 'commit') if commits else count(len(report.refs), 'reference')} landed"
     if report.outcome == "failed" and not report.command.exit_code:
         detail = f"interrupted, {_UNTOUCHED}"
+    if report.landings:
+        detail = detail.replace(_UNTOUCHED, "nothing more landed")
     origin = [escape(os.path.basename(report.policy or "")), f"run {report.run}" if report.run else ""]
     outcome = screen.paint(report.outcome, _COLOURS.get(report.outcome, "red"))
     line = f"sandboxrun: {outcome}, {detail}"
@@ -160,14 +169,21 @@ def _grouped(changes: Sequence[ChangedPath]) -> list[str]:
 def _next_steps(report: Report, is_undo: bool, retry: str) -> list[str]:
     """List the commands to suggest. Each must be one that can work."""
     run = report.run
-    is_waiting = report.outcome != "refused" and any(not commit.branch for commit in report.commits)
+    # Under `follow`, a plain `apply` lands the commits with the files.
+    is_free = report.outcome in ("promoted", "unchanged") or (
+        report.outcome in ("held", "failed", "stopped", "undone") and report.git != "follow"
+    )
+    is_waiting = is_free and "--only" not in retry and any(not commit.branch for commit in report.commits)
     further = [f"apply {run} --commits"] if is_waiting else []
     if (allowed := [path for path in report.left_behind if report.left_behind[path]]) and report.exit_code == 0:
         further.append(
             " ".join([f"apply {run}", *(f"--only {quote(f'./{p}' if p[0] == '-' else p)}" for p in allowed[:3])])
         )
     if not report.changes:
-        is_open = report.outcome == "held" or bool(report.refs)
+        if report.landings:
+            return [f"diff {run}", f"undo {run}", *further]
+        is_open = report.outcome in ("held", "failed", "conflict") and bool(report.commits or report.outcome == "held")
+        is_open = is_open or bool(report.refs)
         return [_next_action(report, retry or f"apply {run}"), *further] if is_open else further
     if report.outcome == "conflict" and any(finding.message.endswith(OVERLAP) for finding in report.findings):
         further.insert(0, f"{retry or f'apply {run}'} --markers")
@@ -184,6 +200,8 @@ def _next_action(report: Report, again: str) -> str:
         return f"apply {report.run}"
     if report.outcome == "conflict":
         return f"{again} --overwrite"
+    if report.outcome == "running" and refusals:
+        return f"{again} --only-allowed"
     if report.outcome == "denied" or all(finding.rule == "quotas" for finding in refusals):
         return again  # this works now, or once the denial or the quota no longer applies
     return f"apply {report.run} --only-allowed" if _has_permitted_part(report) else f"drop {report.run}"

@@ -20,7 +20,8 @@ from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import SECRET_RULE, Finding, any_with, refused_paths
 from sandboxrun.judge.verdict import Verdict, merged
-from sandboxrun.repo.git import FOLDER_MODE, Git, between
+from sandboxrun.repo.edits import FOLDER_MODE, between
+from sandboxrun.repo.git import Git
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.scan import scan_content, whole_segment
 from sandboxrun.workspace.repository import Repository

@@ -16,12 +16,19 @@ from sandboxrun.errors import HostError, UsageError
 from sandboxrun.evaluation.host_code import judge_host_code
 from sandboxrun.fs.paths import is_within
 from sandboxrun.fs.tree import CHUNK, Tree
-from sandboxrun.judge.changes import Change, ChangeSet, Entry, changes_under, changes_without, protect_hidden
+from sandboxrun.judge.changes import (
+    Change,
+    ChangeSet,
+    Entry,
+    changes_under,
+    changes_without,
+    net_changes,
+    protect_hidden,
+)
 from sandboxrun.judge.findings import Finding, any_with, refused_paths
 from sandboxrun.judge.verdict import Verdict, judge
 from sandboxrun.merging.result import Merge
 from sandboxrun.policy.items import Check
-from sandboxrun.policy.keys import Limit
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.scan import Segment, scan_content, segments, whole_segment
 from sandboxrun.store.runs import Run
@@ -58,7 +65,7 @@ def evaluate(repository: Repository, proposal: Proposal, sandbox: CheckSandbox |
         with Tree(repository.path) as tree:
             base = proposal.parent or WorkingTree(tree)
             changes, findings = _read_changes(repository, base, Patch(verdict.changes, proposal.files))
-            findings += _judge_deletes(repository.policy.write.max_deletes, base, changes)
+            findings += _judge_deletes(repository, base, changes, is_commit=bool(proposal.parent))
             findings += judge_host_code(repository, tree, base, Patch(changes, proposal.files), verdict.findings)
             findings = [*verdict.findings, *findings]
             verdict = replace(verdict, changes=changes, findings=tuple(findings), checked=(*_CHECKED, "secrets"))
@@ -130,12 +137,13 @@ def _with_checks_and_quotas(
         before = ChangedTree(base, bases, proposal.bases.changes) if proposal.bases else base
         after = ChangedTree(base, files, verdict.changes)
         results = run_checks(repository.policy, before, after, verdict.changes, run_command if runs_commands else None)
+        creations, charged = find_creations(repository.policy, base, after, verdict.changes), repository.earlier.created
         return replace(
             verdict,
             findings=(*verdict.findings, *results.findings),
             checked=(*verdict.checked, *results.checked),
             not_checked=tuple(results.not_checked),
-            creations=find_creations(repository.policy, base, after, verdict.changes),
+            creations={key: tuple(c for c in new if c.path not in charged) for key, new in creations.items()},
         )
 
 
@@ -182,8 +190,13 @@ def _tee(take: Callable[[bytes], None], chunks: Iterable[bytes]) -> Iterator[byt
         yield chunk
 
 
-def _judge_deletes(limit: Limit | None, base: TreeState, changes: Sequence[Change]) -> Iterator[Finding]:
+def _judge_deletes(
+    repository: Repository, base: TreeState, changes: Sequence[Change], *, is_commit: bool
+) -> Iterator[Finding]:
     """Hold changes that delete too many files. A file whose content arrives under another path was only moved."""
+    limit, earlier = repository.policy.write.max_deletes, repository.earlier
+    if earlier.changes and not is_commit and any(change.op == "delete" for change in changes):
+        changes = net_changes(earlier.changes.values(), changes)
     deleted = {c.path: c.before for c in changes if c.before and c.after is None and c.kind != "dir"}
     if not limit or len(deleted) <= limit.value:
         return
@@ -192,10 +205,17 @@ def _judge_deletes(limit: Limit | None, base: TreeState, changes: Sequence[Chang
     for path, before in deleted.items():
         if not before.content and before.size in sizes:
             with log.best_effort(f"read {path}"):
-                gone[path] = Tree.digest(*base.content_of(path))
+                gone[path] = _digest_before(earlier.originals.get(path), base, path)
     arrived = Counter(change.after.content for change in changes if change.after and change.after.content)
     if (count := (Counter(gone.values()) - arrived).total()) > limit.value:
         yield Finding(limit.key, "hold", f"deletes {count:,} files, more than {limit.text}", None, limit.source)
+
+
+def _digest_before(folder: str | None, base: TreeState, path: str) -> str:
+    if not folder:
+        return Tree.digest(*base.content_of(path))
+    with Tree(folder) as originals:
+        return originals.digest(path)
 
 
 def _reduced(change_set: ChangeSet, changes: tuple[Change, ...]) -> ChangeSet:

@@ -40,6 +40,7 @@ def judge_host_code(
         search.read_settings()
         warnings = search.read_manifests(base)
         search.read_policies()
+    search.reasons = {path: why for path, why in repository.earlier.held.items() if path in changed} | search.reasons
     if not search.reasons:
         return warnings
     by_name = PathJudge(repository.rules, repository.facts(tree, {}))  # what it holds, write.allow may have released
@@ -141,6 +142,7 @@ class _Search:
         """Hold a change of the file or of a link on the way to it, and return the file's text."""
         target, steps = _resolve(self._after, path)
         for step in steps:
+            self._repository.earlier.held.setdefault(step, reason)
             if step in self._changed:
                 self.reasons.setdefault(step, reason)
         return _read(self._after, target)

@@ -169,9 +169,11 @@ def open_commits(repository: Repository, run: RunFolder) -> Iterator[tuple[KeptC
         yield kept, checkout, _own_repository(checkout, f"{run.commits}/{kept.folder}", checkout.stores[:1])
 
 
-def index_pack(checkout: Checkout, pack: str, folder: str) -> None:
-    """Check a pack against the objects that the user has, and write its index. `folder` is for a repository of ours."""
-    _own_repository(checkout, folder, checkout.stores[:1]).git("index-pack", "--strict", pack)
+def index_pack(checkout: Checkout, pack: str, folder: str) -> Git:
+    """Check and index a pack against the user's objects. Return a repository in `folder` that has both."""
+    git = _own_repository(checkout, folder, [checkout.stores[0], pack.rsplit("/", 2)[0]])
+    git.git("index-pack", "--strict", pack)
+    return git
 
 
 def not_descending(checkout: str) -> Finding:

@@ -18,7 +18,8 @@ from sandboxrun.judge.changes import Change
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.libc import closing_fd
 from sandboxrun.repo.blobs import streamed_blob_id
-from sandboxrun.repo.git import LINK, Checkout, Edit, Git, GitError
+from sandboxrun.repo.edits import LINK, Edit
+from sandboxrun.repo.git import Checkout, Git, GitError
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.states import entry_at, set_aside
 

@@ -1,21 +1,24 @@
 """`git: follow`: planning which of a run's branches and tags the user's repository takes, and where HEAD goes."""
 
+import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import count
 
 from msgspec import Struct
 
-from sandboxrun.fs.paths import is_within
+from sandboxrun.fs.paths import is_within, join
 from sandboxrun.git.commits import KeptCommits, not_descending, open_commits
+from sandboxrun.git.filters import checked_out
 from sandboxrun.git.index import index_edits
 from sandboxrun.git.refs import GitUpdate, RefUpdate, short_name
 from sandboxrun.git.replay import landing_ids, send_objects
 from sandboxrun.git.updates import GitState
 from sandboxrun.judge.findings import Finding
-from sandboxrun.repo.git import Checkout, Edit, Git, between
+from sandboxrun.repo.edits import ABSENT, Edit, between
+from sandboxrun.repo.git import Checkout, Git, read_or_empty
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 
@@ -30,17 +33,23 @@ class FollowPlan(Struct):
     deliveries: list[Callable[[], None]] = []  # each copies the objects that an update needs to the repository
 
 
-def plan_following(repository: Repository, run: RunFolder) -> FollowPlan:
-    """Plan against the references as they are now. Nothing in the user's repository is changed."""
+def plan_following(repository: Repository, run: RunFolder, landed: Container[str]) -> FollowPlan:
+    """Plan against the references as they are now. Nothing in the user's repository is changed.
+
+    `landed` are the paths that this run has landed already, whose uncommitted changes are not the user's.
+    """
     plan = FollowPlan()
     for kept, checkout, git in open_commits(repository, run):
-        _Planner(plan, kept, checkout, git, run.id).add_update()
+        _Planner(plan, kept, checkout, git, run, landed).add_update()
     return plan
 
 
 class _Planner:
-    def __init__(self, plan: FollowPlan, kept: KeptCommits, checkout: Checkout, git: Git, run_id: str) -> None:
-        self._plan, self._kept, self._checkout, self._git, self._run_id = plan, kept, checkout, git, run_id
+    def __init__(
+        self, plan: FollowPlan, kept: KeptCommits, checkout: Checkout, git: Git, run: RunFolder, landed: Container[str]
+    ) -> None:
+        self._plan, self._kept, self._checkout, self._git = plan, kept, checkout, git
+        self._run, self._own_paths = run, landed
         self._state = GitState(checkout)
         self._ids = landing_ids(git, checkout, kept, kept.followed)
         self._where = f" in {kept.path}" if kept.path else ""
@@ -124,6 +133,8 @@ class _Planner:
             return f"{state.operation} is under way in the repository"
         if (state.head, state.ids.get("HEAD")) != (self._id(first), kept.head):
             return "HEAD moved in the repository meanwhile"
+        if self._checkout.git("ls-files", "--unmerged"):
+            return "the repository's index has unresolved conflicts"
         if not commit:
             return "the command left HEAD without a commit"
         if last != kept.last:  # it names a branch
@@ -158,22 +169,39 @@ class _Planner:
 
     def _side_branch(self, number: int, tip: str) -> str:
         for each in count(number):
-            name = f"sandboxrun/{self._run_id}" + (f"-{each}" if each > 1 else "")
-            if (ref := f"refs/heads/{name}") not in self._refs and self._state.ids.get(ref) in (None, tip):
+            name = (
+                f"sandboxrun{'-' if 'refs/heads/sandboxrun' in (*self._state.ids, *self._refs) else '/'}{self._run.id}"
+                + (f"-{each}" if each > 1 else "")
+            )
+            ref = f"refs/heads/{name}"
+            old = self._state.ids.get(ref)  # an earlier landing of a live run may have made it
+            is_free = ref not in self._refs and ref != self._state.head and not self._state.is_in_use(ref)
+            if is_free and (not old or self._git.descends(tip, old)):
                 break
-        if ref not in self._state.ids:
-            self._refs[ref] = RefUpdate(self._kept.path, ref, None, tip)
+        if old != tip:
+            self._refs[ref] = RefUpdate(self._kept.path, ref, old, tip)
         return name
 
     def _plan_index(self, old: str | None, new: str | None) -> list[Edit]:
         edits = between(self._git, old, new)
         planned, staying = index_edits(self._git, self._checkout, edits)
         dirty = self._checkout.dirty([edit.path for edit in edits] if len(edits) <= 200 else ()) if edits else {}
-        if taken := [edit.path for edit in edits if edit.path in dirty and edit.path not in staying]:
+        if taken := [e.path for e in edits if e.path in dirty and e.path not in staying and self._built_on_users(e)]:
             self._plan.notes.append(f"the commits{self._where} took in your uncommitted work in {_listed(taken)}")
         if staying:
             self._plan.notes.append(f"your staged version stays in the index{self._where} for {_listed(staying)}")
         return planned
+
+    def _built_on_users(self, edit: Edit) -> bool:
+        """Tell whether an uncommitted file was so already when the command saw it. Only then can it be taken in."""
+        path = join(self._kept.path, edit.path)
+        if (
+            path in self._own_paths
+            or not os.path.isfile(base := f"{self._run.bases}/{path}")
+            or edit.old_mode == ABSENT
+        ):
+            return path not in self._own_paths
+        return read_or_empty(base) != checked_out(self._checkout, edit.old_id, edit.path)
 
     def _add_remarks(self, *, has_followed: bool) -> None:
         kept, plan = self._kept, self._plan
@@ -182,13 +210,23 @@ class _Planner:
             plan.findings.append(not_descending(kept.path))
         if kept.deleted:
             plan.notes.append(f"nothing is deleted{self._where}, so you keep {_listed(map(short_name, kept.deleted))}")
-        is_signing = dict(self._checkout.config).get("commit.gpgsign", "false").lower() in ("true", "yes", "on", "1")
-        for name in dict.fromkeys(self._landed.values()) if is_signing else ():
-            first = next(commit for commit in kept.commits if self._landed.get(commit.id) == name)
-            base = self._id(next(iter(kept.parents_of(first)), None)) or "--root"
-            options = ["--autostash", "--rebase-merges", "--force-rebase", "--gpg-sign", base, name]
-            command = shlex.join(["git", *(["-C", kept.path] if kept.path else []), "rebase", *options])
-            plan.notes.append(f"the commits on {name} are unsigned; to sign them: {command}")
+        if dict(self._checkout.config).get("commit.gpgsign", "false").lower() in ("true", "yes", "on", "1"):
+            plan.notes += self._signing_notes()
+
+    def _signing_notes(self) -> Iterator[str]:
+        """Give one command for each stack of branches, since signing gives every commit in it a new id."""
+        kept, git = self._kept, ["git", *(["-C", self._kept.path] if self._kept.path else [])]
+        landed = [commit for commit in kept.commits if commit.id in self._landed]
+        parents, tips = {parent for commit in landed for parent in commit.parents}, set(kept.targets.values())
+        head = str(self._refs["HEAD"].new if "HEAD" in self._refs else self._state.head)
+        for tip in (commit for commit in landed if commit.id not in parents):
+            stack, name = kept.leading_to([tip.id]), self._landed[tip.id]
+            base = self._id(next(iter(kept.parents_of(stack[0])), None)) or "--root"
+            stacked = ["--update-refs"] if any(commit.id in tips for commit in stack[:-1]) else []
+            options = ["--autostash", "--rebase-merges", "--force-rebase", *stacked, "--gpg-sign", base]
+            commands = [[*git, "rebase", *options, *([] if name == "HEAD" else [name])]]
+            commands += [] if name in ("HEAD", short_name(head)) else [[*git, "checkout", short_name(head)]]
+            yield f"the commits on {name} are unsigned; to sign them: {' && '.join(map(shlex.join, commands))}"
 
 
 def _listed(names: Iterable[str]) -> str:

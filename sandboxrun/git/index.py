@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from sandboxrun.fs.paths import ancestors
 from sandboxrun.git.updates import index_entries
-from sandboxrun.repo.git import ABSENT, Checkout, Edit, Git
+from sandboxrun.repo.edits import ABSENT, Edit
+from sandboxrun.repo.git import Checkout, Git
+from sandboxrun.repo.merge_file import MergedText, Versions, merge_text
 from sandboxrun.workspace.snapshot import MAX_BASE_BYTES
 
 
@@ -29,10 +31,15 @@ def index_edits(git: Git, checkout: Checkout, edits: Sequence[Edit]) -> tuple[li
 
 
 def _is_taken_in(git: Git, edit: Edit, mode: str, staged: str) -> bool:
-    """Tell whether the committed file has every line that the user staged, and none that they removed."""
+    """Tell whether the committed file contains the change that the user staged."""
     if (mode, staged) == (edit.mode, edit.id):
         return True
     if mode != edit.mode or not edit.has_blob or max(git.sizes([staged, edit.id]).values()) > MAX_BASE_BYTES:
         return False
-    old, mine, new = (Counter((text or b"").splitlines()) for text in git.contents([edit.old_id, staged, edit.id]))
-    return all(new[line] >= mine[line] for line in mine - old) and all(new[line] < old[line] for line in old - mine)
+    texts = [text or b"" for text in git.contents([edit.old_id, staged, edit.id])]
+    old, mine, new = (text.splitlines() for text in texts)
+    # Git would not merge lines that were added right next to the staged ones.
+    rest, is_back = iter(new), (Counter(old) - Counter(mine)) & (Counter(new) - Counter(mine))
+    if all(line in rest for line in mine) and not is_back and Counter(old) != Counter(mine):
+        return True
+    return merge_text(git.program, Versions(*texts), "", union=False, encoding=None) == MergedText(texts[2])

@@ -11,13 +11,23 @@ from msgspec.structs import replace
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.builtin import is_too_deep
 from sandboxrun.judge.changes import NewCommit
-from sandboxrun.repo.git import Checkout, Edit, as_lines, read_or_empty
+from sandboxrun.repo.edits import Edit
+from sandboxrun.repo.git import Checkout, as_lines, read_or_empty
 
 RefFiles = dict[str, str]  # the content of each file, by its path in a git folder
 STASHES = "logs/refs/stash"
 _ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _BAD_NAME = r"[ ~^:?*[\\]|\.\.|@\{|//|/\.|\.lock(/|$)|[./]$|^refs/\w+/(HEAD|@)$|[^/]{201}"
-_MAX_BYTES = 1 << 28
+MAX_REF_BYTES = 1 << 28
+OPERATIONS = {
+    "MERGE_HEAD": "a merge",
+    "rebase-merge": "a rebase",
+    "rebase-apply": "a rebase",
+    "CHERRY_PICK_HEAD": "a cherry-pick",
+    "REVERT_HEAD": "a revert",
+    "sequencer": "a cherry-pick",
+    "BISECT_START": "a bisection",
+}
 
 
 class RefUpdate(Struct, frozen=True):
@@ -61,7 +71,7 @@ def written_refs(git_dir: Tree) -> RefFiles:
     """Read the references that the command left, with HEAD's reflog and the HEAD of each worktree that it added."""
     names = plain_files(git_dir, "HEAD", "packed-refs", "refs")
     names += (name for name in plain_files(git_dir, "logs", "worktrees") if name == STASHES or name.endswith("/HEAD"))
-    return {name: os.fsdecode(git_dir.read(name, _MAX_BYTES) or b"") for name in names}
+    return {name: os.fsdecode(git_dir.read(name, MAX_REF_BYTES) or b"") for name in names}
 
 
 def plain_files(tree: Tree, *tops: str) -> list[str]:
@@ -98,6 +108,10 @@ def tips(files: RefFiles) -> dict[str, str]:
     left = re.findall(f"(?m)^({_ID}) .*\tcheckout: moving from {_ID} to ", logs) if logs else []
     found |= {f"stash-{number}": id_ for number, id_ in enumerate(reversed(stashes)) if number}
     return found | {f"detached-{id_[:7]}": id_ for id_ in left}
+
+
+def differ(one: RefFiles, other: RefFiles) -> bool:
+    return one != other and (head_of(one), tips(one)) != (head_of(other), tips(other))
 
 
 def head_of(files: RefFiles) -> str:

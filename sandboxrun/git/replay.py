@@ -8,8 +8,10 @@ from sandboxrun.fs.tree import remove
 from sandboxrun.git.commits import Commit, KeptCommits
 from sandboxrun.git.filters import encode_edits
 from sandboxrun.git.lfs import publish_objects
+from sandboxrun.git.objects import ids_in_pack, loose_objects, pack_indexes
 from sandboxrun.git.updates import DURABLE, chown_to_owner
-from sandboxrun.repo.git import Checkout, Edit, Git, as_lines, between
+from sandboxrun.repo.edits import Edit, between
+from sandboxrun.repo.git import Checkout, Git, as_lines
 
 
 def replay(git: Git, checkout: Checkout, kept: KeptCommits, branches: Mapping[str, str]) -> None:
@@ -47,8 +49,15 @@ def pack_of(git: Git, kept: KeptCommits, ids: Mapping[str, str], tips: Iterable[
     new = {commit.id for commit in kept.commits}
     parents = {parent for commit in kept.commits for parent in kept.parents_of(commit)} - new
     known = {ids.get(id_, id_) for id_ in parents}  # the commits that the user has already
-    span = [*tips, *(f"^{id_}" for id_ in known)]
-    return git.git("pack-objects", "-q", "--revs", "--local", "--stdout", stdin=as_lines(span))
+    span, store = [*tips, *(f"^{id_}" for id_ in known)], f"{git.git_dir}/objects"
+    needed = git.lines("rev-list", "--objects", "--no-object-names", "--missing=allow-any", "--stdin", given=span)
+    # Only what the command wrote is packed. A tree may name one of the user's blobs, even a secret one.
+    width = len(span[0]) // 2 if span else 0
+    own = {
+        *loose_objects(store),
+        *(id_ for index in pack_indexes(f"{store}/pack") for id_ in ids_in_pack(index, width)),
+    }
+    return git.git("pack-objects", "-q", "--stdout", stdin=as_lines(id_ for id_ in needed if id_ in own))
 
 
 def send_objects(git: Git, checkout: Checkout, kept: KeptCommits, ids: Mapping[str, str], tips: Iterable[str]) -> None:

@@ -36,7 +36,7 @@ def collect_git_results(
     `commands` are all the programs that ran. After a crash we cannot tell which git commands ran, so with None we
     assume that one of them was a reset. Without `review`, git did not write the files, so they are left alone.
     """
-    calls, notes = _git_calls(commands or ()), list[str]()
+    calls, notes = git_calls(commands or ()), list[str]()
     checkouts = {checkout.path: checkout for checkout in repository.checkouts}
     new_gits = [c.path for c in change_set.changes if name_of(c.path) == ".git" and c.after and c.after.kind == "dir"]
     with Tree(run.files) as files:
@@ -49,21 +49,40 @@ def collect_git_results(
                 with Tree(f"{files.root}/{place}") as git_dir:
                     ended, config = refs.written_refs(git_dir), git_dir.stat("config")
                     was_read = config is None or config.st_atime_ns > 0
-                    if ended != baseline.refs:
+                    if refs.differ(ended, baseline.refs):
                         folder = f"{run.commits}/{number}"
                         holds, tags = _keep_commits(repository.policy, checkout, baseline, git_dir, ended, folder)
                         change_set = replace(change_set, findings=(*change_set.findings, *holds))
                         notes += tags
+                    if repository.policy.git.value == "follow":
+                        change_set = replace(
+                            change_set, findings=(*change_set.findings, *_unfinished(checkout, git_dir))
+                        )
                     notes += _keep_new_submodules(git_dir, f"{run.commits}/{number}-modules")
-            if review and (calls or was_read or ended != baseline.refs):
+            if review and (calls or was_read or refs.differ(ended, baseline.refs)):
                 from sandboxrun.git.working_files import review_files
 
                 has_stashed = not _stashes(ended) <= _stashes(baseline.refs)  # and has not popped the stash
                 change_set = review_files(
                     repository, checkout, run, change_set, calls if commands and not has_stashed else None
                 )
-        change_set = replace(change_set, worktrees=frozenset(_new_worktrees(files, change_set)))
+        change_set = replace(change_set, left_out=change_set.left_out.union(_new_worktrees(files, change_set)))
         return change_set, [*notes, *_new_git_notes(files, new_gits)]
+
+
+def _unfinished(checkout: Checkout, git_dir: Tree) -> list[Finding]:
+    """Hold a run that ends in the middle of a merge or the like, which git on the host could not finish."""
+    names = [
+        name for name in refs.OPERATIONS if git_dir.stat(name) and not os.path.exists(f"{checkout.git_dir}/{name}")
+    ]
+    where = checkout.path and f" in {checkout.path}"
+    return [
+        Finding("builtin.history", "hold", f"leaves {refs.OPERATIONS[name]} unfinished{where}") for name in names[:1]
+    ]
+
+
+def is_worktree(files: Tree, folder: str) -> bool:
+    return bool(re.fullmatch(rb"gitdir: .*\.git/worktrees/[^/]+", files.read(f"{folder}/.git", MAX_PATH_BYTES) or b""))
 
 
 def _new_worktrees(files: Tree, change_set: ChangeSet) -> Iterator[str]:
@@ -72,7 +91,7 @@ def _new_worktrees(files: Tree, change_set: ChangeSet) -> Iterator[str]:
     gone = {touch.path for touch in change_set.touches if touch.is_new} - new
     yield from (parent_of(path) for path in gone if name_of(path) == ".git" and parent_of(path) in gone)
     for path in (path for path in new if name_of(path) == ".git" and parent_of(path) in new):
-        if re.fullmatch(rb"gitdir: .*\.git/worktrees/[^/]+", files.read(path, MAX_PATH_BYTES) or b""):
+        if is_worktree(files, parent_of(path)):
             yield parent_of(path)
 
 
@@ -130,7 +149,7 @@ def _keep_commits(
     return [] if found.descends else [not_descending(baseline.path)], list(found.tag_notes())
 
 
-def _git_calls(commands: Iterable[Sequence[str]]) -> list[Sequence[str]]:
+def git_calls(commands: Iterable[Sequence[str]]) -> list[Sequence[str]]:
     """Return the subcommand and arguments of each command that is git."""
     calls = []
     for argv in commands:

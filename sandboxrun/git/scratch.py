@@ -59,7 +59,7 @@ def make_scratch_gits(repository: Repository, run: RunFolder, moves: Mapping[str
 def load_git_baselines(run: RunFolder) -> list[GitBaseline]:
     """Load what `make_scratch_gits` stored. The run's folder may have moved since."""
     baselines = stored.load(run.git_baselines, list[GitBaseline])
-    return [replace(each, packs=run.scratch + each.packs.rpartition("/scratch")[2]) for each in baselines]
+    return [replace(each, packs=f"{run.top}/scratch" + each.packs.rpartition("/scratch")[2]) for each in baselines]
 
 
 def _is_hidden(survey: Survey, checkout: Checkout) -> bool:
@@ -92,7 +92,7 @@ def _make(
     references = refs.host_refs(checkout)
     copy_index(f"{checkout.git_dir}/index", index)
     head = refs.tips(references).get("HEAD")
-    view = open_view(_request(repository, f"{run.repo_folder}/git", checkout, head, index), packs)
+    view = open_view(history_request(repository, run, checkout, head, index), packs)
     files = {"info/sparse-checkout": read_or_empty(f"{checkout.git_dir}/info/sparse-checkout")}
     if view.is_cut:
         branch = refs.current_branch(references)
@@ -131,13 +131,15 @@ def _files_at(root: str, tops: Iterable[str]) -> Iterator[str]:
         yield from (path for top in tops for path, _ in files_below(tree, top))
 
 
-def _request(repository: Repository, cache: str, checkout: Checkout, head: str | None, index: str) -> HistoryRequest:
+def history_request(
+    repository: Repository, run: RunFolder, checkout: Checkout, head: str | None, index: str
+) -> HistoryRequest:
     survey, rules = repository.survey, repository.rules
     sharing = [other for other in repository.checkouts if other.stores[0] in checkout.stores]
     is_withheld = any(_is_hidden(survey, c) for c in sharing) or any(_lies_hidden(survey, s) for s in checkout.stores)
     withheld = "it shares its objects with a hidden repository" if is_withheld else ""
     # Each set of rules has its own cache, so that switching between policies stays fast.
-    folder = f"{cache}/{zlib.crc32(ascii((checkout.path, hiding_patterns(rules))).encode()):08x}"
+    folder = f"{run.repo_folder}/git/{zlib.crc32(ascii((checkout.path, hiding_patterns(rules))).encode()):08x}"
     places = sorted(other.path for other in sharing)
     return HistoryRequest(checkout, rules, survey, head, index, places, withheld, folder)
 

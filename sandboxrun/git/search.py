@@ -6,7 +6,6 @@ A history that cannot be searched is cut to one commit.
 """
 
 import os
-import re
 import sqlite3
 from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import closing
@@ -14,14 +13,15 @@ from functools import partial
 from typing import Literal
 
 from sandboxrun.errors import HostError
-from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import ancestors, join
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.lfs import LFS_HEADER, objects_of, uses_lfs
+from sandboxrun.git.objects import ids_in_pack, loose_objects, pack_indexes
 from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index
 from sandboxrun.git.withholding import pack_stand_ins, withhold
 from sandboxrun.judge import builtin
-from sandboxrun.repo.git import RAW, Edit, as_lines, between, parse_edits, staged, write_files
+from sandboxrun.repo.edits import RAW, Edit, between, parse_edits, staged
+from sandboxrun.repo.git import as_lines, write_files
 from sandboxrun.secrets.files import is_hidden_file, kind_of
 
 _MAX_PACK_FILES = 100
@@ -146,10 +146,10 @@ def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> Histor
     search = _HistorySearch(request, database)
     clean = _StoredSet(database, "clean_packs")
     width = 32 if checkout.object_format == "sha256" else 20
-    loose = [id_ for store in checkout.stores for id_ in _loose_objects(store)]
-    indexes = [index for store in checkout.stores for index in _pack_indexes(f"{store}/pack")]
+    loose = [id_ for store in checkout.stores for id_ in loose_objects(store)]
+    indexes = [index for store in checkout.stores for index in pack_indexes(f"{store}/pack")]
     _forget_if_purged(request, database, loose, indexes, width)
-    packs = {index: _ids_in_pack(index, width) for index in indexes if index not in clean}
+    packs = {index: ids_in_pack(index, width) for index in indexes if index not in clean}
     cause = request.withheld
     try:
         search.add_objects({*loose, *(id_ for ids in packs.values() for id_ in ids)})
@@ -168,7 +168,7 @@ def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> Histor
         earlier.clear()
         earlier.add(withheld)
         clean.clear()
-        packs = {index: packs.get(index) or _ids_in_pack(index, width) for index in indexes}
+        packs = {index: packs.get(index) or ids_in_pack(index, width) for index in indexes}
         pack_stand_ins(request, withheld, width)
 
     def is_shown(id_: str) -> bool:
@@ -177,7 +177,7 @@ def _build_view(request: HistoryRequest, database: sqlite3.Connection) -> Histor
     clean.add(index for index, ids in packs.items() if all(map(is_shown, ids)))
     shared = [index for index in indexes if index in clean and _is_readable_inside(index)][:_MAX_PACK_FILES]
     others = set(indexes).difference(shared)
-    wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or _ids_in_pack(index, width))}
+    wanted = {*loose, *(id_ for index in others for id_ in packs.get(index) or ids_in_pack(index, width))}
     _pack_missing(request, database, "whole", checkout.stores[0], filter(is_shown, wanted))
     in_lfs = bool(withheld) and uses_lfs(checkout) and bool(objects_of(checkout, withheld))
     return HistoryView(tuple(shared), withheld=tuple(sorted(withheld)), withholds_lfs=in_lfs, has_index=has_index)
@@ -189,7 +189,7 @@ def _forget_if_purged(
     """Empty the cache if the repository has lost an object that the cache knows, or is another repository by now."""
     sources, checked, cut, made = (_StoredSet(database, name) for name in ("sources", "vetted", "cut", "made"))
     if not {*loose, *indexes}.issuperset(sources):  # usually git has only repacked them
-        present = {*loose, *made, *(id_ for index in indexes for id_ in _ids_in_pack(index, width))}
+        present = {*loose, *made, *(id_ for index in indexes for id_ in ids_in_pack(index, width))}
         if not present.issuperset([*checked, *cut]):
             for (table,) in database.execute("select name from sqlite_master where type = 'table'").fetchall():
                 _StoredSet(database, table).clear()
@@ -246,8 +246,8 @@ def _cut(
         known.clear()
         known.add(hidden)
     _pack_missing(request, database, "cut", made, wanted)
-    _StoredSet(database, "made").add(_loose_objects(made))
-    return HistoryView(is_cut=True, cause=cause, hidden=tuple(hidden), stand_in=commit, own=tuple(_loose_objects(made)))
+    _StoredSet(database, "made").add(loose_objects(made))
+    return HistoryView(is_cut=True, cause=cause, hidden=tuple(hidden), stand_in=commit, own=tuple(loose_objects(made)))
 
 
 def _pack_missing(
@@ -265,25 +265,3 @@ def _pack_missing(
         arguments = ("pack-objects", "--quiet", "--window=0", f"{folder}/pack")
         request.checkout.lines(*arguments, given=missing, GIT_OBJECT_DIRECTORY=folder)
         held.add(missing)
-
-
-def _loose_objects(store: str) -> list[str]:
-    folders = (name for name in os.listdir(store) if len(name) == 2)
-    ids = (folder + name for folder in folders for name in os.listdir(f"{store}/{folder}"))
-    return [id_ for id_ in ids if re.fullmatch("[0-9a-f]{40,64}", id_)]
-
-
-def _pack_indexes(folder: str) -> list[str]:
-    """List the indexes that have their pack. Like git, pass over one that a crash has left without it."""
-    names = set(names_in(folder))
-    return [f"{folder}/{name}" for name in sorted(names) if name.endswith(".idx") and f"{name[:-4]}.pack" in names]
-
-
-def _ids_in_pack(index: str, width: int) -> list[str]:
-    """Read the ids from a pack index. They follow 256 running counts, and in version 1 each follows an offset."""
-    with open(index, "rb") as file:
-        data = file.read()
-    header, gap = (8, 0) if data.startswith(b"\xfftOc") else (0, 4)
-    count = int.from_bytes(data[header + 1020 : header + 1024], "big")
-    start = header + 1024 + gap
-    return [data[at : at + width].hex() for at in range(start, start + count * (width + gap), width + gap)]

@@ -11,7 +11,8 @@ from sandboxrun.fs.tree import Tree
 from sandboxrun.git.lfs import object_of
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, Entry, tree_order
-from sandboxrun.repo.git import ABSENT, FOLDER_MODE, LINK, SUBMODULE, Checkout, Edit, Git, as_lines, between, fields
+from sandboxrun.repo.edits import ABSENT, FOLDER_MODE, LINK, SUBMODULE, Edit, between
+from sandboxrun.repo.git import Checkout, Git, as_lines, fields
 from sandboxrun.workspace.states import Patch, WorkingTree
 
 

@@ -13,21 +13,13 @@ from sandboxrun.errors import HostError
 from sandboxrun.fs.durable import sync_folder
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.tree import opened, remove
-from sandboxrun.git.refs import GitUpdate, head_of, host_refs, short_name, tips
+from sandboxrun.git.refs import OPERATIONS, GitUpdate, head_of, host_refs, short_name, tips
 from sandboxrun.git.view import copy_index
 from sandboxrun.linux.process import HELPER_SECONDS
-from sandboxrun.repo.git import ABSENT, Checkout, Edit, as_lines, fields, read_or_empty
+from sandboxrun.repo.edits import ABSENT, Edit
+from sandboxrun.repo.git import Checkout, as_lines, fields, read_or_empty
 
 DURABLE = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.fsync", "GIT_CONFIG_VALUE_0": "all"}
-_OPERATIONS = {
-    "MERGE_HEAD": "a merge",
-    "rebase-merge": "a rebase",
-    "rebase-apply": "a rebase",
-    "CHERRY_PICK_HEAD": "a cherry-pick",
-    "REVERT_HEAD": "a revert",
-    "sequencer": "a cherry-pick",
-    "BISECT_START": "a bisection",
-}
 _BRANCH_FILES = ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")  # each names a branch in use
 _LOCK_SECONDS = 2.0  # an editor's `git status` holds a lock for less
 _MAX_PATHSPECS = 200
@@ -39,7 +31,7 @@ class GitState:
     def __init__(self, checkout: Checkout) -> None:
         files, self._checkout = host_refs(checkout), checkout
         self.ids, self.head = tips(files), head_of(files)
-        found = (what for name, what in _OPERATIONS.items() if os.path.exists(f"{checkout.git_dir}/{name}"))
+        found = (what for name, what in OPERATIONS.items() if os.path.exists(f"{checkout.git_dir}/{name}"))
         self.operation = next(found, None)  # what is under way
 
     def value(self, ref: str) -> str | None:
@@ -131,7 +123,7 @@ def move(checkout: Checkout, update: GitUpdate, message: str) -> list[str]:
 def clear_stale_locks(checkout: Checkout, update: GitUpdate, began: float) -> None:
     """Remove the locks that our git left when it was killed. They date from the transaction, and do not go away."""
     for path in _lock_files(checkout, update):
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             if 0 <= (made := os.stat(path).st_mtime) - began <= HELPER_SECONDS:
                 time.sleep(min(max(made + _LOCK_SECONDS - time.time(), 0), _LOCK_SECONDS))
                 if os.stat(path).st_mtime == made:

@@ -8,7 +8,8 @@ from sandboxrun.fs.paths import ancestors
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.view import STAND_IN, HistoryRequest, copy_index
 from sandboxrun.repo.blobs import blob_id
-from sandboxrun.repo.git import Edit, as_lines, fields, write_files
+from sandboxrun.repo.edits import Edit
+from sandboxrun.repo.git import as_lines, fields, write_files
 
 
 def withhold(

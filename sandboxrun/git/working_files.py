@@ -14,7 +14,7 @@ from sandboxrun.judge.changes import Change, ChangeSet, Entry, tree_order
 from sandboxrun.judge.findings import Finding
 from sandboxrun.repo.git import Checkout, GitError
 from sandboxrun.repo.state import RunFolder
-from sandboxrun.workspace.repository import Repository
+from sandboxrun.workspace.repository import EarlierLandings, Repository
 
 _MAX_PATHSPECS = 200
 _MAX_BYTES = 1 << 26
@@ -40,13 +40,19 @@ def review_files(
     findings = decode_files(checkout, run, own)
     usage = _GitUsage(resets=True, cleans=True) if calls is None else _usage_of(calls)
     with Tree(repository.path) as repo, Tree(run.files) as files:
-        findings += _uncommitted_holds(checkout, repo, files, {p: c for p, c in own.items() if not c.stale}, usage)
+        current = {path: change for path, change in own.items() if not change.stale}
+        findings += _uncommitted_holds(checkout, repository.earlier, repo, files, current, usage)
     changes = sorted([*set(change_set.changes).difference(from_top), *own.values()], key=tree_order)
     return replace(change_set, changes=tuple(changes), findings=(*change_set.findings, *findings))
 
 
 def _uncommitted_holds(
-    checkout: Checkout, repo: Tree, files: Tree, changes: Mapping[str, Change], usage: _GitUsage
+    checkout: Checkout,
+    earlier: EarlierLandings,
+    repo: Tree,
+    files: Tree,
+    changes: Mapping[str, Change],
+    usage: _GitUsage,
 ) -> Iterator[Finding]:
     """Hold each change that would undo the user's work. `files` has what the command wrote."""
     found = checkout.dirty(list(changes) if len(changes) <= _MAX_PATHSPECS else ()) if changes else {}
@@ -58,8 +64,25 @@ def _uncommitted_holds(
         for id_ in {id_ for id_, blob in zip(ids, versions, strict=True) if blob and path in converted}:
             with log.best_effort(f"convert {path}", GitError):
                 versions.append(checked_out(checkout, id_, path))
-        if _is_undone(repo, files, changes[path], versions, usage):
-            yield Finding("builtin.uncommitted", "hold", "would undo your uncommitted work", changes[path].path)
+        change = changes[path]
+        if _is_undone(repo, files, change, versions, usage) and _is_users(earlier, repo, change, versions):
+            yield Finding("builtin.uncommitted", "hold", "would undo your uncommitted work", change.path)
+
+
+def _is_users(earlier: EarlierLandings, repo: Tree, change: Change, versions: list[bytes | None]) -> bool:
+    """Tell whether a file's uncommitted work may be the user's, and not only what this run has landed in it."""
+    path = change.path
+    if not (landed := earlier.changes.get(path)):
+        return True
+    with log.best_effort(f"read what {path} was before the run"):
+        now = change.before and (repo.digest(path) if change.before.kind == "file" else change.before.content)
+        if now != (landed.after and landed.after.content):
+            return True
+        if not landed.before:
+            return False
+        with Tree(earlier.originals[path]) as originals:
+            return _content(originals, path, landed.before) not in versions or len(set(versions)) > 1
+    return True
 
 
 def _is_undone(repo: Tree, files: Tree, change: Change, versions: list[bytes | None], usage: _GitUsage) -> bool:
@@ -76,7 +99,7 @@ def _is_undone(repo: Tree, files: Tree, change: Change, versions: list[bytes | N
 def _undoes(known: bytes | None, mine: bytes | None, result: bytes | None, usage: _GitUsage) -> bool:
     """Tell whether the result goes back from the user's file to a version that git knows. None means no file."""
     if result is None or known is None:
-        return usage.resets and result is None and known is None
+        return (usage.resets or usage.cleans) and result is None and known is None
     if result == known:
         return mine != known or usage.resets
     # The file was reset and then edited if nothing that the user added is left, and all that they removed is back.
@@ -97,7 +120,10 @@ def _content(tree: Tree, path: str, entry: Entry | None) -> bytes | None:
 def _usage_of(calls: Sequence[Sequence[str]]) -> _GitUsage:
     """Find out what the calls could have discarded. Those that `git stash` itself makes do not count."""
     own = [call for call in calls if "--no-recurse-submodules" not in call and ":/" not in call[3:]]
-    return _GitUsage(resets=any(map(_resets, own)), cleans=any(call[0] == "clean" for call in own))
+    names = {call[0] for call in own}
+    # An untracked file that was committed goes away with that commit.
+    leaves_commit = names & {"add", "commit"} and names & {"reset", "switch", "checkout", "rebase", "revert"}
+    return _GitUsage(resets=any(map(_resets, own)), cleans="clean" in names or bool(leaves_commit))
 
 
 def _resets(call: Sequence[str]) -> bool:

@@ -61,7 +61,7 @@ class ChangeSet(Struct, frozen=True):
     gaps: tuple[str, ...] = ()  # what could not be observed during the run
     moves: dict[str, str] = {}  # the old path of each moved folder, by its new one
     moved_along: frozenset[str] = frozenset()  # both ends of the user's ignored files in those folders
-    worktrees: frozenset[str] = frozenset()  # the folders of the git worktrees that the command added
+    left_out: frozenset[str] = frozenset()  # folders that are discarded whole, such as new git worktrees
     # The files that the host changed before the command first wrote them, each with the ctime that this gave it.
     # A file that has another ctime by now has no known base.
     changed_first: dict[str, int] = {}
@@ -102,6 +102,15 @@ def entry_of(status: os.stat_result, content: str = "") -> Entry:
 def tree_order(change: Change) -> str:
     """Return a sort key that puts each folder directly before its content."""
     return change.path.replace("/", "\0")
+
+
+def net_changes(earlier: Iterable[Change], later: Iterable[Change]) -> tuple[Change, ...]:
+    """Combine changes that were made one after another. A path that came and went has a change with neither side."""
+    net = {change.path: change for change in earlier}
+    for change in later:
+        first = net.get(change.path)
+        net[change.path] = Change(change.path, first.before, change.after) if first else change
+    return tuple(sorted(net.values(), key=tree_order))
 
 
 def link_text(entry: Entry | None) -> str | None:

@@ -1,6 +1,6 @@
 """Findings, which are the problems that rules find in a run, and the one table of what each rule means."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -74,3 +74,13 @@ def refused_paths(findings: Iterable[Finding]) -> set[str]:
 
 def limit_reached(limit: Limit) -> Finding:
     return Finding(limit.key, "hold", f"stopped at the limit of {limit.text}", None, limit.source)
+
+
+def is_security_finding(finding: Finding) -> bool:
+    return finding.action != "warn" and rule_info(finding.rule).severity in ("security", "leak")
+
+
+def correctable_paths(findings: Sequence[Finding]) -> set[str]:
+    """Return the paths that stop a landing, and that a command may put back without that counting against it."""
+    stopping = {finding.path for finding in findings if finding.path and finding.action != "warn"}
+    return stopping.difference(finding.path for finding in findings if is_security_finding(finding))

@@ -29,7 +29,7 @@ class Facts(Struct, frozen=True):
     tracked: Container[str] = frozenset()
     host_runs: frozenset[str] = frozenset()  # what the host runs, such as core.hooksPath or a linked .claude
     fetched: frozenset[str] = frozenset()  # discarded paths that a person has asked for
-    worktrees: frozenset[str] = frozenset()  # those that the command added, whose commits land without their files
+    left_out: frozenset[str] = frozenset()  # folders that are discarded whole
     policy_files: frozenset[str] = frozenset()
 
 
@@ -93,7 +93,7 @@ class PathJudge:
             discard = "litter"
         elif part and not wanted:
             discard = part
-        elif not wanted and (self._is_in_worktree(path) or self.rules.discard.match(path, is_dir)):
+        elif not wanted and (self._is_left_out(path) or self.rules.discard.match(path, is_dir)):
             discard = "listed"
         elif self.rules.discards_ignored and not wanted and path in self.facts.ignored:
             discard = "ignored"
@@ -101,8 +101,8 @@ class PathJudge:
             return None
         return discard
 
-    def _is_in_worktree(self, path: str) -> bool:
-        return any(is_within(path, worktree) for worktree in self.facts.worktrees)
+    def _is_left_out(self, path: str) -> bool:
+        return any(is_within(path, folder) for folder in self.facts.left_out)
 
     def _hidden(self, path: str, is_dir: bool, above: PathStatus, discard: _Discard | None) -> Rule[str] | None:
         rule = self.rules.hides(path, is_dir) or above.hidden

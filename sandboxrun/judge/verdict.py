@@ -46,7 +46,7 @@ def judge(rules: Rules, facts: Facts, change_set: ChangeSet) -> Verdict:
     if change_set.moves and facts.harmless:
         moved = (change.path for change in change_set.changes if change_set.origin_of(change.path) in facts.harmless)
         facts = replace(facts, harmless={*facts.harmless, *moved})
-    paths = PathJudge(rules, replace(facts, worktrees=change_set.worktrees), _new_virtualenvs(change_set))
+    paths = PathJudge(rules, replace(facts, left_out=change_set.left_out), _new_virtualenvs(change_set))
     statuses, findings = {}, {}
     for change in change_set.changes:
         was_dir = change.before is not None and change.before.kind == "dir"
@@ -137,7 +137,7 @@ def _discarded_paths(change_set: ChangeSet, statuses: dict[str, PathStatus], ref
     changes = change_set.changes
     left = {path for path, status in statuses.items() if status.discard and path not in refused}
     left -= {path for path in change_set.moved_along if path in left and statuses[path].discard != "hidden"}
-    if not (left or change_set.worktrees):
+    if not (left or change_set.left_out):
         return left
     # Caches go with their deleted folder, and everything goes with a folder that becomes a file.
     gone = {
@@ -152,7 +152,7 @@ def _discarded_paths(change_set: ChangeSet, statuses: dict[str, PathStatus], ref
             continue
         if any(replaced) or (replaced and statuses[path].discard == "litter"):
             left.remove(path)
-    holds_left = {parent_of(worktree) for worktree in change_set.worktrees}  # even one that was removed again
+    holds_left = {parent_of(folder) for folder in change_set.left_out}  # even one that was removed again
     holds_landing: set[str] = set()
     for change in reversed(changes):
         path = change.path

@@ -6,7 +6,8 @@ import re
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 
 from msgspec import Struct
 
@@ -20,6 +21,7 @@ NS_GET_USERNS = 0xB701
 MS_NOSUID, MS_NODEV = 2, 4
 MOUNT_ATTR_RDONLY = 1
 FSPICK_CLOEXEC, FSCONFIG_CMD_RECONFIGURE = 1, 7
+TCP_LISTEN = b"0A"  # as /proc/net/tcp prints it
 
 
 class Bind(Struct, frozen=True, tag=True):
@@ -54,6 +56,14 @@ class Overlay(Struct, frozen=True):
 
 
 Mount = Bind | Link | Tmpfs | Text
+
+
+class TcpServer(Struct, frozen=True, order=True):
+    """A listening socket."""
+
+    port: int
+    host: str  # an IPv4 address that is mapped into IPv6 is given as IPv4
+    inode: int
 
 
 def mounted_filesystems() -> dict[str, str]:
@@ -108,10 +118,44 @@ def drop_cached_names(picked: int) -> None:
 
 def listen_inside(pid: int, ports: tuple[int, ...]) -> list[int]:
     """Return sockets that listen on the ports in a sandbox's network namespace, which has only a loopback."""
+    _enter_network(pid)
+    return [socket.create_server(("0.0.0.0", port), backlog=1024).detach() for port in ports]
+
+
+def supply_sockets(pid: int, channel: socket.socket) -> None:
+    """Answer each address family that arrives with a new socket of a sandbox's network, until the channel closes."""
+    _enter_network(pid)
+    channel.send(b"!")
+    for fd in set(libc.open_descriptors()) - {channel.fileno()}:  # we would keep them open for the whole run
+        with suppress(OSError):  # EBADF: the descriptor that read the list is closed
+            os.close(fd)
+    while request := channel.recv(1):
+        try:
+            with socket.socket(request[0]) as made:
+                socket.send_fds(channel, [b"!"], [made.fileno()])
+        except OSError:  # the kernel lacks this family
+            channel.send(b"!")
+
+
+def tcp_servers(process: int | str = "self") -> set[TcpServer]:
+    """Return the sockets that listen in the network namespace of a process. This may run in any process."""
+    found = set()
+    for table, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
+        with suppress(FileNotFoundError), open(f"/proc/{process}/net/{table}", "rb") as rows:
+            for row in map(bytes.split, islice(rows, 1, None)):
+                if row[3] != TCP_LISTEN:  # listeners come first
+                    break
+                words, port = row[1].split(b":")
+                address = b"".join(struct.pack("I", int(words[at : at + 8], 16)) for at in range(0, len(words), 8))
+                host = socket.inet_ntop(family, address).removeprefix("::ffff:")
+                found.add(TcpServer(int(port, 16), host, int(row[9])))
+    return found
+
+
+def _enter_network(pid: int) -> None:
     network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
     libc.call("setns", fcntl.ioctl(network, NS_GET_USERNS), CLONE_NEWUSER)
     libc.call("setns", network, CLONE_NEWNET)
-    return [socket.create_server(("0.0.0.0", port), backlog=1024).detach() for port in ports]
 
 
 @contextmanager

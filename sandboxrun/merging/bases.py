@@ -11,7 +11,8 @@ from sandboxrun.fs.tree import NEW_FILE, Tree, opened, remove
 from sandboxrun.git.filters import checked_out
 from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.linux.libc import write_all
-from sandboxrun.repo.git import RAW, Checkout, GitError, nearest_checkout, parse_edits
+from sandboxrun.repo.edits import RAW, parse_edits
+from sandboxrun.repo.git import Checkout, GitError, nearest_checkout
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.snapshot import MAX_BASE_BYTES, Snapshot, copy_if, load_snapshot
@@ -29,7 +30,8 @@ def keep_bases(repository: Repository, run: RunFolder, changes: Iterable[Change]
         visible = (change for change in wanted if not repository.survey.is_hidden(change.path))
         changed = [c.path for c in visible if c.stale or not copy_if(repo, bases, c.path, partial(_is_before, c))]
         if changed and (snapshot := load_snapshot(run)):
-            paths = [path for path in changed if _is_in_same_folder(repository.survey, repo, path)]
+            as_at_start = (path for path in changed if path not in repository.survey.synced.ctimes)
+            paths = [path for path in as_at_start if _is_in_same_folder(repository.survey, repo, path)]
             _keep_from_snapshot(repository, run, snapshot, paths, repo, bases)
 
 
@@ -123,3 +125,13 @@ def _keep_committed(repository: Repository, snapshot: Snapshot, path: str, bases
             return
         if (content := _committed_version(checkout, row[2].decode(), path)) is not None:
             _write_base(bases, path, content, int(row[0], 8))
+
+
+def drop_bases(run: RunFolder, paths: Iterable[str]) -> None:
+    os.makedirs(run.bases, 0o700, exist_ok=True)
+    with Tree(run.bases) as bases:
+        for path in paths:
+            if bases.stat(path):
+                parent, name = bases.at(path)
+                remove(name, parent)
+                bases.forget()

@@ -18,10 +18,10 @@ from sandboxrun.judge.changes import Change, Entry, entry_of
 from sandboxrun.linux.libc import write_all
 from sandboxrun.merging.bases import base_of, keep_bases
 from sandboxrun.merging.result import OVERLAP, Merge
-from sandboxrun.merging.text import MergedText, Versions, merge_text
 from sandboxrun.promotion.journal import restored, stamp
 from sandboxrun.promotion.swaps import make_parents
 from sandboxrun.repo.git import nearest_checkout
+from sandboxrun.repo.merge_file import MergedText, Versions, merge_text
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.credentials import masked
 from sandboxrun.workspace.repository import Repository

@@ -15,11 +15,10 @@ from sandboxrun.network.dial import Connect, Dialer, Resolve, resolve_name
 from sandboxrun.network.guard import Guard
 from sandboxrun.network.plan import Contact, NetworkPlan
 from sandboxrun.network.session import Session
-from sandboxrun.network.sockets import OpenSockets
+from sandboxrun.network.sockets import MAX_CONNECTIONS, OpenSockets
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.threads import start_thread
 
-MAX_CONNECTIONS = 400  # two descriptors each, which leaves some free under the usual limit of 1,024
 _CLOSE_SECONDS = 1.0
 
 

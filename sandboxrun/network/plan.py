@@ -16,6 +16,7 @@ from sandboxrun.policy.keys import Layer, Limit, Rule
 from sandboxrun.policy.schema import GuardSettings, Policy
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
+LOCKDOWN_SECONDS = 0.25  # how often open connections are checked against lockdown
 _FIRST_PORT = 61808  # above the kernel's ephemeral port range
 
 
@@ -58,6 +59,9 @@ class NetworkPlan(Struct, frozen=True):
     @property
     def ports(self) -> tuple[int, ...]:
         return (self.proxy_port, *(route.port for route in self.routes), *self.forwards, *self.local)
+
+    def spare_port(self, taken: Sequence[int]) -> int:
+        return next(port for port in count(_FIRST_PORT) if port not in (*self.ports, *taken))
 
     def __repr__(self) -> str:
         return f"NetworkPlan(proxy_port={self.proxy_port}, allow={self.allow}, routes={self.routes}, ...)"

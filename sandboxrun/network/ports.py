@@ -11,13 +11,11 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.loop import Loop
-from sandboxrun.network.plan import Contact, NetworkPlan
+from sandboxrun.network.plan import LOCKDOWN_SECONDS, Contact, NetworkPlan
 from sandboxrun.workspace.repository import Repository
 
 if TYPE_CHECKING:
     from sandboxrun.network.egress import Egress
-
-_LOCKDOWN_SECONDS = 0.25
 
 
 class PortServer(Struct):
@@ -47,7 +45,7 @@ class PortServer(Struct):
 
             guard = replace(self._plan.guard, find_known=self._find_known, stop=self._stop)
             self._egress = Egress(replace(self._plan, guard=guard), self._report)
-            self._loop.every(_LOCKDOWN_SECONDS, self._egress.cut_locked_out, slowdown=1)
+            self._loop.every(LOCKDOWN_SECONDS, self._egress.cut_locked_out, slowdown=1)
         with log.best_effort("accept a connection"):
             self._egress.serve(listener.accept()[0], port)
 

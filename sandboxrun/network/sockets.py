@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ssl import SSLContext, SSLSocket
 
 CHUNK = 256 * 1024
+MAX_CONNECTIONS = 400  # two descriptors each, which leaves some free under the usual limit of 1,024
 
 
 class OpenSockets:

@@ -1,10 +1,9 @@
 """Landing a kept run: judging it again, in part or as a whole."""
 
-import os
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sandboxrun.admission.admit import check_policy_requirements, judge_user
 from sandboxrun.audit.trail import deliver_to_sinks
@@ -12,19 +11,22 @@ from sandboxrun.caller import Caller
 from sandboxrun.checks.command import CheckSandbox
 from sandboxrun.evaluation.evaluate import Proposal, evaluate_part, judge_paths
 from sandboxrun.git.refs import with_branches
-from sandboxrun.judge.findings import any_with
+from sandboxrun.judge.findings import Finding, any_with
 from sandboxrun.judge.verdict import Verdict
+from sandboxrun.live.control import ControlRequest
+from sandboxrun.merging.merge import restore_unmerged
 from sandboxrun.merging.result import Merge
-from sandboxrun.pipeline.kept import open_kept, reload_env_file, reporter_for
+from sandboxrun.pipeline.kept import ask_if_live, open_kept, reporter_for
 from sandboxrun.pipeline.landing import evaluated, land, land_commits, plan_git
-from sandboxrun.pipeline.outcome import kept_commits
+from sandboxrun.pipeline.outcome import git_mode, kept_commits
 from sandboxrun.pipeline.reporting import Decision, Reporter
-from sandboxrun.policy.load import parse_policy, under_policy
+from sandboxrun.policy.load import Source, parse_policy, under_policy
 from sandboxrun.repo.state import Location
 from sandboxrun.store.kept import (
     KeptRun,
+    reload_env_file,
 )
-from sandboxrun.store.runs import Report
+from sandboxrun.store.runs import Report, in_all
 from sandboxrun.workspace.repository import Repository, compile_rules
 
 
@@ -38,34 +40,56 @@ class ApplyOptions(Struct, frozen=True, kw_only=True):
 
 
 def apply_run(caller: Caller, reference: str, options: ApplyOptions) -> Report:
-    """Evaluate a kept run again and land it. This is the approval that a hold waits for, but it lifts no refusal."""
-    with open_kept(caller, reference) as kept:
+    """Evaluate a run again and land it. This is the approval that a hold waits for, but it lifts no refusal."""
+    run, reply = ask_if_live(caller, reference, ControlRequest("apply", caller.cwd, asdict(options)))
+    if reply and reply.report:
+        return reply.report
+    with open_kept(caller, run.id) as kept:
         reload_env_file(caller, kept.start)
-        location, sources = Location(kept.start.repo, kept.run.state), kept.start.sources
-        if options.policy:
-            sources = under_policy(sources, options.policy, caller.cwd, caller.environ)
-        reporter, policy = reporter_for(caller, kept, "apply", sources), parse_policy(sources)
-        denials = list(judge_user(policy, kept.report.user or "", caller)) if options.policy else []
-        if policy.requires and not denials:  # an approval may have been withdrawn since the run
-            rules = compile_rules(policy, location.repo)
-            required = check_policy_requirements(caller, location, rules, kept.start.choice)
-            sources, denials = (*sources, required.layer), list(required.findings)
-        with kept.repository(caller, sources) as repository:
-            if denials:
-                waiting = judge_paths(repository, Proposal(reporter.execution.change_set, kept.run.files)).changes
-                report = replace(reporter, verdict=Verdict(waiting)).conclude(Decision("denied", denials))
-            else:
-                report = _evaluate_and_land(reporter, repository, kept, options)
-    deliver_to_sinks(caller, location.state, policy, report)
+        reports = []
+        for part in (*(() if options.only else kept.undone_landings()), kept):
+            reports.append(_apply_part(caller, part, options))
+            restore_unmerged(part.run)
+            if reports[-1].exit_code:
+                break
+    return in_all(reports)
+
+
+def check_again(
+    caller: Caller, kept: KeptRun, sources: tuple[Source, ...], user: str | None
+) -> tuple[tuple[Source, ...], list[Finding]]:
+    """Return the layers to judge by, and the denials. An approval may have been withdrawn since the run began."""
+    policy, location = parse_policy(sources), Location(kept.start.repo, kept.run.state)
+    denials = [] if user is None else list(judge_user(policy, user, caller))
+    if denials or not policy.requires:
+        return sources, denials
+    required = check_policy_requirements(caller, location, compile_rules(policy, location.repo), kept.start.choice)
+    return (*sources, required.layer), list(required.findings)
+
+
+def _apply_part(caller: Caller, kept: KeptRun, options: ApplyOptions) -> Report:
+    sources = kept.start.sources
+    if options.policy:
+        sources = under_policy(sources, options.policy, caller.cwd, caller.environ)
+    reporter = reporter_for(caller, kept, "apply", sources)
+    layers, denials = check_again(caller, kept, sources, (kept.report.user or "") if options.policy else None)
+    with kept.repository(caller, layers) as repository:
+        report = evaluate_and_apply(reporter, repository, kept, options, denials)
+    deliver_to_sinks(caller, kept.run.state, parse_policy(sources), report)
     return report
 
 
-def _evaluate_and_land(reporter: Reporter, repository: Repository, kept: KeptRun, options: ApplyOptions) -> Report:
-    run, is_whole, mode = kept.run, not (options.only or options.only_allowed), repository.policy.git.value
+def evaluate_and_apply(
+    reporter: Reporter, repository: Repository, kept: KeptRun, options: ApplyOptions, denials: list[Finding]
+) -> Report:
+    if denials:
+        paths = judge_paths(repository, Proposal(reporter.execution.change_set, kept.run.files))
+        return replace(reporter, verdict=Verdict(paths.changes)).conclude(Decision("denied", denials))
+    run, is_whole, mode = kept.run, not (options.only or options.only_allowed), git_mode(repository.policy, kept.run)
     sandbox = CheckSandbox(reporter.caller, Location(repository.path, run.state), repository.rules, kept.start.choice)
     commits, plan = with_branches(reporter.commits or kept_commits(run), kept.git), None
-    following = is_whole and mode == "follow" and os.path.isdir(run.commits) and not kept.git
-    with_commits = bool(commits) and (options.commits or (is_whole and mode == "commits"))
+    following = is_whole and mode == "follow" and not kept.git
+    with_commits = bool(commits) and ((is_whole and mode == "commits") or (options.commits and run.folder == run.top))
 
     def judge(merge: Merge) -> Verdict:
         files = evaluate_part(repository, run, merge, sandbox, options.only, options.only_allowed)

@@ -1,6 +1,9 @@
 """The stage that produces the changes of a granted run, by running its command or by unpacking a bundle."""
 
+import os
+import socket
 from contextlib import closing
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -9,29 +12,57 @@ from sandboxrun.admission.locks import LockdownWatch
 from sandboxrun.agents.home import AgentHome
 from sandboxrun.agents.profile import without_agent_inserts
 from sandboxrun.git.results import collect_git_results
+from sandboxrun.live.attendant import Inbox, attending
 from sandboxrun.network.plan import plan_network
+from sandboxrun.pipeline.reporting import Origin
 from sandboxrun.retries.steps import Attempt
 from sandboxrun.sandbox.job import Execution, Job
 from sandboxrun.sandbox.launcher import launch
-from sandboxrun.sandbox.programs import MAX_RECORDED
+from sandboxrun.sandbox.observers import Observers
+from sandboxrun.sandbox.programs import recorded_commands
 from sandboxrun.store.runs import Run
 from sandboxrun.threads import thread_group
 from sandboxrun.workspace.repository import Repository
 
 
-def execute(grant: Grant, repository: Repository, run: Run, attempt: Attempt) -> Execution:
+def execute(grant: Grant, repository: Repository, run: Run, attempt: Attempt, origin: Origin | None) -> Execution:
+    """Return what the command did. Without `origin`, nothing can land or be looked at while it runs."""
     if grant.request.bundle is not None:
         from sandboxrun.store.transfer import import_bundle
 
         return import_bundle(repository, run, grant.request.bundle)
     attempt = attempt.permitted_in(repository)
+    attempt.mark_stale(repository, run)
     with thread_group(), closing(LockdownWatch(grant.request.caller, run.state)) as lockdown:
-        execution = launch(_job(grant, attempt, lockdown), repository, run)
-    change_set = attempt.marking_stale(execution.change_set, run)
-    change_set = without_agent_inserts(grant.agent, change_set, repository.path, run.files)
-    commands = [program.argv for program in execution.programs] if len(execution.programs) < MAX_RECORDED else None
-    change_set, notes = collect_git_results(repository, run, change_set, commands)
+        job = _job(grant, attempt, lockdown)
+        if origin:
+            attend = partial(attending, repository, run, partial(_serve, grant, repository, run, origin))
+            job = replace(job, attend=attend, publish=grant.published_ports)
+        if attempt.number == 1 and attempt.earlier and os.path.isdir(attempt.earlier.commits):
+            from sandboxrun.store.transfer_git import carry_commits
+
+            job = replace(job, prepare_git=partial(carry_commits, repository, attempt.earlier, run))
+        execution = launch(job, repository, run)
+    change_set = without_agent_inserts(grant.agent, execution.change_set, repository.path, run.files)
+    change_set, notes = collect_git_results(repository, run, change_set, recorded_commands(execution.programs))
     return replace(execution, change_set=change_set, notes=(*attempt.notes, *execution.notes, *notes))
+
+
+def _serve(
+    grant: Grant,
+    repository: Repository,
+    run: Run,
+    origin: Origin,
+    observers: Observers,
+    inbox: Inbox,
+    control: socket.socket,
+) -> None:
+    from sandboxrun.live.session import LiveSession
+    from sandboxrun.pipeline.live import LiveStages
+
+    stages = LiveStages(grant, repository, origin)
+    with closing(LiveSession(repository, run, grant.agent, stages, observers, inbox)) as session:
+        session.serve(control)
 
 
 def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
@@ -43,6 +74,7 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         quiet=profile.quiet_hosts,
         guard=replace(network.guard, lockdown=lockdown.exemptions),
     )
+    turn_port = network.spare_port(grant.published_ports) if grant.lands_by_turn else None
     home = AgentHome(
         agent=grant.agent,
         login=grant.access.login,
@@ -52,6 +84,7 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         allow_hosts=request.allow_hosts,
         network_variables=network.variables,
         feedback=attempt.feedback,
+        turn_port=turn_port,
     )
     return Job(
         argv=request.argv,
@@ -62,7 +95,9 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         choice=request.choice,
         open_home=home.open,
         network=network,
-        publish=tuple(dict.fromkeys((*(rule.value for rule in grant.policy.network.publish), *request.publish))),
+        findings=attempt.findings,
+        pardoned=attempt.pardoned,
+        turn_port=turn_port,
         patches=[attempt.carried] if attempt.carried else (),
         unreported_names=profile.inserts,
     )

@@ -1,6 +1,6 @@
-"""What can be done with a run that has ended: listing, opening, applying, undoing and deleting it."""
+"""Finding runs again: listing, opening and deleting them."""
 
-import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,55 +9,57 @@ import msgspec
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.audit.trail import deliver_to_sinks, record_maintenance
+from sandboxrun.admission.recovery import recover_if_needed, recover_under_lock
+from sandboxrun.audit.trail import record_maintenance
 from sandboxrun.caller import Caller
 from sandboxrun.errors import DamagedJournal, SandboxrunError, UsageError
 from sandboxrun.evaluation.evaluate import Proposal, evaluate, judge_paths
 from sandboxrun.fs.durable import locked
+from sandboxrun.fs.tree import remove
 from sandboxrun.git.results import collect_git_results
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
-from sandboxrun.judge.verdict import Verdict
-from sandboxrun.merging.bases import base_of, copy_bases
+from sandboxrun.live.control import ControlReply, ControlRequest, ask
+from sandboxrun.live.progress import restore_progress
 from sandboxrun.merging.merge import restore_unmerged
 from sandboxrun.merging.result import Merge
 from sandboxrun.network.plan import Contact
-from sandboxrun.pipeline.landing import recover_if_needed, recover_under_lock
 from sandboxrun.pipeline.outcome import kept_commits
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter
 from sandboxrun.policy.load import Source, parse_policy
-from sandboxrun.promotion.conflicts import Conflict
-from sandboxrun.promotion.journal import UNDO, needs_recovery
+from sandboxrun.promotion.journal import needs_recovery
 from sandboxrun.promotion.landed import landed
-from sandboxrun.promotion.transaction import undo as undo_promotion
 from sandboxrun.repo.state import Location, refuse_nesting, repository_folders
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.outside import keep_outside_work
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.sandbox.supervisor import Ending, load_observed
+from sandboxrun.store.keeping import prune_workspace, save_changes
 from sandboxrun.store.kept import (
     KeptRun,
     RunSummary,
     describe_run,
     explaining_losses,
     load_kept,
-    prune_workspace,
-    save_changes,
+    reload_env_file,
+    running_report,
 )
 from sandboxrun.store.moved import follow_move
 from sandboxrun.store.retention import Freed, abandon_run, clear_leftovers, delete_run, sweep
 from sandboxrun.store.runs import Report, Run, Start, find_run, list_runs
 from sandboxrun.workspace.overlay import load_baseline
-from sandboxrun.workspace.repository import Repository, compile_rules, open_repository, register_secrets
+from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
 from sandboxrun.workspace.scan import scan
 from sandboxrun.workspace.snapshot import with_write_order
 
+_WAIT_SECONDS = 10
 
-def describe_runs(caller: Caller, *, everywhere: bool, limit: int | None) -> list[RunSummary]:
-    """List the runs, the newest first."""
+
+def describe_runs(caller: Caller, *, everywhere: bool, limit: int | None) -> tuple[list[RunSummary], int]:
+    """List the runs, the newest first, and say how many there are in all."""
     location = _own_location(caller)
     runs = list_runs(location.state, None if everywhere else location.folder)
-    return [describe_run(run) for run in runs[::-1][:limit]]
+    return [describe_run(run) for run in runs[::-1][:limit]], len(runs)
 
 
 @contextmanager
@@ -77,35 +79,41 @@ def open_kept(caller: Caller, reference: str) -> Iterator[KeptRun]:
                 restore_unmerged(run)
 
 
-def register_secrets_of(caller: Caller, kept: KeptRun) -> None:
-    """Make the caller redact the secrets that the run knew, as far as they can still be read."""
-    with log.best_effort("read the run's --env-file", SandboxrunError):
-        reload_env_file(caller, kept.start)
-    register_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
+@contextmanager
+def view_run(caller: Caller, reference: str, *, whole: bool = False) -> Iterator[KeptRun]:
+    """Open a run for reading. Of a live one this is a copy, which with `whole` includes its discarded folders."""
+    run, reply = ask_if_live(caller, reference, ControlRequest("whole preview" if whole else "preview"))
+    if not reply:
+        with open_kept(caller, run.id) as kept:
+            yield kept
+        return
+    try:
+        yield load_kept(Run(reply.folder), run.load_start(), caller.environ)
+    finally:
+        remove(reply.folder)
 
 
-def undo(caller: Caller, reference: str) -> Report:
-    """Take back all that a run has landed. The report lists those changes, and the run is then kept as if held."""
-    with open_kept(caller, reference) as kept, locked(kept.run.repo_folder):
-        reload_env_file(caller, kept.start)
-        policy = parse_policy(kept.start.sources)
-        recover_under_lock(caller, Location(kept.start.repo, kept.run.state))
-        register_secrets_of(caller, kept)
-        reporter, reports = reporter_for(caller, kept, "undo", kept.start.sources), list[Report]()
-        execution = replace(reporter.execution, programs=(), contacts=())
-        reporter = replace(
-            reporter, execution=execution, verdict=Verdict(kept.landed), git=[u.reversed() for u in kept.git]
-        )
-        progress, undone = partial(caller.on_progress, "undoing"), Decision("undone")
-        caller.defer_signals()
-        unchanged = (change.path for change in kept.landed if not change.stale)
-        copy_bases(f"{kept.run.folder}/{UNDO}", kept.run, (p for p in unchanged if not base_of(kept.run, p)))
-        try:
-            undo_promotion(kept.site, record=lambda: reports.append(reporter.record(undone)), progress=progress)
-        except Conflict as conflict:
-            reports.append(reporter.record(Decision("conflict", conflict.findings)))
-    deliver_to_sinks(caller, kept.run.state, policy, reports[-1])
-    return reports[-1]
+@contextmanager
+def open_landings(caller: Caller, reference: str) -> Iterator[KeptRun]:
+    """Open a run as `open_kept` does. Of a live one, only what it has landed can be used."""
+    run, reply = ask_if_live(caller, reference, ControlRequest("ping"))
+    if reply:
+        start = run.load_start()
+        yield KeptRun(run, start, running_report(run, start), (), environ=caller.environ)
+        return
+    with open_kept(caller, run.id) as kept:
+        yield kept
+
+
+def ask_if_live(caller: Caller, reference: str, request: ControlRequest) -> tuple[Run, ControlReply | None]:
+    """Find a run, and send it the request unless it has ended. Wait a little for one that is starting or ending."""
+    location, deadline = _own_location(caller), time.monotonic() + _WAIT_SECONDS
+    run = find_run(location.state, location.folder, reference)
+    while not run.has_report() and run.is_live() and time.monotonic() < deadline:
+        if reply := ask(run, request):
+            return run, reply
+        time.sleep(0.02)
+    return run, None
 
 
 def drop(caller: Caller, reference: str) -> str:
@@ -160,12 +168,6 @@ def _locked_run(caller: Caller, reference: str, *, recovering: bool = True) -> I
         yield run
 
 
-def reload_env_file(caller: Caller, start: Start) -> None:
-    """Load the run's --env-file again. It may hold secrets, the limits of quotas, the ledger and tokens for sinks."""
-    if start.env_file and os.path.isfile(start.env_file):
-        caller.load_env_file(start.env_file)
-
-
 def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
     """Find and keep the work of a run during which sandboxrun was killed."""
     rules, notes = compile_rules(parse_policy(start.sources), start.repo, start.agent_litter), list[str]()
@@ -175,8 +177,11 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
     else:
         workspace, survey = load_baseline(run, start.repo)
         repository, observed = Repository(caller, rules, survey), load_observed(run)
+        restore_progress(repository, run)
         restore_unmerged(run)
-        change_set = with_write_order(scan(repository, workspace, run), None if workspace.overlays else {}, ())
+        change_set = with_write_order(
+            scan(repository, workspace, run), None if workspace.overlays else {}, survey.synced.ctimes
+        )
         change_set, notes = collect_git_results(repository, run, change_set, None)
         notes += keep_outside_work(repository, run, run.home)
         findings, gap = (*change_set.findings, *observed.findings), "touches that were undone just before the end"
@@ -185,7 +190,16 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
         save_changes(repository, run, Merge(change_set), verdict, for_later=True)
     origin = Origin(run=run.id, command=Program(start.argv), repo=start.repo, user=start.user, parents=start.parents)
     execution = Execution(change_set=change_set, notes=tuple(notes))
-    reporter = Reporter(caller, None, "run", origin.under(start.sources), execution, verdict, kept_commits(run))
+    reporter = Reporter(
+        caller,
+        None,
+        "run",
+        origin.under(start.sources, rules.policy),
+        execution,
+        verdict,
+        kept_commits(run),
+        earlier=repository.earlier,
+    )
     prune_workspace(run, () if landed(run.folder) and not verdict.discarded else verdict.changes + verdict.discarded)
     return reporter.record(Decision("failed", notes=("sandboxrun was interrupted before it could finish this run",)))
 
@@ -193,7 +207,9 @@ def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
 def reporter_for(caller: Caller, kept: KeptRun, event: str, sources: tuple[Source, ...]) -> Reporter:
     """Start a new report from what the stored one says of the run's origin and its command."""
     report, waiting = kept.report_as_kept, ChangeSet()
-    origin = replace(msgspec.convert(report, Origin, from_attributes=True), repo=kept.start.repo).under(sources)
+    origin = replace(msgspec.convert(report, Origin, from_attributes=True), repo=kept.start.repo).under(
+        sources, parse_policy(sources)
+    )
     if event == "apply":
         waiting = kept.waiting_changes()
         # Version 0.1.0 stored what could not be observed only in the report, among the checks that it skipped.

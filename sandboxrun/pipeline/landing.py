@@ -1,4 +1,4 @@
-"""Landing what has passed, under the repository's lock and with an audit record, and recovering after a crash."""
+"""Landing what has passed, under the repository's lock and with an audit record."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.admission.locks import lockdown_findings
-from sandboxrun.audit.trail import record_maintenance
-from sandboxrun.caller import Caller
+from sandboxrun.admission.recovery import recover_under_lock
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.fs.durable import locked
 from sandboxrun.git.refs import with_branches
@@ -24,7 +23,6 @@ from sandboxrun.pipeline.reporting import Decision, Reporter, failure
 from sandboxrun.promotion import landed
 from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.journal import PromotionSite, needs_recovery
-from sandboxrun.promotion.recover import recover
 from sandboxrun.promotion.transaction import promote
 from sandboxrun.repo.state import Location
 from sandboxrun.store.runs import Report, Run
@@ -67,7 +65,8 @@ def plan_git(reporter: Reporter, repository: Repository, run: Run) -> tuple[Repo
         return reporter, None
     from sandboxrun.git.follow import plan_following
 
-    plan = plan_following(repository, run)
+    own = {*repository.earlier.changes, *(change.path for change in landed.landed(run.folder))}
+    plan = plan_following(repository, run, own)
     verdict = replace(reporter.verdict, findings=(*reporter.verdict.findings, *plan.findings))
     return replace(reporter, verdict=verdict, git=plan.updates), plan
 
@@ -140,37 +139,8 @@ def land_commits(reporter: Reporter, repository: Repository, run: Run) -> Report
     return report
 
 
-def recover_if_needed(caller: Caller, location: Location) -> None:
-    """Clear up after a promotion that was cut short, before anything else looks at the repository."""
-    if needs_recovery(location.folder):
-        with locked(location.folder):
-            caller.defer_signals()
-            recover_under_lock(caller, location)
-        caller.allow_signals()
-
-
-def recover_under_lock(caller: Caller, location: Location) -> None:
-    """Finish or roll back a promotion that was cut short. Call this only while holding the repository's lock."""
-    if not (recovery := recover(location.repo, location.folder, caller.environ)):
-        return
-    run = Run(recovery.run)
-    if not (recovery.undoing or recovery.finished):
-        from sandboxrun.admission.quotas import refund
-
-        refund(caller, run)
-    work = "undo" if recovery.undoing else "promotion"
-    end = "finished" if recovery.finished else "rolled back"
-    message = f"recovered from a crash: the {work} of run {run.id} was {end}"
-    caller.notify(Finding("builtin.recovery", "warn", message))
-    earlier = f"; what it held before is under {recovery.originals}" if recovery.originals else ""
-    for path in recovery.spared:
-        caller.notify(Finding("builtin.recovery", "warn", f"edited since the crash, so left as it is{earlier}", path))
-    fields = {"event": "recover", "run": run.id, "repo": location.repo, "outcome": end}
-    record_maintenance(caller, run.state, fields, is_binding=False)
-
-
 def _lockdown_decision(reporter: Reporter, run: Run) -> Decision | None:
     """Hold a run that was under way when lockdown began, and deny an `apply`. Return None if lockdown is off."""
-    is_run = reporter.event == "run"
+    is_run = reporter.event in ("run", "turn")
     findings = lockdown_findings(reporter.caller, run.state, "hold" if is_run else "refuse")
     return Decision("held" if is_run else "denied", findings) if findings else None

@@ -39,7 +39,9 @@ def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: 
         )
         try:
             with create_run(location.folder) as run:
-                execution = execute(grant, open_repository(caller, location.repo, grant.rules, run), run, Attempt())
+                execution = execute(
+                    grant, open_repository(caller, location.repo, grant.rules, run), run, Attempt(), None
+                )
                 content = read_login(run.home, login)
         finally:
             remove(location.folder)

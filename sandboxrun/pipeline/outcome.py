@@ -19,8 +19,9 @@ from sandboxrun.judge.verdict import Verdict
 from sandboxrun.merging.result import Merge
 from sandboxrun.pipeline.landing import evaluated, land, land_commits, plan_git
 from sandboxrun.pipeline.reporting import Decision, Reporter, failure
+from sandboxrun.policy.schema import Policy
 from sandboxrun.retries.steps import Attempt, next_step
-from sandboxrun.store.kept import prune_workspace, save_changes
+from sandboxrun.store.keeping import prune_workspace, save_changes
 from sandboxrun.store.retention import sweep_if_due
 from sandboxrun.store.runs import Outcome, Report, Run
 from sandboxrun.workspace.repository import Repository
@@ -34,7 +35,7 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
     if execution.ending.exit_code == 0 and not execution.failure:
         sandbox = CheckSandbox(reporter.caller, grant.location, grant.rules, grant.request.choice)
     reporter = replace(reporter, commits=kept_commits(run))
-    mode = grant.policy.git.value if os.path.isdir(run.commits) else "scratch"
+    mode = git_mode(grant.policy, run)
     with_commits, files, plan = bool(reporter.commits) and mode == "commits", Verdict(), None
 
     def judge(merge: Merge) -> Verdict:
@@ -53,7 +54,7 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
         reporter = replace(reporter, merge=merge, verdict=verdict)
         if mode == "follow":
             reporter, plan = plan_git(reporter, repository, run)
-        decision = _decide(grant, run, attempt, reporter, with_commits)
+        decision = _decide(grant, repository, run, attempt, reporter, with_commits)
         if files.changes or files.discarded or change_set.findings or os.path.isdir(run.commits):
             save_changes(repository, run, merge, files, for_later=decision.outcome != "promoted")
         if _lands(decision.outcome, with_commits or bool(plan)):
@@ -72,6 +73,12 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
     return report
 
 
+def git_mode(policy: Policy, run: Run) -> str:
+    """Say what becomes of the commits now. They can be replayed only once, so that waits for the end of a live run."""
+    is_deferred = policy.git.value == "commits" and run.folder != run.top
+    return policy.git.value if os.path.isdir(run.commits) and not is_deferred else "scratch"
+
+
 def kept_commits(run: Run) -> tuple[NewCommit, ...]:
     if not os.path.isdir(run.commits):
         return ()
@@ -80,7 +87,9 @@ def kept_commits(run: Run) -> tuple[NewCommit, ...]:
     return list_commits(run)
 
 
-def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, with_commits: bool) -> Decision:
+def _decide(
+    grant: Grant, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter, with_commits: bool
+) -> Decision:
     """Decide how an attempt ends, and what follows it. A security finding also locks the run's task."""
     request, execution, verdict = grant.request, reporter.execution, reporter.verdict
     outcome, number = _outcome(reporter, request.review, with_commits), request.pending_signal()
@@ -89,9 +98,11 @@ def _decide(grant: Grant, run: Run, attempt: Attempt, reporter: Reporter, with_c
         decision = failure(request.caller, execution.failure)
     elif number and _lands(outcome, with_commits):
         decision = failure(request.caller, Interrupted(number))
-    elif outcome == "unchanged":
+    elif outcome == "unchanged" and not repository.earlier.count:
         decision = Decision(outcome, notes=unchanged_notes(grant.agent, request.argv))
-    for path in [path for path, is_allowed in verdict.left_behind.items() if not is_allowed][:3]:
+    # A copy of a hidden file that the user has would only replace the real one.
+    barred = [p for p, is_allowed in verdict.left_behind.items() if not (is_allowed or repository.survey.is_hidden(p))]
+    for path in barred[:3] if reporter.event == "run" else ():
         copy = shlex.join(["cp", "-riT", f"{run.files}/{path}", f"{grant.location.repo}/{path}"])
         note = f"the policy does not let {path} land; to fetch it: {copy}"
         decision = replace(decision, notes=(*decision.notes, note))

@@ -20,10 +20,12 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict
 from sandboxrun.merging.result import Merge
 from sandboxrun.policy.load import Source, fingerprint, named_path
+from sandboxrun.policy.schema import Policy
 from sandboxrun.retries.steps import Step
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.store.runs import EXIT_CODES, ChangedPath, Outcome, Problem, Report
+from sandboxrun.store.runs import EXIT_CODES, Outcome, Problem, Report, changed_paths
+from sandboxrun.workspace.repository import EarlierLandings
 
 _NOT_EVALUATED = Verdict()
 
@@ -42,10 +44,11 @@ class Origin(Struct, frozen=True, kw_only=True):
     parents: tuple[str, ...] = ()
     required: dict[str, str] = {}
     attempt: int = 1
+    git: str | None = None
 
-    def under(self, sources: tuple[Source, ...]) -> "Origin":
+    def under(self, sources: tuple[Source, ...], policy: Policy) -> "Origin":
         """Return a copy that names the policy which these layers make up."""
-        return replace(self, policy=named_path(sources), policy_hash=fingerprint(sources))
+        return replace(self, policy=named_path(sources), policy_hash=fingerprint(sources), git=policy.git.value)
 
 
 class Decision(Struct, frozen=True):
@@ -70,6 +73,7 @@ class Reporter(Struct, frozen=True):
     verdict: Verdict = _NOT_EVALUATED
     commits: tuple[NewCommit, ...] = ()
     merge: Merge = field(default_factory=lambda: Merge(ChangeSet()))
+    earlier: EarlierLandings | None = None  # for the report at a run's end
     git: Sequence[GitUpdate] = ()  # what lands with the files, or is taken back with them
 
     def record(self, decision: Decision) -> Report:
@@ -92,16 +96,19 @@ class Reporter(Struct, frozen=True):
         creations = chain.from_iterable(verdict.creations.values()) if decision.outcome == "promoted" else ()
         git = self.git if decision.outcome in ("promoted", "undone") else ()
         changed = {change.path for change in verdict.changes} if self.merge.merged else ()
+        landings = self.earlier.count if self.earlier else 0
         command = Program(self.origin.command.argv, execution.ending.exit_code)
         return Report(
             **asdict(replace(self.origin, command=command)),
-            outcome=decision.outcome,
+            outcome="promoted" if landings and decision.outcome == "unchanged" else decision.outcome,
             exit_code=decision.exit_code or EXIT_CODES.get(decision.outcome, command.exit_code or 1),
             uid=os.getuid(),
             step=decision.step,
             isolation=execution.isolation,
             workspace=execution.workspace,
-            changes=tuple(ChangedPath(change.path, change.op, change.kind) for change in verdict.changes),
+            changes=changed_paths(verdict.changes),
+            landings=landings,
+            landed=changed_paths(self.earlier.changes.values() if self.earlier else ()),
             digest=None if verdict is _NOT_EVALUATED else _digest(verdict.changes),
             merged=tuple(path for path in self.merge.merged if path in changed),
             marked=tuple(path for path in self.merge.marked if path in changed),

@@ -4,11 +4,12 @@ from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.admission.admit import Grant, Request, admit, locate, nearest_policy
+from sandboxrun.admission.recovery import recover_if_needed
+from sandboxrun.agents.profile import NO_AGENT
 from sandboxrun.audit.trail import deliver_to_sinks
 from sandboxrun.errors import CommandNotRunnable, Interrupted
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.execute import execute
-from sandboxrun.pipeline.landing import recover_if_needed
 from sandboxrun.pipeline.outcome import evaluate_and_land
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter, failure
 from sandboxrun.repo.state import Location
@@ -28,15 +29,22 @@ def run(request: Request) -> Report:
         location = locate(request)
         follow_move(location, caller.environ)
         recover_if_needed(caller, location)
+        attempt = Attempt()
+        if request.start_from is not None:
+            from sandboxrun.pipeline.kept import open_kept
+            from sandboxrun.retries.resume import going_on_from
+
+            with open_kept(caller, request.start_from) as kept:
+                request, attempt = going_on_from(request, location, kept)
         grant = admit(request, location)
         if grant.denials:
             report = _never_started(request, location, grant, None)
         elif (steps := planned_steps(grant.policy)) == ["finish"] or request.bundle is not None:
-            report = _run_attempt(grant, Attempt())
+            report = _run_attempt(grant, attempt)
         else:
             from sandboxrun.retries.loop import run_with_retries
 
-            report = run_with_retries(grant, steps, _run_attempt)
+            report = run_with_retries(grant, attempt, steps, _run_attempt)
     except (Exception, Interrupted) as error:
         report = _never_started(request, location, grant, error)
     if grant:
@@ -55,10 +63,12 @@ def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
             for checkout in repository.checkouts[:1]:
                 checkout.prefetch_config()
             run.save_start(grant.start_record())
+            caller.on_start(run.id)
             caller.allow_signals()
-            execution = execute(grant, repository, run, attempt)  # returns once every process is gone
+            execution = execute(grant, repository, run, attempt, origin)  # returns once every process is gone
             outside = keep_outside_work(repository, run, execution.home) if execution.home else ()
             reporter = replace(reporter, execution=replace(execution, notes=(*execution.notes, *outside)))
+            reporter = replace(reporter, earlier=repository.earlier)
             report = evaluate_and_land(grant, repository, run, attempt, reporter)
         except BaseException as error:
             if not execution and (not run.has_begun() or isinstance(error, CommandNotRunnable)):
@@ -69,6 +79,7 @@ def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
             # No report is saved, so the next command that opens this run finds its work again.
             decision, note = failure(caller, error), f"the command's work is kept: see `sandboxrun show {run.id}`"
             return reporter.conclude(replace(decision, notes=(*decision.notes, note)))
+        report = _with_resume_hint(grant, report)
         with log.best_effort("save the report"):
             run.save_report(report)
     return report
@@ -93,4 +104,16 @@ def _origin(request: Request, location: Location | None, grant: Grant | None) ->
         labels=request.labels,
         task=request.task,
     )
-    return replace(origin.under(grant.sources), parents=grant.parents, required=grant.required) if grant else origin
+    return (
+        replace(origin.under(grant.sources, grant.policy), parents=grant.parents, required=grant.required)
+        if grant
+        else origin
+    )
+
+
+def _with_resume_hint(grant: Grant, report: Report) -> Report:
+    if report.exit_code == 0 or grant.agent is NO_AGENT:
+        return report
+    from sandboxrun.retries.resume import resume_notes
+
+    return replace(report, notes=(*report.notes, *grant.request.caller.redact(resume_notes(grant, report))))

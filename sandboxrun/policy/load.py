@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 
+import msgspec
 from msgspec import Struct
 
 from sandboxrun.errors import PolicyError
-from sandboxrun.fs import stored
 from sandboxrun.policy.document import read_document, suggest
 from sandboxrun.policy.keys import Layer
 from sandboxrun.policy.schema import Policy, PolicyFile
@@ -96,10 +96,13 @@ def literal_layer(name: str, key: str, paths: Iterable[str]) -> Source:
 
     Characters that a pattern cannot hold literally become a wildcard, which errs on the safe side.
     """
-    value: object = ["/" + re.sub(r"(?:[][*?{}\\]|[^!-~])+", "*", path) for path in paths]
+    return generated_layer(name, key, ["/" + re.sub(r"(?:[][*?{}\\]|[^!-~])+", "*", path) for path in paths])
+
+
+def generated_layer(name: str, key: str, value: object) -> Source:
     for part in reversed(key.split(".")):
         value = {part: value}
-    return Source(f"{_GENERATED_PREFIX}{name}", stored.encode(value).replace(b"{", b'{"version": 1, ', 1))
+    return Source(f"{_GENERATED_PREFIX}{name}", msgspec.json.encode(value).replace(b"{", b'{"version": 1, ', 1))
 
 
 def is_literal(source: Source) -> bool:

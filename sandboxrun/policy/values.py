@@ -61,7 +61,7 @@ def _check_count(number: int) -> None:
 
 def _check_port(port: int) -> None:
     if not 1024 <= port <= 65535:
-        raise ValueError("a forwarded port is between 1024 and 65535; list others under network.allow")
+        raise ValueError("such a port is between 1024 and 65535; to reach a lower one, list it under network.allow")
 
 
 def _check_command(rule: str) -> None:

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from sandboxrun.fs import stored
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.git.refs import GitUpdate
-from sandboxrun.judge.changes import Change, tree_order
+from sandboxrun.judge.changes import Change, net_changes
 from sandboxrun.promotion.journal import FILES, UNDO, PromotionSite, is_folder, stamp_tree
 
 _TreePath = tuple[str, str]  # a root for fs.tree.Tree, and a path in it
@@ -45,7 +45,8 @@ def landed(run: str) -> tuple[Change, ...]:
 
 
 def extended(record: LandedRecord, changes: Iterable[Change], effects: Iterable[Change]) -> LandedRecord:
-    all_changes, all_effects = _merged(record.changes, changes), _merged(record.effects, effects)
+    all_changes = net_changes(record.changes, changes) if record.changes else tuple(changes)
+    all_effects = net_changes(record.effects, effects) if record.effects else tuple(effects)
     return structs.replace(record, changes=all_changes, actual=None if all_effects == all_changes else all_effects)
 
 
@@ -88,13 +89,3 @@ def _delete_replaced(run: str, record: LandedRecord) -> None:
                     os.rmdir(name, dir_fd=parent)
             elif member not in deleted:
                 os.unlink(name, dir_fd=parent)
-
-
-def _merged(earlier: tuple[Change, ...], later: Iterable[Change]) -> tuple[Change, ...]:
-    if not earlier:
-        return tuple(later)
-    merged = {change.path: change for change in earlier}
-    for change in later:
-        first = merged.get(change.path)
-        merged[change.path] = Change(change.path, first.before, change.after) if first else change
-    return tuple(sorted(merged.values(), key=tree_order))

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from msgspec import Struct
-
 from sandboxrun import log
 from sandboxrun.errors import HostError
 from sandboxrun.fs.host import trusted_program
@@ -26,8 +24,6 @@ _OFFLINE = {
 _SAFE_SETTINGS = ("core.fsmonitor=", "core.hooksPath=/dev/null", "core.splitIndex=false", "index.sparse=false")
 # These commands run no filter and fire no hook, so they need not wait for the user's settings to be read.
 _INERT = ("config", "ls-files", "check-ignore", "check-attr", "rev-parse", "rev-list", "symbolic-ref", "for-each-ref")
-RAW = ("-r", "--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
-ABSENT, FOLDER_MODE, LINK, SUBMODULE = "000000", "040000", "120000", "160000"
 
 
 class GitError(HostError):
@@ -105,6 +101,7 @@ class Checkout(Git):
         super().__init__(program, os.path.join(repo, path).rstrip("/"), git_dir, environ)
         self.path = path  # relative to the repository's top
         self.common_dir = _pointer(f"{git_dir}/commondir", git_dir) or git_dir
+        self.ignoring: Git = self  # the one whose working tree has the .gitignore files that count
         self._repo, self._user_environ = repo, environ
         # The second variable keeps a filter such as `python -m tool` from importing the repository's files.
         self._environ |= {"PATH": trusted_search_path(environ.get("PATH", ""), repo), "PYTHONSAFEPATH": "1"}
@@ -162,7 +159,7 @@ class Checkout(Git):
     def ignored(self, paths: Iterable[str]) -> set[str]:
         """Return the paths that the ignore rules match. A folder must be given with a trailing slash."""
         request = os.fsencode("".join(f"./{path}\0" for path in paths))  # ./ keeps a leading colon from being magic
-        answer = self.git("check-ignore", "--no-index", "--stdin", "-z", stdin=request, codes=(0, 1))
+        answer = self.ignoring.git("check-ignore", "--no-index", "--stdin", "-z", stdin=request, codes=(0, 1))
         return {path[2:].rstrip("/") for path in fields(answer)}
 
     def attributes(self, paths: Iterable[str], *names: str, with_unset: bool = False) -> dict[str, dict[str, str]]:
@@ -202,18 +199,6 @@ class Checkout(Git):
         if os.path.isdir(places[0]):
             places += [entry.path for entry in os.scandir(places[0]) if entry.is_symlink()]
         return {os.path.realpath(place) for place in places}
-
-
-class Edit(Struct, frozen=True, gc=False):
-    path: str
-    old_mode: str
-    old_id: str
-    mode: str
-    id: str
-
-    @property
-    def has_blob(self) -> bool:
-        return self.mode not in (ABSENT, SUBMODULE)
 
 
 def open_checkouts(repo: str, paths: Iterable[str], environ: Mapping[str, str]) -> list[Checkout]:
@@ -259,24 +244,6 @@ def write_files(folder: str, files: Mapping[str, bytes]) -> None:
             file.write(content)
 
 
-def parse_edits(output: bytes) -> list[Edit]:
-    parts, edits = fields(output), []
-    for header, path in zip(parts[::2], parts[1::2], strict=True):
-        words = header.lstrip(":").split()
-        sides = len(words) // 2  # more than two for a merge
-        edits.append(Edit(path, words[0], words[sides], words[sides - 1], words[-2]))
-    return edits
-
-
-def between(git: Git, old: str | None, new: str | None, *options: str) -> list[Edit]:
-    return parse_edits(git.git("diff-tree", *RAW, *options, old or _empty_tree(git), new or _empty_tree(git)))
-
-
-def staged(checkout: Checkout, head: str | None, index: str) -> list[Edit]:
-    base = head or _empty_tree(checkout)
-    return parse_edits(checkout.git("diff-index", "--cached", *RAW, base, variables={"GIT_INDEX_FILE": index}))
-
-
 def _pointer(file: str, base: str) -> str | None:
     """Return the folder that a .git file or a commondir file names, or None if the file cannot be read."""
     try:
@@ -285,7 +252,3 @@ def _pointer(file: str, base: str) -> str | None:
     except OSError:
         return None
     return os.path.realpath(os.path.join(base, text.removeprefix("gitdir: ").rstrip("\r\n\0")))
-
-
-def _empty_tree(git: Git) -> str:
-    return git.lines("hash-object", "-t", "tree", "--stdin")[0]

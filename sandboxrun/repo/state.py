@@ -40,7 +40,10 @@ class RunFolder:
     def __init__(self, folder: str) -> None:
         self.folder = folder  # named by start time and id, so that a sorted listing gives the order of the runs
         self.id = folder.rpartition("-")[2]
-        self.repo_folder = os.path.dirname(os.path.dirname(folder))
+        # What a live run lands or shows is first copied to a folder of the same layout, inside the run's own.
+        parent = os.path.dirname(folder)
+        self.top = os.path.dirname(parent) if os.path.basename(parent) in ("landings", "previews") else folder
+        self.repo_folder = os.path.dirname(os.path.dirname(self.top))
         self.state = os.path.dirname(os.path.dirname(self.repo_folder))
         self.files = f"{folder}/files"  # what the command wrote, each file at its own path
         self.commits = f"{folder}/commits"  # exists only if the command changed a git reference
@@ -53,10 +56,13 @@ class RunFolder:
         self.home = f"{self.scratch}/home"  # unless the policy keeps the home
         self.beside = f"{self.scratch}/beside"  # stands for the repository's parent, where that is in /tmp
         self.observed = f"{self.scratch}/observed.json"
-        self.snapshot = f"{self.scratch}/snapshot"  # the user's uncommitted work at the start
+        self.ignore_rules = f"{self.top}/ignore-rules"  # as they were before its first landing, if it had several
+        self.withdrawn = f"{folder}/withdrawn"  # marks a landing that was undone while its run went on
+        self.control = f"{self.scratch}/control"  # the socket on which a live run takes requests
+        self.snapshot = f"{self.top}/scratch/snapshot"  # the user's uncommitted work at the start
         self.listing = f"{self.scratch}/listing"
         self.baseline = f"{self.scratch}/baseline.json"
-        self.git_baselines = f"{self.scratch}/outsets.json"
+        self.git_baselines = f"{self.top}/scratch/outsets.json"
 
     def has_begun(self) -> bool:
         """Tell whether the command was allowed to start. This is known until the scratch folder is deleted."""

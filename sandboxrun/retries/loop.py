@@ -23,12 +23,13 @@ _MAX_REASONS = 50
 _BLOCK = select.PIPE_BUF  # a write of this size to a ready pipe never blocks
 
 
-def run_with_retries(grant: Grant, steps: Sequence[Step], run_attempt: Callable[[Grant, Attempt], Report]) -> Report:
+def run_with_retries(
+    grant: Grant, attempt: Attempt, steps: Sequence[Step], run_attempt: Callable[[Grant, Attempt], Report]
+) -> Report:
     """Return the report of the last attempt. Only that attempt's output reaches stdout."""
     stdin, stdout, stderr = grant.request.streams
     profile, state = grant.policy.recovery.reduce_to, grant.location.state
     reduced = narrowed(grant, with_profile(grant.sources, profile)) if profile else grant
-    attempt = Attempt()
     with thread_group(), tempfile.TemporaryFile(dir=state) as spool:
         replay = _Replay(stdin, spool.fileno())
         for step in steps:
@@ -59,11 +60,18 @@ def _next_attempt(grant: Grant, attempt: Attempt, report: Report, again: str) ->
     )
     run = find_run(grant.location.state, grant.location.folder, str(report.run))
     landing = {change.path for change in report.changes}
-    changes = [change for change in run.load_changes().changes if change.path in landing]
+    saved = run.load_changes()
+    changes = [change for change in saved.changes if change.path in landing]
     carried = Patch(changes_without(changes, refused_paths(report.findings)), run.files)
     note = f"attempt {attempt.number} (run {report.run}) was refused, and tried {again}"
     return Attempt(
-        attempt.number + 1, notes=(*attempt.notes, note), feedback=feedback, carried=carried, bases=run.bases
+        attempt.number + 1,
+        notes=(*attempt.notes, note),
+        feedback=feedback,
+        carried=carried,
+        earlier=run,
+        unknown_bases=saved.changed_first,
+        findings=attempt.findings,
     )
 
 

@@ -1,19 +1,20 @@
 """What follows an attempt, and what one attempt hands to the next."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun.evaluation.evaluate import Proposal, judge_paths
+from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet, changes_without
 from sandboxrun.judge.findings import Finding, refused_paths, rule_info
 from sandboxrun.merging.bases import copy_bases
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
-from sandboxrun.workspace.states import Patch
+from sandboxrun.workspace.states import Patch, WorkingTree
 
 Step = Literal["finish", "reprompt", "reduce", "escalate", "terminate"]
 
@@ -26,26 +27,30 @@ class Attempt(Struct, frozen=True):
     notes: tuple[str, ...] = ()  # what became of the earlier ones
     feedback: str = ""  # why the previous one was refused
     carried: Patch | None = None  # its permitted changes, on which this one starts
-    bases: str = ""  # the folder with their bases
+    earlier: RunFolder | None = None  # the run that made them
+    unknown_bases: Container[str] = ()  # the paths among them whose bases are not known
+    pardoned: Collection[str] = ()  # the refused paths among them, which the command may put back
+    findings: tuple[Finding, ...] = ()  # what counts against this attempt from the start
 
     def permitted_in(self, repository: Repository) -> "Attempt":
-        """Leave out the carried changes that the policy refuses. It may be narrower than for the previous attempt."""
-        if not (carried := self.carried):
+        """Leave out the carried changes that the policy refuses. It may be narrower than for the previous attempt.
+
+        A run that a person starts with --from gets all of the work, so that its command can correct it.
+        """
+        if self.number == 1 or not (carried := self.carried):
             return self
         findings = judge_paths(repository, Proposal(ChangeSet(tuple(carried.changes)), carried.files)).findings
         permitted = changes_without(carried.changes, refused_paths(findings))
         return replace(self, carried=Patch(permitted, carried.files))
 
-    def marking_stale(self, change_set: ChangeSet, run: RunFolder) -> ChangeSet:
-        """Mark each carried change whose file the user has edited since the last attempt, and give it its old base."""
-        if not self.carried:
-            return change_set
-        earlier = {change.path: change for change in self.carried.changes}
-        edited = {change.path for change in change_set.changes if _was_edited(earlier.get(change.path), change)}
-        has_base = copy_bases(self.bases, run, (path for path in edited if not earlier[path].stale))
-        changes = (replace(change, stale=True) if change.path in edited else change for change in change_set.changes)
-        unknown = dict.fromkeys(edited - has_base, 0)
-        return replace(change_set, changes=tuple(changes), changed_first=change_set.changed_first | unknown)
+    def mark_stale(self, repository: Repository, run: RunFolder) -> None:
+        """Give each carried change whose file the user has edited since its old base, so that the two get merged."""
+        if not (self.carried and self.earlier):
+            return
+        with Tree(repository.path) as repo:
+            edited = [change.path for change in self.carried.changes if _was_edited(change, WorkingTree(repo))]
+        copy_bases(self.earlier.bases, run, (path for path in edited if path not in self.unknown_bases))
+        repository.survey.synced.ctimes |= dict.fromkeys(edited, 0)
 
 
 def planned_steps(policy: Policy) -> list[Step]:
@@ -64,8 +69,6 @@ def next_step(findings: Iterable[Finding], on_refusal: Step) -> Step:
     return on_refusal if ("refuse", "soft") in stopping and ("refuse", "final") not in stopping else "finish"
 
 
-def _was_edited(then: Change | None, now: Change) -> bool:
-    if then is None or now.kind == "dir":
-        return False
-    versions = {entry and (entry.inode, entry.ctime_ns) for entry in (then.before, now.before)}
-    return then.stale or len(versions) > 1
+def _was_edited(change: Change, now: WorkingTree) -> bool:
+    versions = {entry and (entry.inode, entry.ctime_ns) for entry in (change.before, now.lookup(change.path))}
+    return change.kind != "dir" and (change.stale or len(versions) > 1)

@@ -7,17 +7,20 @@ import os
 import signal
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct
 
 from sandboxrun.errors import NoIsolation, UsageError
-from sandboxrun.linux.mounts import Bind, Mount, Overlay
+from sandboxrun.linux.mounts import Bind, Mount, Overlay, TcpServer
 from sandboxrun.linux.seccomp import Listener
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location
+
+if TYPE_CHECKING:
+    from sandboxrun.network.ingress import Approaches
 
 MOUNTS_HINT = "if it needs files outside the repository, list their folder under `mounts` in the policy"
 
@@ -53,6 +56,7 @@ class Sandbox(ABC):
     """A sandbox, whose construction begins when the object is made. The command starts only at `release`."""
 
     shims = 0  # how many programs of our own are started before the command
+    shares_network = False  # whether the command's servers listen on the host's own loopback
     view: int  # a descriptor that is open on the workspace as the command sees it
     picked: int | None = None  # for `drop_cached_names`, if that is an overlay
     pid: int  # the first process, from which all others descend; it is known once `listen` has returned
@@ -81,6 +85,14 @@ class Sandbox(ABC):
     @abstractmethod
     def listen(self) -> list[socket.socket]:
         """Return a listening socket for each of the plan's ports. Call this once, before `release`."""
+
+    @abstractmethod
+    def publish(self, ports: Sequence[int]) -> "Approaches":
+        """Return the way to the command's servers on these ports, for any thread. Call this once, after `listen`."""
+
+    @abstractmethod
+    def servers(self) -> set[TcpServer]:
+        """Return the TCP sockets that listen inside now."""
 
     @abstractmethod
     def kill(self) -> None:

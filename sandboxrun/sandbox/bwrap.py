@@ -4,8 +4,10 @@ import fcntl
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec import json
 
@@ -13,10 +15,23 @@ from sandboxrun.errors import CommandNotRunnable, HostError, MountGone, NoIsolat
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.linux import seccomp
 from sandboxrun.linux.libc import closing_fd, is_readable, memory_file
-from sandboxrun.linux.mounts import Bind, Link, Tmpfs, listen_inside, pick_mount, prepare_for_bwrap
+from sandboxrun.linux.mounts import (
+    Bind,
+    Link,
+    TcpServer,
+    Tmpfs,
+    listen_inside,
+    pick_mount,
+    prepare_for_bwrap,
+    supply_sockets,
+    tcp_servers,
+)
 from sandboxrun.linux.process import HELPER_SECONDS, Child, ChildFailed, Send, prepare_exec
 from sandboxrun.sandbox.backends import MOUNTS_HINT, HostView, Sandbox, SandboxPlan
 from sandboxrun.sandbox.bwrap_host import FILTER, ISOLATION, diagnose, needs_probe, refusal
+
+if TYPE_CHECKING:
+    from sandboxrun.network.ingress import Approaches
 
 _MAX_ARGUMENTS = 8000  # bubblewrap takes 9,000, ours included
 _DYING_SECONDS = 0.2  # a process loses its namespaces a moment before it counts as dead
@@ -101,6 +116,30 @@ class BubblewrapSandbox(Sandbox):
             raise refusal(self._program, f"the sandbox's network cannot be entered ({failure.reason})") from None
         self._stack.callback(helper.reap)
         return [self._stack.enter_context(socket.socket(fileno=fd)) for fd in fds]
+
+    def publish(self, ports: Sequence[int]) -> "Approaches":
+        """Keep a helper in the sandbox's network to make sockets, since a process with threads cannot enter it."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._stack.enter_context(ours).settimeout(HELPER_SECONDS)
+        with theirs:
+            self._stack.callback(Child(lambda send: supply_sockets(self.pid, theirs)).kill)
+        if not ours.recv(1):  # the network was entered a moment ago, so the sandbox has died since
+            raise self._setup_failure()
+        lock = threading.Lock()
+
+        def approaches(port: int) -> Iterator[tuple[socket.socket, str]]:
+            for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+                with lock:
+                    ours.send(bytes([family]))
+                    fds = socket.recv_fds(ours, 1, 1)[1]
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+                    yield socket.socket(fileno=fd), host
+
+        return approaches
+
+    def servers(self) -> set[TcpServer]:
+        return tcp_servers(self.pid)
 
     def _find_init(self) -> None:
         if self.pid >= 0 or not is_readable(self.fileno(), HELPER_SECONDS):

@@ -63,7 +63,7 @@ def plan_sandbox(
         mounts=mounts,
         streams=job.streams,
         overlays=workspace.overlays + tools.overlays,
-        ports=job.network.ports if job.network else (),
+        ports=(*(job.network.ports if job.network else ()), *filter(None, [job.turn_port])),
         intercepted_calls=EXEC_CALLS + MKDIR_CALLS + (RENAME_CALLS if workspace.kind == "overlay" else ()),
     )
 

@@ -11,6 +11,7 @@ from sandboxrun.network.plan import Contact, NetworkPlan
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox.backends import SandboxChoice
 from sandboxrun.sandbox.home import Home, empty_home
+from sandboxrun.sandbox.observers import Observers
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.sandbox.supervisor import Ending
 from sandboxrun.workspace.states import Patch
@@ -27,11 +28,16 @@ class Job(Struct, frozen=True, kw_only=True):
     choice: SandboxChoice
     open_home: HomeOpener = empty_home
     network: NetworkPlan | None = None
-    publish: tuple[int, ...] = ()  # the ports on which a server inside answers on the host's loopback
+    findings: Sequence[Finding] = ()  # those of the run that this one goes on from
+    publish: tuple[int, ...] | None = None  # the ports on which a server inside answers on the host's loopback
+    pardoned: Collection[str] = ()  # the paths that it may touch in order to put them back
     patches: Sequence[Patch] = ()  # are applied to the workspace before the command starts
     timeout: float | None = None  # in seconds; the policy's own limit applies too
-    # A throwaway job's writes are neither watched nor scanned. It gets no git, and may start any program.
-    is_throwaway: bool = False
+    is_throwaway: bool = False  # its writes are neither watched nor scanned
+    is_check: bool = False  # it gets no git, and may start any program
+    prepare_git: Callable[[], None] | None = None  # may alter the scratch .git folders before the command starts
+    turn_port: int | None = None  # a port of the sandbox's loopback for the agent's hooks
+    attend: Callable[[Observers], AbstractContextManager[object]] | None = None  # is entered while the command runs
     unreported_names: Collection[str] = ()  # changes to these files are not reported while the command runs
 
 

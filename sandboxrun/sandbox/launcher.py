@@ -1,9 +1,7 @@
 """The one launcher. It starts every confined command: a run's, a check's, a sign-in and those of `doctor`."""
 
 import os
-import stat
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, nullcontext
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -11,12 +9,10 @@ from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.errors import HostError, MountGone, NoIsolation, OverlayRefused, UsageError
-from sandboxrun.fs.copying import copy_content
 from sandboxrun.fs.paths import relative_to, relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.scratch import make_scratch_gits
 from sandboxrun.judge.changes import ChangeSet
-from sandboxrun.linux.libc import closing_fd
 from sandboxrun.linux.mounts import RUNTIME_FOLDER
 from sandboxrun.linux.process import closed_in_background
 from sandboxrun.network.ports import PortServer
@@ -25,17 +21,19 @@ from sandboxrun.sandbox.backends import BACKENDS, Backend, HostView, Sandbox
 from sandboxrun.sandbox.contents import plan_sandbox
 from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS, FolderCalls
 from sandboxrun.sandbox.job import Execution, Job
+from sandboxrun.sandbox.observers import Observers
 from sandboxrun.sandbox.programs import EXEC_CALLS, ProgramRecorder, command_gate
 from sandboxrun.sandbox.publishing import published
+from sandboxrun.sandbox.streams import safe_streams
 from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.sandbox.toolchains.tools import empty_view
 from sandboxrun.sandbox.toolchains.view import mounts_hint
 from sandboxrun.threads import thread_group
-from sandboxrun.workspace.new_secrets import NewSecretWatch
+from sandboxrun.workspace.host_watch import HostWatch
 from sandboxrun.workspace.overlay import Workspace, make_overlay, save_baseline
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
-from sandboxrun.workspace.snapshot import SnapshotTaker, WriteOrder, save_union_bases, with_write_order
+from sandboxrun.workspace.snapshot import SnapshotTaker, WriteOrder, save_union_bases
 from sandboxrun.workspace.states import apply_patch
 from sandboxrun.workspace.watcher import TouchReporter, Watcher
 
@@ -76,7 +74,6 @@ class _Attempt(Struct):
     home: str = ""  # the private home on the host
     terminal: "Terminal | None" = None
     union: set[str] = set()  # the files whose bases were saved as the command found them
-    is_order_known: bool = True  # whether we saw which came first, the host's change of a file or the command's
 
     def execute(self, kind: str) -> Execution:
         notes = list(self.notes)
@@ -93,21 +90,20 @@ class _Attempt(Struct):
             with ExitStack() as after_sandbox, ExitStack() as stack:
                 workspace, sandbox = self._build(kind, stack)
                 supervisor = Supervisor(sandbox, self.repository.caller, self.run, threads)
-                execution = self._supervise(supervisor, sandbox, workspace, after_sandbox)
+                if self.job.findings:
+                    supervisor.keep(self.job.findings)
+                execution, observers = self._supervise(supervisor, sandbox, workspace, after_sandbox)
             execution.failure = threads.take_failure()
         log.debug(f"the command ended with {execution.ending.exit_code}")
-        touches, changes = execution.change_set.touches, ChangeSet()
-        if not self.job.is_throwaway:
-            changes = scan(self.repository, workspace, self.run)
-        first = execution.change_set.changed_first if self.is_order_known else None
-        changes = with_write_order(changes, first, self.union)
-        findings = (*changes.findings, *(finding for finding in supervisor.findings if finding.action != "warn"))
+        changes = ChangeSet(findings=tuple(finding for finding in supervisor.findings if finding.action != "warn"))
+        if observers:
+            changes = observers.completed(scan(self.repository, workspace, self.run), execution.change_set.touches)
         return replace(
             execution,
             isolation=self.backend.name,
             workspace=kind,
             home=self.home,
-            change_set=replace(changes, touches=touches, findings=findings, gaps=tuple(self.gaps)),
+            change_set=replace(changes, gaps=(*self.gaps, *changes.gaps)),
             warnings=tuple(finding for finding in supervisor.findings if finding.action == "warn"),
             notes=tuple(self.notes),
         )
@@ -115,7 +111,7 @@ class _Attempt(Struct):
     def _build(self, kind: str, stack: ExitStack) -> tuple[Workspace, Sandbox]:
         job, repository, run, moves = self.job, self.repository, self.run, self.host.moves
         home = stack.enter_context(job.open_home(job.environ, run, moves))
-        streams = stack.enter_context(_safe_streams(job.streams, run.scratch))
+        streams = stack.enter_context(safe_streams(job.streams, run.scratch))
         self.home, terminal = home.folder, None
         if any(map(os.isatty, streams)):
             from sandboxrun.sandbox.terminal import relayed_terminal
@@ -127,7 +123,9 @@ class _Attempt(Struct):
             from sandboxrun.workspace.copy import make_copy
 
             workspace = make_copy(repository, run.files, moves)
-        git_mounts, git_notes = ([], []) if job.is_throwaway else make_scratch_gits(repository, run, moves)
+        git_mounts, git_notes = ([], []) if job.is_check else make_scratch_gits(repository, run, moves)
+        if job.prepare_git:
+            job.prepare_git()
         self.notes += (*home.notes, *git_notes)
         plan = replace(plan_sandbox(job, repository, run, home, workspace, git_mounts), streams=streams)
         if terminal:
@@ -144,45 +142,58 @@ class _Attempt(Struct):
 
     def _supervise(
         self, supervisor: Supervisor, sandbox: Sandbox, workspace: Workspace, after_sandbox: ExitStack
-    ) -> Execution:
+    ) -> tuple[Execution, Observers | None]:
         """Set up everything that observes the command, release it, and collect what was seen."""
         job, repository, loop = self.job, self.repository, supervisor.loop
-        new_secrets = NewSecretWatch(repository, self.run, workspace, sandbox.view, supervisor.stop)
-        order, snapshot = WriteOrder(repository.path, self.run), SnapshotTaker(repository, self.run)
-        new_secrets.on_changes += [order.note] if workspace.overlays and not job.is_throwaway else []
-        new_secrets.start(loop, then=None if job.is_throwaway else snapshot.start)
-        with closing(new_secrets), ExitStack() as stack:
-            watcher = server = None
+        host = HostWatch(repository, self.run, workspace, sandbox.view, supervisor.stop)
+        order, snapshot = WriteOrder(repository.survey, self.run), SnapshotTaker(repository, self.run)
+        host.on_changes += [order.note] if workspace.overlays and not job.is_throwaway else []
+        host.start(loop, then=None if job.is_throwaway else snapshot.start, always=bool(job.turn_port))
+        with closing(host), ExitStack() as stack:
+            watcher = server = observers = None
             if not job.is_throwaway:
-                watcher = Watcher(sandbox.view, repository.survey, repository.rules, new_secrets.masked)
-                TouchReporter(
-                    repository, stack.enter_context(closing(watcher)), loop, job.unreported_names, supervisor.remember
+                watcher = stack.enter_context(
+                    closing(Watcher(sandbox.view, repository.survey, repository.rules, host.masked))
                 )
-            slow_to_close = [sandbox.view, *filter(None, [sandbox.picked, watcher and watcher.fileno()])]
-            after_sandbox.enter_context(closed_in_background(slow_to_close))
-            listeners = sandbox.listen()
+                watcher.pardoned.update(job.pardoned)
+                TouchReporter(repository, watcher, loop, job.unreported_names, supervisor.remember)
+            slow_to_close = (sandbox.view, sandbox.picked, watcher.fileno() if watcher else None)
+            after_sandbox.enter_context(closed_in_background([fd for fd in slow_to_close if fd]))
+            listeners = list(sandbox.listen())
+            turns = listeners.pop() if job.turn_port else None
             if job.network:
                 server = PortServer(job.network, repository, loop, supervisor.report, supervisor.stop)
                 stack.enter_context(closing(server)).serve(listeners)
-                stack.enter_context(published(job.publish, sandbox, supervisor))
+            if job.network and job.publish is not None:
+                stack.enter_context(published(job.publish, sandbox, supervisor, job.network.guard.lockdown))
             self._enforce_limits(supervisor, sandbox, stack)
             programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox, watcher)))
             save_baseline(self.run, workspace, repository.survey)
+            if watcher:
+                observers = Observers(
+                    isolation=self.backend.name,
+                    workspace=workspace,
+                    sandbox=sandbox,
+                    supervisor=supervisor,
+                    watcher=watcher,
+                    host=host,
+                    order=order,
+                    programs=programs,
+                    union=self.union,
+                    turns=turns,
+                )
             snapshot.wait()  # in a large repository it starts later, and the command does not wait
-            ending = supervisor.run(self.terminal)
+            with job.attend(observers) if job.attend and observers else nullcontext():
+                ending = supervisor.run(self.terminal)
             repository.catch_up()
             contacts = server.close() if server else ()
-            touches = watcher.finish() if watcher else ()
+            change_set = ChangeSet(touches=watcher.collect() if watcher else ())
         self.gaps += sorted(programs.gaps)
-        if watcher and watcher.lost_events:
-            self.gaps.append("touches that were undone: some events were lost (see fs.inotify in sysctl)")
         if ending.exit_code and programs.missing:
             hint = mounts_hint(empty_view(job, repository.path, self.run), programs.missing)
             self.notes += [hint] if hint else []
         started = tuple(programs.started)
-        self.is_order_known = not (workspace.overlays and new_secrets.has_missed_changes)
-        change_set = ChangeSet(touches=touches, changed_first=order.changed_first)
-        return Execution(ending=ending, change_set=change_set, programs=started, contacts=contacts)
+        return Execution(ending=ending, change_set=change_set, programs=started, contacts=contacts), observers
 
     def _enforce_limits(self, supervisor: Supervisor, sandbox: Sandbox, stack: ExitStack) -> None:
         policy = self.repository.policy
@@ -195,7 +206,7 @@ class _Attempt(Struct):
             self.notes += enforce_limits(policy, supervisor, sandbox, stack)
 
     def _intercept_calls(self, supervisor: Supervisor, sandbox: Sandbox, watcher: Watcher | None) -> ProgramRecorder:
-        gate = None if self.job.is_throwaway else command_gate(self.repository.policy, supervisor)
+        gate = None if self.job.is_check else command_gate(self.repository.policy, supervisor)
         programs = ProgramRecorder(sandbox.shims, gate)
         if sandbox.listener:
             repo = self.repository.path
@@ -233,23 +244,6 @@ def _launch_under(backend: Backend, job: Job, repository: Repository, run: RunFo
 
 
 def _clear_run_folder(run: RunFolder) -> None:
-    for path in (run.files, run.bases, *(f"{run.scratch}/{name}" for name in os.listdir(run.scratch))):
+    for path in (run.files, *(f"{run.scratch}/{name}" for name in os.listdir(run.scratch))):
         if path != run.listing:
             remove(path)
-
-
-@contextmanager
-def _safe_streams(streams: tuple[int, int, int], scratch: str) -> Iterator[tuple[int, int, int]]:
-    """Yield the streams with a file on stdin replaced by a copy, as /proc/self/fd could reopen it for writing."""
-    statuses = [os.fstat(fd) for fd in streams]
-    if any(stat.S_ISDIR(status.st_mode) for status in statuses):
-        raise UsageError("a standard stream is a folder, which would lead out of the sandbox", "redirect from a file")
-    if not stat.S_ISREG(statuses[0].st_mode):
-        yield streams
-        return
-    with closing_fd(os.open(f"{scratch}/stdin", os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)) as copy:
-        position = os.lseek(streams[0], 0, os.SEEK_CUR)
-        copy_content(streams[0], copy, statuses[0])
-        os.lseek(copy, position, os.SEEK_SET)
-        yield copy, streams[1], streams[2]
-        os.lseek(streams[0], os.lseek(copy, 0, os.SEEK_CUR), os.SEEK_SET)  # a shell loop continues from there

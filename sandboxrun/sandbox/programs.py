@@ -5,7 +5,7 @@ import fcntl
 import os
 import select
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import count
@@ -116,6 +116,11 @@ class ProgramRecorder:
     def close(self) -> None:
         """Collect the remaining exit codes. Call this once every process is gone."""
         self._collect(self._waiting)
+
+
+def recorded_commands(programs: Sequence[Program]) -> list[tuple[str, ...]] | None:
+    """Return the arguments of every program that ran, or None if there were too many to record."""
+    return [program.argv for program in programs] if len(programs) < MAX_RECORDED else None
 
 
 def command_gate(policy: Policy, supervisor: Supervisor) -> Gate | None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -70,6 +71,16 @@ class Supervisor:
     def remember(self, touch: Touch) -> None:
         """Record a forbidden touch, which the command may undo before sandboxrun is killed."""
         self._touches.append(touch)
+        self._save()
+
+    def forget_touches(self, paths: Container[str]) -> None:
+        if any(touch.path in paths for touch in self._touches):
+            self._touches = [touch for touch in self._touches if touch.path not in paths]
+            self._save()
+
+    def keep(self, findings: Iterable[Finding]) -> None:
+        """Make findings, which the caller knows of already, count against all that the run does later."""
+        self.findings += [finding for finding in findings if finding not in self.findings]
         self._save()
 
     def _save(self) -> None:

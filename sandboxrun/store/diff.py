@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 
+from msgspec import Struct
+
 from sandboxrun.caller import Caller
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.fs.tree import Tree
-from sandboxrun.judge.changes import Change, Entry
+from sandboxrun.judge.changes import Change, Entry, tree_order
 from sandboxrun.judge.findings import Finding, rule_info
 from sandboxrun.merging.bases import base_of
 from sandboxrun.policy.load import Source, named_path, read_sources
@@ -21,34 +23,44 @@ from sandboxrun.store.patch import FileDiff, FileVersion
 from sandboxrun.workspace.states import entry_at
 
 
+class _Side(Struct, frozen=True):
+    """One change, with the folder and the path at which its old and its new content are."""
+
+    change: Change
+    old: tuple[str, str] | None
+    new: tuple[str, str] | None
+    has_landed: bool
+    origin: str  # its path before its folder was moved
+
+
 def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
-    """Yield each changed file, readable until the next is asked for. Warn of those that cannot be shown."""
-    landed = {change.path: change for change in kept.landed}
-    shown = landed.keys() | {change.path for change in kept.report.changes}
-    hidden = {finding.path for finding in kept.report.findings if rule_info(finding.rule).is_hidden_path}
+    """Yield each changed file, readable until the next is asked for. Warn of those that cannot be shown.
+
+    Of a run that has landed several times this is what still waits or, if nothing does, all its landings together.
+    """
+    is_waiting = {change.path for change in kept.report.changes} - {change.path for change in kept.landed}
+    landings = [] if is_waiting and not kept.undone_landings() else kept.landings()
+    parts = [*(part for part in landings if not os.path.exists(part.run.withdrawn)), kept]
+    sides: dict[str, tuple[_Side, _Side]] = {}
+    for side in (side for part in parts for side in _sides(part)):
+        sides[side.change.path] = sides.get(side.change.path, (side, side))[0], side
     git = trusted_program("git", caller.environ, kept.start.repo)
     with ExitStack() as stack:
         survey = stack.enter_context(kept.repository(caller, _with_present_policy(caller, kept))).survey
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
-        change_set = kept.run.load_changes()
+        hidden = {finding.path for finding in kept.report.findings if rule_info(finding.rule).is_hidden_path}
         with_placeholders = survey.masked | {f.path for f in kept.report.findings if f.rule == "builtin.masked"}
-        for saved in change_set.changes:
-            change = landed.get(saved.path, saved)
-            if change.path not in shown or change.path in change_set.moved_along:
-                continue
-            places = locate(kept.site, change, saved.path in landed)
-            old, new = (place and (tree_at(place[0]), place[1]) for place in places)
-            if change.path not in landed and change.path not in hidden:
-                old = (tree_at(kept.run.bases), change.path) if base_of(kept.run, change.path) else old
+        for first, last in sorted(sides.values(), key=lambda pair: tree_order(pair[0].change)):
+            change = Change(last.change.path, first.change.before, last.change.after)
+            old, new = (root and (tree_at(root[0]), root[1]) for root in (first.old, last.new))
             try:
                 if (change.path in hidden and change.before) or (old and survey.is_hidden(change.path)):
                     raise LookupError("it is hidden")
-                if change.path in landed:
-                    _check_still_there(change, old, new)
-                elif change.after and change.kind == "file" and not (new and entry_at(*new)):
+                _check_still_there(change, old if first.has_landed else None, new if last.has_landed else None)
+                if change.after and change.kind == "file" and not (new and entry_at(*new)):
                     raise LookupError("it is missing from the run's folder")
                 before, after = _version(old, None), _version(new, change.after)
-                if (change_set.origin_of(change.path) or change.path) in with_placeholders:
+                if last.origin in with_placeholders:
                     before, after = _masked(change.path, before), _masked(change.path, after)
             except (LookupError, PermissionError) as reason:
                 caller.notify(Finding("builtin.diff", "warn", f"not shown: {reason}", change.path))
@@ -58,6 +70,17 @@ def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
                 yield FileDiff(change.path, None, after)
             elif before or after:
                 yield FileDiff(change.path, before, after, git)
+
+
+def _sides(kept: KeptRun) -> Iterator[_Side]:
+    landed, change_set = {change.path: change for change in kept.landed}, kept.run.load_changes()
+    shown = (landed.keys() | {change.path for change in kept.report.changes}) - change_set.moved_along
+    for change in (landed.get(saved.path, saved) for saved in change_set.changes if saved.path in shown):
+        path = change.path
+        old, new = locate(kept.site, change, path in landed)
+        if path not in landed and change.before and base_of(kept.run, path):
+            old = kept.run.bases, path
+        yield _Side(change, old, new, path in landed, change_set.origin_of(path) or path)
 
 
 def _with_present_policy(caller: Caller, kept: KeptRun) -> tuple[Source, ...]:

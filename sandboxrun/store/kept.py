@@ -1,8 +1,7 @@
-"""Kept runs: reducing a workspace to the changes worth keeping, and finding out what has become of them since."""
+"""Kept runs: opening them, and finding out what has become of them since they ended."""
 
 import os
-import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from msgspec import Struct
@@ -11,26 +10,19 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.caller import Caller
 from sandboxrun.errors import HostError, SandboxrunError, UsageError
-from sandboxrun.fs.durable import Barrier
-from sandboxrun.fs.paths import ancestors, join, name_of
-from sandboxrun.fs.trash import delete_tree
-from sandboxrun.fs.tree import Tree, remove
+from sandboxrun.fs.tree import remove
 from sandboxrun.git.refs import GitUpdate, moved_refs, short_name, with_branches
-from sandboxrun.judge.builtin import is_git
-from sandboxrun.judge.changes import Change, ChangeSet, tree_order
-from sandboxrun.judge.findings import SECRET_RULE
-from sandboxrun.judge.verdict import Verdict
-from sandboxrun.merging.bases import keep_bases
-from sandboxrun.merging.merge import restore_unmerged
-from sandboxrun.merging.result import Merge
+from sandboxrun.judge.changes import Change, ChangeSet, net_changes
 from sandboxrun.policy.load import Source, parse_policy
 from sandboxrun.promotion.journal import PromotionSite
 from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.landed import load as load_landed
-from sandboxrun.store.runs import ChangedPath, Report, Run, Start, with_outcome
-from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
+from sandboxrun.repo.state import Location
+from sandboxrun.sandbox.programs import Program
+from sandboxrun.store.runs import ChangedPath, Report, Run, Start, changed_paths, with_outcome
+from sandboxrun.workspace.repository import Repository, compile_rules, open_repository, register_secrets
 
-_MAX_HASHED_BYTES = 1 << 28
+_ORIGIN = ("run", "command", "repo", "user", "labels", "task", "parents", "required", "isolation", "workspace")
 
 
 class KeptRun(Struct, frozen=True):
@@ -45,15 +37,38 @@ class KeptRun(Struct, frozen=True):
     def site(self) -> PromotionSite:
         return PromotionSite(self.start.repo, self.run.repo_folder, self.run.folder, self.environ)
 
+    def landings(self) -> list["KeptRun"]:
+        """Open each landing that the run made while it was going as a kept run of its own, the oldest first."""
+        parts = []
+        for part in Run(self.run.top).landings() if "/landings/" not in self.run.folder[len(self.run.top) :] else ():
+            record = load_landed(part.folder)
+            if record.transaction:
+                changes = changed_paths(record.changes or part.load_changes().changes)
+                origin = {name: getattr(self.report, name) for name in _ORIGIN}
+                report = Report(outcome="promoted", exit_code=0, changes=changes, **origin)
+                parts.append(KeptRun(part, self.start, report, record.changes, record.git, self.environ))
+        return parts
+
+    def undone_landings(self) -> list["KeptRun"]:
+        """Return the landings that have been undone and can be applied again, in their order."""
+        undone = (part for part in self.landings() if not (part.landed or part.git))
+        return [part for part in undone if not os.path.exists(part.run.withdrawn)]
+
     @property
     def status(self) -> str:
         """The outcome, or what became of the run since."""
+        report, landings = self.report, self.landings()
+        if report.outcome == "running":
+            return "running"
+        waiting = {change.path for change in report.changes} - {change.path for change in self.landed}
         if self.landed or self.git:
-            waiting = {change.path for change in self.report.changes} - {change.path for change in self.landed}
             return "partly applied" if waiting else "promoted"
-        if not self.report.changes and any(commit.branch for commit in self.report_as_kept.commits):
+        if any(part.landed or part.git for part in landings):
+            is_complete = not (waiting or self.undone_landings())
+            return report.outcome if is_complete or report.outcome != "promoted" else "partly applied"
+        if not report.changes and any(commit.branch for commit in self.report_as_kept.commits):
             return "promoted"
-        return "undone" if self.report.outcome == "promoted" else self.report.outcome
+        return "undone" if report.outcome == "promoted" else report.outcome
 
     @property
     def report_as_kept(self) -> Report:
@@ -67,6 +82,11 @@ class KeptRun(Struct, frozen=True):
     def current_report(self) -> Report:
         status, report = self.status, self.report_as_kept
         report = replace(report, commits=with_branches(report.commits, self.git), refs=moved_refs(self.git))
+        if landings := [part for part in self.landings() if part.landed or part.git]:
+            report = replace(
+                report, landed=changed_paths(net_changes((), (c for part in landings for c in part.landed)))
+            )
+        report = replace(report, landings=len(landings), landed=report.landed if landings else ())
         if status == "promoted":  # `apply --only` may have landed discarded files too
             changes = {change.path: change for change in report.changes}
             changes |= {change.path: ChangedPath(change.path, change.op, change.kind) for change in self.landed}
@@ -101,6 +121,14 @@ class RunSummary(Struct, frozen=True):
     changes: int = 0
 
 
+def running_report(run: Run, start: Start) -> Report:
+    """Return what is known of a live run without asking it."""
+    command = Program(start.argv)
+    return Report(
+        run=run.id, outcome="running", command=command, repo=start.repo, user=start.user, parents=start.parents
+    )
+
+
 def load_kept(run: Run, start: Start, environ: Mapping[str, str]) -> KeptRun:
     record = load_landed(run.folder)
     return KeptRun(run, start, run.load_report(), record.changes, record.git, environ)
@@ -111,12 +139,15 @@ def describe_run(run: Run) -> RunSummary:
         start = run.load_start()
         if not run.has_report():
             status = "running" if run.is_live() else "promoted" if landed(run.folder) else "interrupted"
-            return RunSummary(run.id, run.started, status, None, start.repo, start.argv)
+            return RunSummary(
+                run.id, run.started, status, "running" if status == "running" else None, start.repo, start.argv
+            )
         kept = load_kept(run, start, {})
     except (SandboxrunError, FileNotFoundError):
         return RunSummary(run.id, run.started, "running" if run.is_live() else "unreadable")
-    outcome = kept.current_report.outcome
-    return RunSummary(run.id, run.started, kept.status, outcome, start.repo, start.argv, len(kept.report.changes))
+    report = kept.current_report
+    paths = {change.path for change in (*kept.report.changes, *report.landed)}
+    return RunSummary(run.id, run.started, kept.status, report.outcome, start.repo, start.argv, len(paths))
 
 
 @contextmanager
@@ -135,67 +166,14 @@ def explaining_losses(run: Run) -> Iterator[None]:
         raise
 
 
-def save_changes(repository: Repository, run: Run, merge: Merge, verdict: Verdict, *, for_later: bool) -> None:
-    """Store what `apply` needs. `for_later` is for changes that do not land now.
-
-    A secret that was found stays a finding, since a later `apply` may no longer know its value.
-    """
-    change_set = merge.change_set
-    changes: Sequence[Change] = verdict.changes
-    if verdict.discarded:
-        changes = sorted((*changes, *verdict.discarded), key=tree_order)
-    if merge.own:
-        changes = [merge.own.get(change.path, change) for change in changes]
-    if for_later:
-        restore_unmerged(run)
-        keep_bases(repository, run, (change for change in changes if change.after or change.stale))
-        with Tree(repository.path) as repo:
-            changes = [_with_base_digest(repo, change) for change in repository.caller.counted("keeping", changes)]
-    changed = {change.path for change in change_set.changes}
-    touches = tuple(touch for touch in change_set.touches if touch.path not in changed)
-    secrets = [f for f in verdict.findings if f.rule == SECRET_RULE]
-    findings = dict.fromkeys((*change_set.findings, *secrets))
-    run.save_changes(replace(change_set, changes=tuple(changes), touches=touches, findings=tuple(findings)))
+def register_secrets_of(caller: Caller, kept: KeptRun) -> None:
+    """Make the caller redact the secrets that the run knew, as far as they can still be read."""
+    with log.best_effort("read the run's --env-file", SandboxrunError):
+        reload_env_file(caller, kept.start)
+    register_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
 
 
-def prune_workspace(run: Run, kept: Sequence[Change]) -> None:
-    """Delete the run's scratch folder, and every file of its workspace that is not among the kept changes."""
-    if os.path.isdir(run.files):
-        with Tree(run.files) as files:
-            _keep_only(files, kept, run.scratch)
-    delete_tree(run.scratch, run.repo_folder)
-
-
-def _with_base_digest(repo: Tree, change: Change) -> Change:
-    """Add the digest of the repository's file, so that saving it again unchanged does not cause a conflict later."""
-    before = change.before
-    if change.stale or not before or before.kind != "file" or before.content or before.size > _MAX_HASHED_BYTES:
-        return change
-    with log.best_effort("hash a file of the repository"):
-        digest, status = repo.digest(change.path), repo.stat(change.path)
-        if status and (status.st_ino, status.st_ctime_ns) == (before.inode, before.ctime_ns):
-            return replace(change, before=replace(before, content=digest))
-    return change
-
-
-def _keep_only(files: Tree, changes: Iterable[Change], trash: str) -> None:
-    """Move everything but the changes to `trash`. Sync the changes, because the overlay was mounted volatile."""
-    kept = {change.path: change.kind for change in changes if change.after}
-    folders = {"", *(folder for path in kept for folder in ancestors(path))}
-    folders.update(path for path, kind in kept.items() if kind == "dir" and not is_git(name_of(path)))
-    with Barrier() as barrier:
-        for folder in sorted(folders):
-            for name in files.names(folder):
-                path = join(folder, name)
-                if path in folders:
-                    continue
-                parent = files.folder(folder)
-                mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
-                if path not in kept:
-                    if stat.S_ISDIR(mode):
-                        os.chmod(name, 0o700, dir_fd=parent)  # moving a folder writes to it
-                    os.rename(name, f"{trash}/{os.urandom(8).hex()}", src_dir_fd=parent)
-                elif stat.S_ISREG(mode):
-                    barrier.file(files, path)
-            if kept:
-                barrier.folder(files, folder)
+def reload_env_file(caller: Caller, start: Start) -> None:
+    """Load the run's --env-file again. It may hold secrets, the limits of quotas, the ledger and tokens for sinks."""
+    if start.env_file and os.path.isfile(start.env_file):
+        caller.load_env_file(start.env_file)

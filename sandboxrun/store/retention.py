@@ -44,10 +44,11 @@ def sweep(state: str, repo_folder: str, freed: Freed, max_age: float, max_bytes:
     with locked(repo_folder):
         if needs_recovery(repo_folder):
             return
-        times = {run: moment for run in list_runs(state, repo_folder) if (moment := _promoted_at(run))}
+        parts = (part for run in list_runs(state, repo_folder) for part in (*run.landings(), run))
+        times = {part: moment for part in parts if (moment := _promoted_at(part))}
         total = 0
         for number, run in enumerate(sorted(times, key=times.__getitem__, reverse=True)):
-            with log.best_effort(f"sweep {run.id}", BlockingIOError, SandboxrunError), locked(run.folder, wait=False):
+            with log.best_effort(f"sweep {run.id}", BlockingIOError, SandboxrunError), locked(run.top, wait=False):
                 size = space_used(f"{run.folder}/{UNDO}")
                 total += size
                 if time.time() - times[run] > max_age or (number and total > max_bytes):
@@ -81,7 +82,7 @@ def _expire(run: Run, size: int, freed: Freed) -> None:
     record = landed.load(run.folder)
     if record.changes and not record.expired:
         landed.expire(run.folder)
-        freed.expired.append(run.id)
+        freed.expired += [] if run.id in freed.expired else [run.id]
         freed.bytes += size - space_used(f"{run.folder}/{UNDO}")
 
 

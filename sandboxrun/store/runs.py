@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
 from sandboxrun.fs.durable import Barrier, locked, sync_folder
+from sandboxrun.fs.host import names_in
 from sandboxrun.fs.tree import Tree
 from sandboxrun.git.refs import RefUpdate
-from sandboxrun.judge.changes import ChangeSet, Creation, Kind, NewCommit, Op
+from sandboxrun.judge.changes import Change, ChangeSet, Creation, Kind, NewCommit, Op
 from sandboxrun.judge.findings import Finding
 from sandboxrun.policy.load import Source
 from sandboxrun.repo.state import RunFolder, new_id, repository_folders
@@ -22,7 +23,7 @@ from sandboxrun.sandbox.backends import SandboxChoice
 from sandboxrun.sandbox.programs import Program
 
 Outcome = Literal[
-    "promoted", "unchanged", "failed", "refused", "held", "conflict", "denied", "stopped", "error", "undone"
+    "promoted", "unchanged", "failed", "refused", "held", "conflict", "denied", "stopped", "error", "undone", "running"
 ]
 EXIT_CODES: dict[Outcome, int] = {
     "promoted": 0,
@@ -34,6 +35,7 @@ EXIT_CODES: dict[Outcome, int] = {
     "stopped": 124,
     "error": 125,
     "undone": 0,  # only `undo` reports this
+    "running": 0,  # and only `show` this
 }
 
 
@@ -64,10 +66,13 @@ class Report(Struct, frozen=True, kw_only=True):
     parents: tuple[str, ...] = ()  # the nearest first
     required: dict[str, str] = {}  # each file that `requires` froze, with its SHA-256
     attempt: int = 1
+    git: str | None = None  # what the policy does with commits
     step: str = "finish"  # what the policy's retry steps do next
     isolation: str | None = None
     workspace: str | None = None
     changes: tuple[ChangedPath, ...] = ()
+    landings: int = 0  # how often the run landed while it was still going
+    landed: tuple[ChangedPath, ...] = ()  # what those landings changed; `changes` has the rest
     digest: str | None = None  # of the changes, with their content
     merged: tuple[str, ...] = ()  # the files that hold edits of both the run and the user
     marked: tuple[str, ...] = ()  # those of them that have conflict markers
@@ -107,6 +112,21 @@ class Run(RunFolder):
     def started(self) -> float:
         return int(os.path.basename(self.folder).partition("-")[0]) / 1e9
 
+    def landings(self) -> list["Run"]:
+        """List the folders of what the run landed while it was still going, the oldest first."""
+        return [Run(f"{self.folder}/landings/{name}") for name in sorted(names_in(f"{self.folder}/landings"))]
+
+    def new_part(self, kind: Literal["landings", "previews"]) -> "Run":
+        """Make a folder for a copy of a live run's changes."""
+        is_first = not os.path.isdir(f"{self.folder}/{kind}")
+        latest = max(names_in(f"{self.folder}/{kind}"), default="0").partition("-")[0]
+        part = Run(f"{self.folder}/{kind}/{max(time.time_ns(), int(latest) + 1):020}-{self.id}")
+        for folder in (part.files, part.scratch):
+            os.makedirs(folder, 0o700)
+        for folder in (self.folder, os.path.dirname(self.folder)) if is_first else ():
+            sync_folder(folder)
+        return part
+
     def is_live(self) -> bool:
         try:
             with locked(self.folder, wait=False):
@@ -121,7 +141,7 @@ class Run(RunFolder):
         return os.path.exists(f"{self.folder}/changes.json")
 
     def load_start(self) -> Start:
-        return stored.load(f"{self.folder}/start.json", Start)
+        return stored.load(f"{self.top}/start.json", Start)
 
     def load_report(self) -> Report:
         return stored.load(f"{self.folder}/report.json", Report)
@@ -133,15 +153,28 @@ class Run(RunFolder):
         stored.save(f"{self.folder}/start.json", start, sync=sync)
 
     def save_report(self, report: Report) -> None:
-        has_work = bool(report.changes or report.discarded or report.commits or report.refs)
+        has_work = bool(report.changes or report.discarded or report.commits or report.refs or report.landings)
         stored.save(f"{self.folder}/report.json", report, sync=has_work)
 
     def save_changes(self, change_set: ChangeSet) -> None:
         """Store the changes durably, so that the run can be applied even after a power loss."""
         stored.save(f"{self.folder}/changes.json", change_set)
-        with Tree(self.folder) as folder, Barrier() as barrier:
+        with Tree(self.top) as folder, Barrier() as barrier:
             barrier.file(folder, "start.json")
         sync_folder(os.path.dirname(self.folder))
+
+
+def changed_paths(changes: Iterable[Change]) -> tuple[ChangedPath, ...]:
+    return tuple(ChangedPath(c.path, c.op, c.kind) for c in changes if c.before or c.after)
+
+
+def in_all(reports: Sequence[Report]) -> Report:
+    """Combine the reports on several landings of one run. If the last has failed, it is the one that matters."""
+    done = [report for report in reports if report.outcome in ("promoted", "undone")]
+    if reports[-1].exit_code or len(reports) == 1 or not done:
+        return reports[-1]
+    changes = {change.path: change for report in reversed(done) for change in report.changes}
+    return replace(done[-1], changes=tuple(changes.values()), refs=tuple(ref for report in done for ref in report.refs))
 
 
 def with_outcome(report: Report, outcome: Outcome) -> Report:

@@ -1,76 +1,24 @@
-"""Exporting a run as a bundle for another machine to judge, and taking the changes of a run from a bundle."""
+"""Taking the changes of a run from a bundle."""
 
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import cache
 
 from msgspec.structs import replace
 
-from sandboxrun.caller import Caller
-from sandboxrun.errors import SandboxrunError, UsageError
+from sandboxrun.errors import UsageError
 from sandboxrun.fs.tree import NEW_FILE, Tree, opened
 from sandboxrun.git.results import collect_git_results
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, protect_hidden, tree_order
-from sandboxrun.judge.findings import rule_info
 from sandboxrun.linux.libc import write_all
-from sandboxrun.merging.bases import base_of, find_base
-from sandboxrun.promotion.landed import locate
+from sandboxrun.merging.bases import find_base
 from sandboxrun.sandbox.job import Execution
 from sandboxrun.sandbox.supervisor import Ending
-from sandboxrun.store import bundle
-from sandboxrun.store.bundle import BundleCommits, BundleEntry, BundleItem, BundleReader, Manifest
-from sandboxrun.store.kept import KeptRun
+from sandboxrun.store.bundle import BundleEntry, BundleItem, BundleReader
 from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey
-
-_UNKNOWN_BASE = BundleEntry("file", 0, "")  # it matches no file, since we do not know what the command saw
-
-
-class NotExportable(SandboxrunError):
-    exit_code = 120
-
-
-def export_run(caller: Caller, kept: KeptRun, output: str) -> Manifest:
-    """Write a bundle of what the run would land, or has landed. Ignored files are left out."""
-    with ExitStack() as stack:
-        _check_exportable(kept)
-        tree_at = cache(lambda root: stack.enter_context(Tree(root)))
-        landed = {change.path for change in kept.landed}
-        saved = kept.run.load_changes()
-        listed = {change.path for change in kept.report.changes} - saved.moved_along
-        merged = {c.path: c for c in kept.landed if os.path.lexists(f"{kept.run.unmerged}/{c.path}")}
-        changes = {change.path: merged.get(change.path, change) for change in saved.changes if change.path in listed}
-        if len(changes) < len(listed):  # the report has the name redacted
-            raise NotExportable(f"run {kept.run.id} cannot be exported: a path's name holds a secret", "apply it here")
-
-        def item(change: Change) -> BundleItem:
-            before, after = change.before, change.after
-            old, new = locate(kept.site, change, change.path in landed)
-            if before and old and before.kind == "file" and change.path in landed and not before.content:
-                before = replace(before, content=tree_at(old[0]).digest(old[1]))
-            if after and new and change.kind == "file" and tree_at(new[0]).digest(new[1]) != after.content:
-                raise UsageError(f"{change.path} has changed since the run", "run the command again, with --review")
-            return BundleItem(
-                change.path, _base_side(kept.run, saved, change) if change.stale else _side(before), _side(after)
-            )
-
-        def open_content(item: BundleItem) -> int:
-            root, path = locate(kept.site, changes[item.path], item.path in landed)[1] or ("", "")
-            return tree_at(root).open(path)
-
-        items = tuple(map(item, changes.values()))
-        commits, members = _commits_of(caller, kept, stack)
-        manifest = Manifest(bundle.VERSION, kept.run.id, kept.report.command.argv, items, commits)
-        try:
-            file = stack.enter_context(open(os.path.join(caller.cwd, output), "wb"))
-        except OSError as error:
-            raise UsageError(f"cannot write {output}: {error.strerror}", "give -o another path") from None
-        bundle.write(file, manifest, open_content, members)
-        return manifest
 
 
 def import_bundle(repository: Repository, run: Run, name: str) -> Execution:
@@ -91,42 +39,6 @@ def import_bundle(repository: Repository, run: Run, name: str) -> Execution:
             notes += more
     gap = "what the command did beside these changes, and secrets that only its machine knows"
     return Execution(ending=Ending(0), change_set=replace(change_set, gaps=(gap,)), notes=tuple(notes))
-
-
-def _commits_of(caller: Caller, kept: KeptRun, stack: ExitStack) -> tuple[tuple[BundleCommits, ...], dict[str, str]]:
-    if not os.path.isdir(kept.run.commits):
-        return (), {}
-    from sandboxrun.store.transfer_git import export_commits
-
-    repository = stack.enter_context(kept.repository(caller, kept.start.sources))
-    if not os.path.exists(kept.run.commit_secrets):
-        return export_commits(repository, kept.run)
-    if repository.policy.git.value == "follow":
-        hint = f"take its files here with `sandboxrun apply {kept.run.id} --only-allowed`"
-        raise NotExportable(f"run {kept.run.id} cannot be exported: a commit holds a secret", hint)
-    return (), {}
-
-
-def _base_side(run: Run, saved: ChangeSet, change: Change) -> BundleEntry:
-    if change.path in saved.changed_first or not (base := base_of(run, change.path)):
-        return _UNKNOWN_BASE
-    with Tree(run.bases) as bases:
-        return BundleEntry("file", base.mode, bases.digest(change.path))
-
-
-def _check_exportable(kept: KeptRun) -> None:
-    """Refuse findings that the other machine could not repeat: it lacks our secrets, and what the scan left out."""
-    changed = {change.path for change in kept.report.changes}
-    for finding in kept.report.findings:
-        if finding.rule == "builtin.limit" or (rule_info(finding.rule).blocks_export and finding.path in changed):
-            problem = f"run {kept.run.id} cannot be exported: {finding.path}: {finding.message}"
-            raise NotExportable(problem, f"take the rest here with `sandboxrun apply {kept.run.id} --only-allowed`")
-
-
-def _side(entry: Entry | None) -> BundleEntry | None:
-    if entry is None or entry.kind == "special":
-        return None
-    return BundleEntry(entry.kind, entry.mode, entry.content)
 
 
 def _unpack(repository: Repository, run: Run, reader: BundleReader) -> ChangeSet:

@@ -16,10 +16,11 @@ from sandboxrun.fs.host import resolve_on_host
 from sandboxrun.fs.paths import is_within, join, name_of, parent_of, relative_to
 from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge import builtin
+from sandboxrun.judge.changes import Change
 from sandboxrun.judge.paths import Facts
 from sandboxrun.judge.rules import Rules
 from sandboxrun.policy.schema import Policy
-from sandboxrun.repo.git import Checkout, open_checkouts
+from sandboxrun.repo.git import Checkout, Git, open_checkouts
 from sandboxrun.repo.state import Location, RunFolder, temporary_run
 from sandboxrun.secrets.credentials import secrets_in_files
 from sandboxrun.secrets.detectors import KnownSecrets, Secret
@@ -32,6 +33,16 @@ _MAX_FILES_BELOW = 200  # of one hidden folder, which may be a large store of da
 _MAX_SEARCHED_BYTES = 1 << 24
 
 
+class EarlierLandings(Struct):
+    """What a live run has landed so far. The agent chooses when it lands, so the safeguards count all of it."""
+
+    count: int = 0
+    changes: dict[str, Change] = {}  # each from the user's version before the first landing to the latest
+    originals: dict[str, str] = {}  # the folder that holds the user's version of each of those paths
+    created: set[str] = set()  # the paths that quotas have been charged for
+    held: dict[str, str] = {}  # each path that the host has been seen to run, with the reason
+
+
 class Repository:
     def __init__(self, caller: Caller, rules: Rules, survey: Survey) -> None:
         """Open the checkouts, and make the caller redact this repository's secrets from now on."""
@@ -40,6 +51,7 @@ class Repository:
         self.checkouts = open_checkouts(self.path, survey.checkouts, caller.environ)
         self.is_tracked = cache(self._is_tracked)
         self.catch_up: Callable[[], None] = lambda: None  # learns of the secrets that the host has made during a run
+        self.earlier = EarlierLandings()
         caller.add_secrets(lambda: self._secrets)
 
     @cached_property
@@ -62,6 +74,12 @@ class Repository:
         self._secrets = list(dict.fromkeys((*self._secrets, *self._read_secrets())))
         self.known_secrets = KnownSecrets(self._secrets)
         self.caller.forget_redaction()
+
+    def use_ignore_rules(self, folder: str) -> None:
+        """Read the .gitignore files from this copy of them."""
+        for checkout in self.checkouts:
+            os.makedirs(root := os.path.join(folder, checkout.path), 0o700, exist_ok=True)
+            checkout.ignoring = Git(checkout.program, root, checkout.git_dir, self.caller.environ)
 
     def env_entries(self) -> list[EnvEntry]:
         """Read what the hidden env files define."""
@@ -118,6 +136,8 @@ def open_repository(caller: Caller, repo: str, rules: Rules, run: RunFolder) -> 
         repo, rules, caller.environ, f"{run.repo_folder}/listing", run.listing, clock.stamp(run.scratch)
     )
     repository = Repository(caller, rules, survey)
+    if os.path.isdir(run.ignore_rules):
+        repository.use_ignore_rules(run.ignore_rules)
     log.debug(f"surveyed {len(survey.folders):,} folders; hidden: {', '.join(sorted(survey.hidden)) or 'nothing'}")
     return repository
 

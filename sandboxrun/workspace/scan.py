@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Container
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs import clock
@@ -24,37 +25,61 @@ _OPAQUE = "user.overlay.opaque"  # marks a folder that was made anew, so that th
 
 def scan(repository: Repository, workspace: Workspace, run: RunFolder) -> ChangeSet:
     """Return what the command changed. This makes the workspace's files readable; the changes keep their real modes."""
-    survey, rules = repository.survey, repository.rules
-    if not os.path.isdir(survey.repo):
+    if not os.path.isdir(repository.path):
         hint = f"change to its new place to see the run; failing that, what the command wrote is in {run.files}"
-        raise HostError(f"the repository is no longer at {survey.repo}", hint)
+        raise HostError(f"the repository is no longer at {repository.path}", hint)
+    return with_moves_and_credentials(repository, run, compare(repository, workspace))
+
+
+def compare(repository: Repository, workspace: Workspace, skipped: Container[str] | None = None) -> "Comparison":
+    """Compare the workspace with the repository.
+
+    With `skipped`, the command is alive: nothing in the workspace is altered, and those folders are not entered.
+    """
+    survey, rules = repository.survey, repository.rules
     top_mode = os.stat(workspace.files).st_mode & 0o777
-    os.chmod(workspace.files, top_mode | 0o700)
+    if skipped is None:
+        os.chmod(workspace.files, top_mode | 0o700)
     with Tree(workspace.files) as files, Tree(survey.repo) as repo:
-        scanner = _Scanner(workspace, survey, rules, files, repo)
+        found = Comparison(workspace, survey, rules, files, repo, skipped)
         is_swapped = os.fstat(repo.folder("")).st_ino != survey.folders[""][0]
-        scanner.folder("", replaces=False, on_host=True, swapped=is_swapped)
+        found.folder("", replaces=False, on_host=True, swapped=is_swapped)
     if top_mode != survey.top_mode:
         action: Action = "warn" if all(allow.covers("") for allow in rules.allow) else "refuse"
-        scanner.findings.append(Finding("write.allow", action, "a new mode of the top folder, which never lands", "."))
-    change_set = ChangeSet(tuple(sorted(scanner.changes, key=tree_order)), findings=tuple(scanner.findings))
-    if scanner.removed_folders:
+        found.findings.append(Finding("write.allow", action, "a new mode of the top folder, which never lands", "."))
+    return found
+
+
+def with_moves_and_credentials(repository: Repository, run: RunFolder, found: "Comparison") -> ChangeSet:
+    """Complete the changes, whose new content is in the run's files. No command may be able to write there."""
+    change_set = ChangeSet(tuple(sorted(found.changes, key=tree_order)), findings=tuple(found.findings))
+    if found.removed_folders:
         from sandboxrun.workspace.moves import with_moves
 
-        change_set = with_moves(repository, run, change_set, scanner.removed_folders)
-    if survey.masked:
-        with Tree(workspace.files) as files:
-            change_set = with_credentials(survey, files, change_set)
+        change_set = with_moves(repository, run, change_set, found.removed_folders)
+    if repository.survey.masked:
+        with Tree(run.files) as files:
+            change_set = with_credentials(repository.survey, files, change_set)
     return change_set
 
 
-class _Scanner:
-    def __init__(self, workspace: Workspace, survey: Survey, rules: Rules, files: Tree, repo: Tree) -> None:
+class Comparison:
+    def __init__(
+        self,
+        workspace: Workspace,
+        survey: Survey,
+        rules: Rules,
+        files: Tree,
+        repo: Tree,
+        skipped: Container[str] | None,
+    ) -> None:
         self.workspace, self.survey, self.rules, self.files, self.repo = workspace, survey, rules, files, repo
         self.changes: list[Change] = []
         self.findings: list[Finding] = []
         self.removed_folders: set[str] = set()  # including those that must stay for their hidden files
+        self.same: list[Change] = []  # the files that the command wrote, and that equal the user's
         self.bytes = 0
+        self.skipped, self.synced = skipped, survey.synced
 
     def folder(self, folder: str, *, replaces: bool, on_host: bool, swapped: bool) -> None:
         """Scan a folder. With `replaces`, whatever it lacks was deleted. With `on_host`, the repository has it too.
@@ -66,22 +91,34 @@ class _Scanner:
         replaces = replaces or is_copy or (_OPAQUE in os.listxattr(fd) and os.getxattr(fd, _OPAQUE) == b"y")
         is_original = is_copy and self.workspace.copied.get(folder) == os.fstat(fd).st_ino
         at_start = set(self.survey.names(folder))
-        names = os.listdir(fd) if is_copy else undo_copy_ups(fd)
+        names = os.listdir(fd) if is_copy or self.skipped is not None else undo_copy_ups(fd)
         for name in names:
             path = join(folder, name)
             if not self.is_within_limits(path):
                 continue
             status = os.stat(name, dir_fd=self.files.folder(folder), follow_symlinks=False)
             if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:  # a whiteout
-                self.delete(path, name in at_start, swapped)
+                if name in at_start or path not in self.synced.in_step:
+                    self.delete(path, name in at_start, swapped)
+            elif self.synced.in_step and self.is_in_step(path, status):
+                continue
             elif stat.S_ISDIR(status.st_mode) and not builtin.is_git(name):
                 self.subfolder(path, status, name in at_start, replaces, on_host, swapped)
             elif name == ".git" and name in at_start and path not in self.survey.hidden:
                 continue  # this is the scratch .git that we gave the command
-            elif not is_original or self.was_written(path, status):
+            elif not is_original or path in self.synced.in_step or self.was_written(path, status):
                 self.file(path, status, name in at_start, on_host, swapped)
-        for name in at_start.difference(names) if replaces else ():
+        # An overlay makes no whiteout for a landed path in a folder that the command made.
+        expected = at_start if replaces else self.synced.present.get(folder, set())
+        for name in expected.difference(names):
             self.delete(join(folder, name), True, swapped)
+
+    def is_in_step(self, path: str, status: os.stat_result) -> bool:
+        """Tell whether a file is as it was last landed or updated. A write by mmap may show only in its content."""
+        if not (self.synced.is_in_step(path, status) and (stamp := self.synced.in_step[path])):
+            return False
+        is_readable = stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IRUSR
+        return self.skipped is not None or not is_readable or self.files.digest(path) == stamp[2]
 
     def was_written(self, path: str, status: os.stat_result) -> bool:
         if clock.is_after(status.st_ctime_ns, self.workspace.ready):
@@ -101,7 +138,8 @@ class _Scanner:
                 self.changes.append(Change(path, before, after, is_stale))
         elif not is_there or path in self.survey.hidden:
             self.changes.append(Change(path, before, after, swapped or self.is_stale(path, before, existed)))
-        self.folder(path, replaces=replaces, on_host=is_there and path not in self.survey.hidden, swapped=swapped)
+        if self.skipped is None or path not in self.skipped:
+            self.folder(path, replaces=replaces, on_host=is_there and path not in self.survey.hidden, swapped=swapped)
 
     def file(self, path: str, status: os.stat_result, existed: bool, on_host: bool, swapped: bool) -> None:
         after = self.make_readable(path, status, 0o400)
@@ -116,6 +154,7 @@ class _Scanner:
             return
         is_hidden = path in self.survey.hidden  # comparing would tell the command whether it guessed the content
         if before and not is_hidden and path not in self.survey.masked and self.is_same(path, before, after):
+            self.same += [Change(path, before, after)] if self.skipped is not None else []
             return
         if before and before.kind == "dir" and not is_hidden and not self.delete_content(path, swapped):
             self.findings.append(Finding("builtin.hidden", "refuse", "replaces a folder that holds hidden files", path))
@@ -144,10 +183,14 @@ class _Scanner:
         return all(gone)
 
     def is_stale(self, path: str, before: Entry | None, existed: bool) -> bool:
+        if self.synced.ctimes.get(path) == 0:
+            return True
         if before is None or not existed:
             return existed or before is not None
         if before.kind == "dir":
             return path not in self.survey.folders or self.survey.folders[path][0] != before.inode
+        if path in self.synced.ctimes:
+            return before.ctime_ns != self.synced.ctimes[path]
         return clock.is_after(before.ctime_ns, self.survey.started)
 
     def is_same(self, path: str, before: Entry, after: Entry) -> bool:
@@ -163,7 +206,7 @@ class _Scanner:
     def make_readable(self, path: str, status: os.stat_result, needed: int) -> Entry:
         if stat.S_ISLNK(status.st_mode):
             return entry_of(status, self.files.readlink(path))
-        if status.st_mode & needed != needed:
+        if status.st_mode & needed != needed and self.skipped is None:
             parent, name = self.files.at(path)
             os.chmod(name, status.st_mode & 0o777 | needed, dir_fd=parent)
         return entry_of(status)

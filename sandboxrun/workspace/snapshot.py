@@ -99,21 +99,23 @@ def save_union_bases(repository: Repository, run: RunFolder, view: int) -> set[s
         return set()
     os.makedirs(run.bases, 0o700, exist_ok=True)
     with Tree(f"/proc/self/fd/{view}") as shown, Tree(run.bases) as bases:
-        return {path for path in paths if copy_if(shown, bases, path, bool)}
+        return {path for path in paths if bases.stat(path) or copy_if(shown, bases, path, bool)}
 
 
 class WriteOrder:
     """Notes the files that the host changes before the command writes them. An overlay shows it those changes."""
 
-    def __init__(self, repo: str, run: RunFolder) -> None:
+    def __init__(self, survey: Survey, run: RunFolder) -> None:
         self.changed_first: dict[str, int] = {}
-        self._repo, self._run = repo, run
+        self._survey, self._run = survey, run
 
     def note(self, paths: Iterable[str]) -> None:
-        with Tree(self._repo) as repo, Tree(self._run.files) as files:
+        with Tree(self._survey.repo) as repo, Tree(self._run.files) as files:
             for path in paths:
                 with suppress(PermissionError):  # the command has locked its folder
                     host, written = repo.stat(path), files.stat(path)
+                    if written and self._survey.synced.is_in_step(path, written):
+                        written = None
                     if host and not (written and written.st_ctime_ns <= host.st_ctime_ns):
                         self.changed_first[path] = host.st_ctime_ns
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sandboxrun import log
 from sandboxrun.errors import HostError
@@ -26,6 +26,7 @@ from sandboxrun.workspace.listing import (
     read_folder,
     save_folders,
 )
+from sandboxrun.workspace.versions import SyncState, SyncStep
 
 _MAX_SCANNED_BYTES = 1 << 20
 _FEW_FOLDERS, _FEW_FILES, _FEW_CHECKOUTS = 400, 4000, 3
@@ -47,6 +48,7 @@ class Survey(Struct):
     virtualenvs: set[str] = set()
     host_runs: set[str] = set()
     foreign: str | None = None  # a path of another user or group
+    synced: SyncState = field(default_factory=SyncState)
 
     @property
     def top_mode(self) -> int:
@@ -74,6 +76,18 @@ class Survey(Struct):
         _, _, mode, _, subfolders, notable = self.folders[folder]
         names = "/".join(name for name in self.names(folder) if name not in missing)
         self.folders[folder] = self.fresh[folder] = (inode, 0, mode, names, subfolders, notable)
+
+    def record(self, step: SyncStep) -> None:
+        """Make a path count from now on as if the run had started with it as it is now."""
+        folder, _, name = step.path.rpartition("/")
+        self.synced.record(step)
+        if step.folder:
+            self.folders[step.path] = (step.folder[0], 0, step.folder[1], "/".join(self.names(step.path)), "", "")
+        else:
+            self.folders.pop(step.path, None)
+        if (old := self.folders.get(folder)) and (f"/{name}/" in f"/{old[3]}/") != step.exists:
+            names = join(old[3], name) if step.exists else f"/{old[3]}/".replace(f"/{name}/", "/").strip("/")
+            self.folders[folder] = (*old[:3], names, *old[4:])
 
     def hide(self, path: str) -> None:
         if kind_of(path) == "settings" and not self.is_hidden(path) and path in self.listed:

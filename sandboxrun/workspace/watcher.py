@@ -1,8 +1,9 @@
 """Watching with inotify what the command touches, including what it later undoes. This can only add findings."""
 
 import os
-from collections.abc import Callable, Collection
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from sandboxrun.errors import HostError
@@ -49,6 +50,9 @@ class Watcher:
         self._budget = _MAX_UNRESTRICTED  # how many more unrestricted folders may be watched
         self.recent: list[str] = []
         self.lost_events = False
+        self.pardoned: set[str] = set()  # paths that the agent has been told to put back
+        self.lock = threading.RLock()  # a live run's landings are made on another thread
+        self._is_ours = False
         is_unrestricted = not rules.restricts("")
         for folder in survey.folders:
             if is_unrestricted and not self._budget:
@@ -85,11 +89,37 @@ class Watcher:
         return True
 
     def drain(self) -> None:
-        for event in self._inotify.pending():
-            if event.mask & inotify.IN_Q_OVERFLOW or len(self.touches) > _MAX_TOUCHES:
-                self.lost_events = True
-            elif event.name and event.watch in self._folders:
-                self._handle(event, join(self._folders[event.watch], event.name))
+        with self.lock:
+            for event in self._inotify.pending():
+                if event.mask & inotify.IN_Q_OVERFLOW or len(self.touches) > _MAX_TOUCHES:
+                    self.lost_events = True
+                elif event.name and event.watch in self._folders:
+                    self._handle(event, join(self._folders[event.watch], event.name))
+
+    @contextmanager
+    def own_writes(self) -> Iterator[None]:
+        """Record nothing that happens during the block. The command must be paused."""
+        with self.lock:
+            self.drain()
+            self._is_ours = True
+            try:
+                yield
+            finally:
+                self.drain()
+                self._is_ours = False
+                self._at_start.clear()
+
+    def forget(self, touches: Iterable[Touch]) -> None:
+        """Drop the touches that a landing has passed, and the pardoned ones."""
+        with self.lock:
+            passed = {touch.path for touch in touches if self.touches.get(touch.path) is touch}
+            self.touches = {p: t for p, t in self.touches.items() if p not in passed and not self._is_pardoned(t)}
+            self._attributes -= passed | self.pardoned
+            self.pardoned.clear()
+            self._at_start.clear()
+
+    def _is_pardoned(self, touch: Touch) -> bool:
+        return touch.path in self.pardoned or (touch.is_new and touch.moved_to in self.pardoned)
 
     def _handle(self, event: inotify.Event, path: str) -> None:
         is_dir = bool(event.mask & inotify.IN_ISDIR)
@@ -97,7 +127,7 @@ class Watcher:
         if is_ordinary and not is_secret_name(name_of(path)):
             return  # if it stays the scan finds it, and if it goes there is another event
         if event.mask & inotify.IN_ATTRIB:
-            self._attributes.add(path)
+            self._attributes.update(() if self._is_ours else [path])
             return
         if event.mask & inotify.IN_MOVED_FROM:
             self._moves[event.cookie] = path
@@ -120,7 +150,7 @@ class Watcher:
                     pending += [join(folder, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
 
     def _record(self, path: str, is_dir: bool, moved_to: str | None = None) -> None:
-        if builtin.MOVING in path or any(is_within(path, top) for top in self._masked):
+        if self._is_ours or builtin.MOVING in path or any(is_within(path, top) for top in self._masked):
             return  # we made this change, not the command
         folder, _, name = path.rpartition("/")
         if folder not in self._at_start:
@@ -134,16 +164,17 @@ class Watcher:
         folders = (path for path, touch in self.touches.items() if touch.is_dir and touch.is_new and "/" not in path)
         return frozenset(f for f in folders if os.access(f"{f}/{builtin.VIRTUALENV_MARK}", os.F_OK, dir_fd=self._view))
 
-    def finish(self) -> tuple[Touch, ...]:
-        """Return every touch. Call this once the command has ended."""
-        self.drain()
-        for path in self._attributes.difference(self.touches):
-            # The kernel reports `chmod` and `touch` alike. Only the first is a touch, and it leaves the mtime alone.
-            with suppress(OSError):  # a later move or chmod of its folder can put the path out of reach
-                status = os.stat(path, dir_fd=self._view, follow_symlinks=False)
-                if not clock.is_after(status.st_mtime_ns, self._survey.started):
-                    self._record(path, path in self._survey.folders)
-        return tuple(self.touches.values())
+    def collect(self) -> tuple[Touch, ...]:
+        """Return every touch that counts. Call this while the command is paused, or once it has ended."""
+        with self.lock:
+            self.drain()
+            for path in self._attributes.difference(self.touches):
+                # The kernel reports `chmod` and `touch` alike. Only the first counts, and it leaves the mtime alone.
+                with suppress(OSError):  # a later move or chmod of its folder can put the path out of reach
+                    status = os.stat(path, dir_fd=self._view, follow_symlinks=False)
+                    if not clock.is_after(status.st_mtime_ns, self._survey.started):
+                        self._record(path, path in self._survey.folders)
+            return tuple(touch for touch in self.touches.values() if not self._is_pardoned(touch))
 
 
 class TouchReporter:
@@ -173,11 +204,13 @@ class TouchReporter:
 
     def _report(self, batch: list[str]) -> None:
         self._watcher.drain()
-        touches = self._watcher.touches
-        recent = [touches[path] for path in batch if name_of(path) not in self._unreported]
+        with self._watcher.lock:
+            touches, virtualenvs = dict(self._watcher.touches), self._watcher.virtualenvs()
+        batch = [path for path in batch if path not in self._watcher.pardoned]
+        recent = [touches[path] for path in batch if path in touches and name_of(path) not in self._unreported]
         with Tree(self._repository.path) as tree:
             facts = self._repository.facts(tree, {touch.path: touch.is_dir for touch in recent})
-            paths = PathJudge(self._repository.rules, facts, self._watcher.virtualenvs())
+            paths = PathJudge(self._repository.rules, facts, virtualenvs)
             for finding in islice(judge_touches(paths, recent, touches), _MAX_REPORTED - self._reported):
                 self._reported += 1
                 self._remember(touches[str(finding.path)])

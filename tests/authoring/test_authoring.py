@@ -114,7 +114,13 @@ def test_names_and_arguments_stay_text(box):
     script = """mkdir '**'; touch '*' '**/x' "$(printf 'a\\nmounts: [x]')" "$(printf '\\377')"; printf %s "$*" | od -An -tx1"""  # noqa: E501
     result, path, policy = learn(box, script, "sh", "--", "-o", os.fsdecode(b"\xff"))
     assert bytes.fromhex(result.out) == b"-- -o \xff"
-    assert policy == {"version": 1, "write": {"allow": [], "hidden": "discard"}, "git": "follow", "home": "keep"}
+    assert policy == {
+        "version": 1,
+        "write": {"allow": [], "hidden": "discard"},
+        "git": "follow",
+        "land": "auto",
+        "home": "keep",
+    }
     assert box.cli("learn", "-o", path, "--", "true").code == 125
 
 

@@ -160,6 +160,47 @@ def test_a_staged_version_is_never_dropped(box, setup, script):
     assert box.sh("git show :a") == "staged\n" and "your staged version stays" in result.err
 
 
+def test_a_staged_reordering_is_not_taken_for_committed(box):
+    box.sh("seq 9 > a; git add a; git commit -qm a; sed -i '1d;9a 1' a; git add a; seq 9 > a")
+    staged = box.sh("git show :a")
+    assert "took in" not in box.lands(COMMIT, None).err and box.sh("git show :a") == staged
+
+
+def test_a_merged_edit_is_not_said_to_be_taken_in_nor_exported(box):
+    box.sh("seq 9 > a; git add a; git commit -qm a; git clone -q . ../clone")
+    result = box.during(COMMIT, "sed -i 1s/1/private/ a", policy=None)
+    assert result.report["merged"] == ["a"] and "took in" not in result.err
+    assert box.cli("export", "last", "-o", "../run.tar").code == 0
+    assert b"private" not in (box.root / "run.tar").read_bytes()
+    assert box.cli("import", "../run.tar", cwd=box.root / "clone").code == 0
+    assert box.sh("git log -1 --format=%s; git status -s", box.root / "clone") == "agent\n"
+
+
+@pytest.mark.parametrize("leave", ["git reset -q --hard HEAD~", "git switch -q main"])
+def test_an_untracked_file_that_goes_away_with_a_commit_is_held(box, leave):
+    box.write({"mine": "mine\n"})
+    result = nothing_moves(box, f"git switch -qc w; git add mine; git commit -qm w; {leave}", 121)
+    assert result.blamed["mine"] == "builtin.uncommitted"
+
+
+def test_a_branch_named_sandboxrun_does_not_block_the_side_branch(box):
+    box.sh("git branch sandboxrun")
+    result = box.during(COMMIT, "git commit -qm user --allow-empty", policy=None)
+    assert log(box, f"sandboxrun-{result.report['run']}") == ["agent", "start"]
+
+
+@pytest.mark.parametrize("operation", ["merge", "rebase"])
+def test_an_unfinished_operation_is_held(box, operation):
+    box.sh(
+        "git switch -qc o; echo o > main.go; git commit -qam o; git switch -q main; echo m > main.go; git commit -qam m"
+    )
+    assert f"leaves a {operation} unfinished" in nothing_moves(box, f"git {operation} o || true", 121).err
+
+
+def test_no_hint_copies_over_a_hidden_file(box):
+    assert "to fetch it" not in box.lands("cp .env.example .env", None).err
+
+
 def test_the_index_is_never_taken_from_the_run(box):
     hostile = "git update-index --add --cacheinfo 100755,$(echo x | git hash-object -w --stdin),.envrc"
     box.lands(f"{COMMIT}; {hostile}; git update-index --skip-worktree README.md", None)

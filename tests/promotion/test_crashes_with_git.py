@@ -9,7 +9,8 @@ import pytest
 from sandboxrun.agents.access import agent_secrets
 from sandboxrun.caller import Caller
 from sandboxrun.pipeline.apply import ApplyOptions, apply_run
-from sandboxrun.pipeline.kept import describe_runs, undo
+from sandboxrun.pipeline.kept import describe_runs
+from sandboxrun.pipeline.undo import undo_run
 from tests.support.box import snapshot
 
 from .faults import killed_at
@@ -26,7 +27,7 @@ def test_killed_at_each_call(request, box, direction):
     def state():
         return snapshot(box.repo), box.sh(GIT)
 
-    actions = {"apply": lambda: apply_run(caller(), "last", ApplyOptions()), "undo": lambda: undo(caller(), "last")}
+    actions = {"apply": lambda: apply_run(caller(), "last", ApplyOptions()), "undo": lambda: undo_run(caller(), "last")}
     box.sh("seq 9 > list; git add list; git commit -qm list; rm -r .git/hooks")
     assert box.run(COMMAND, None, ["--review"]).code == 121
     box.sh("sed -i 9s/9/user/ list")
@@ -38,7 +39,7 @@ def test_killed_at_each_call(request, box, direction):
         actions["undo"]()
     for number in itertools.count():
         was_killed = killed_at(number, actions[direction])
-        has_landed = describe_runs(caller(), everywhere=False, limit=1)[0].status == "promoted"  # this recovers
+        has_landed = describe_runs(caller(), everywhere=False, limit=1)[0][0].status == "promoted"  # this recovers
         assert state() == states["apply" if has_landed else "undo"], number
         if has_landed == (direction == "apply"):
             assert actions[other]().exit_code == 0 and state() == states[other]

@@ -69,3 +69,24 @@ instructions_env: AIDER_READ
 sessions: [.aider/sessions]
 discard: [.aider.tags.cache.*, .aider.chat.history.md, .aider.input.history, .aider.llm.history]
 unchanged_hint: if it was meant to edit, name the files on its command line, and check --dry-run and --edit-format
+resume: [--restore-chat-history]
+headless: [-m, --message, --msg, -f, --message-file, --apply, --apply-clipboard-edits, --commit, --lint, --test, --exit,
+  --gui, --browser, --list-models, --models, --show-prompts, --show-repo-map, --shell-completions, --just-check-update,
+  --install-main-branch, --upgrade, --update]
+turns:
+  # It runs its test command after each edit, shows the output, and gives it to the model if the command fails.
+  # Its notifications command is of no use, since that also runs before an edit, at the first question.
+  env: {AIDER_AUTO_TEST: 'true', AIDER_TEST_CMD: 'bash "$HOME/.aider/end-turn"'}
+  files:
+    .aider/end-turn: |
+      bash "$SANDBOXRUN_TURN_HOOK" end </dev/null | {
+        status=0
+        while IFS= read -r line; do
+          [ "${line%% *}" != agent ] || status=1
+          printf '%s\n' "${line#* }"
+        done
+        exit $status
+      }
+  format: lines
+  to_person: {person: '${text}'}
+  to_agent: {agent: '${text}'}

@@ -39,3 +39,18 @@ sessions: [.claude/projects]
 sessions_by_cwd: true
 discard: [/.claude/settings.local.json]
 unchanged_hint: if it was meant to edit, check --permission-mode and the permissions in .claude/settings.json
+resume: [--continue]
+headless: [-p, --print, --bg, --background, --cloud, --desktop, accept-program, agents, attach, auth, auto-mode, doctor,
+  gateway, import, install, kill, logs, mcp, plugin, plugins, purge, respawn, rm, setup-token, stop, ultrareview,
+  update, upgrade]
+turns:
+  signals_start: true
+  etc:
+    claude-code/managed-settings.json: {disableAllHooks: false}
+  home:
+    .claude/settings.json:
+      hooks:
+        UserPromptSubmit: [{hooks: [{type: command, command: 'bash "$SANDBOXRUN_TURN_HOOK" start', timeout: 86400}]}]
+        Stop: [{hooks: [{type: command, command: 'bash "$SANDBOXRUN_TURN_HOOK" end', timeout: 86400}]}]
+  to_person: {systemMessage: '${text}'}
+  to_agent: {decision: block, reason: '${text}'}

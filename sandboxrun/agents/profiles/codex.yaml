@@ -33,8 +33,8 @@ home:
     cli_auth_credentials_store: file
     analytics: {enabled: false}
     feedback: {enabled: false}
-    features: {plugins: false, apps: false}
-    tui: {show_tooltips: false}
+    features: {plugins: false, apps: false, daemon_auto_start: false}   # its daemon cannot start under Landlock
+    tui: {show_tooltips: false, resume_cwd: current}   # under Landlock the last working folder is gone
     projects:
       ${repo}: {trust_level: trusted}
       ${cwd}: {trust_level: trusted}
@@ -43,3 +43,21 @@ share: [.codex/skills, .codex/prompts, .agents/skills]
 sessions: [.codex/sessions]
 resume_hint: add --all to `resume`
 unchanged_hint: if it was meant to edit, check --sandbox and sandbox_mode in .codex/config.toml
+resume: [resume, --last, --all, --include-non-interactive]
+headless: [exec, e, review, agents, app-server, apply, archive, cloud, --cloud, completion, debug, delete, doctor,
+  exec-server, features, help, login, logout, mcp, mcp-server, migrate-nfs-db, migrate-rollouts, plugin, queue,
+  remote-control, sandbox, unarchive, update]
+turns:
+  signals_start: true
+  home:
+    .codex/config.toml:
+      hooks:
+        UserPromptSubmit: [{hooks: [{type: command, command: 'bash "$SANDBOXRUN_TURN_HOOK" start', timeout: 86400}]}]
+        Stop: [{hooks: [{type: command, command: 'bash "$SANDBOXRUN_TURN_HOOK" end', timeout: 86400}]}]
+        state:   # it runs only trusted hooks. After an edit of one, trust it with /hooks and copy its new hash here
+          ${home}/.codex/config.toml:user_prompt_submit:0:0:
+            trusted_hash: sha256:02d1b14eb01d3936ea0970fab24503575cbf4b27c43a5879172e4f3b1ecabe92
+          ${home}/.codex/config.toml:stop:0:0:
+            trusted_hash: sha256:f7a3f1db3cfd92a4e2bc93f421e1d6b9f897bb6d10b93d71d6d6a46a0d7fa70a
+  to_person: {systemMessage: '${text}'}
+  to_agent: {decision: block, reason: '${text}'}

@@ -38,3 +38,17 @@ home:
 instructions: .gemini/GEMINI.md
 share: [.gemini/skills, .gemini/commands, .gemini/agents, .agents/skills]
 unchanged_hint: if it was meant to edit, check --approval-mode and .gemini/settings.json
+resume: [--resume, latest]
+headless: [-p, --prompt, -l, --list-extensions, --list-models, --list-sessions, --delete-session, --acp,
+  --experimental-acp, extension, extensions, gemma, hook, hooks, mcp, models, skill, skills]
+turns:
+  signals_start: true
+  home:
+    .gemini/settings.json:   # it ignores system settings unless root owns them
+      hooks:
+        BeforeAgent:
+          - hooks: [{name: sandboxrun, type: command, command: 'bash "$SANDBOXRUN_TURN_HOOK" start', timeout: 86400000}]
+        AfterAgent:
+          - hooks: [{name: sandboxrun, type: command, command: 'bash "$SANDBOXRUN_TURN_HOOK" end', timeout: 86400000}]
+  to_person: {systemMessage: '${text}'}
+  to_agent: {decision: block, reason: '${text}'}

@@ -66,3 +66,38 @@ inserts:
   opencode.json: &schema "\n  \"$schema\": \"https://opencode.ai/config.json\","
   opencode.jsonc: *schema
 unchanged_hint: if it was meant to edit, check --agent and the permissions in opencode.json
+resume: [--continue]
+headless: [run, acp, agent, attach, auth, completion, db, debug, export, github, import, mcp, models, plug, plugin,
+  providers, serve, session, stats, uninstall, upgrade, web]
+turns:
+  signals_start: true
+  files:
+    .config/opencode/plugins/sandboxrun.js: |
+      export const Turns = async ({ client, $ }) => {
+        const working = new Set(), told = new Set(), settings = new Map()
+        let latest = Promise.resolve()
+        // Nothing waits for an event's handler, so a new prompt has to wait here for the answer to the last turn.
+        const signal = (word) =>
+          (latest = latest.then(() => $`bash ${process.env.SANDBOXRUN_TURN_HOOK} ${word} < /dev/null`.nothrow().text()))
+        return {
+          "chat.message": async ({ sessionID: id }, { message }) => {
+            if ((await client.session.get({ path: { id } })).data?.parentID) return // a subagent
+            settings.set(id, { agent: message.agent, model: message.model })
+            if (!told.delete(id)) await signal("start")
+            working.add(id)
+          },
+          event: async ({ event: { type, properties } }) => {
+            const id = properties?.sessionID
+            if (type === "session.error" && properties.error?.name === "MessageAbortedError") working.delete(id)
+            if (type !== "session.idle" || !working.delete(id)) return
+            const { person, agent } = JSON.parse((await signal("end")) || "{}")
+            if (person) await client.tui.showToast({ body: { message: person, variant: "info", duration: 15000 } })
+            if (!agent) return
+            told.add(id)
+            const body = { ...settings.get(id), parts: [{ type: "text", text: agent }] }
+            await client.session.promptAsync({ path: { id }, body })
+          },
+        }
+      }
+  to_person: {person: '${text}'}
+  to_agent: {agent: '${text}'}

@@ -23,15 +23,18 @@ from sandboxrun.cli.commands.common import (
 from sandboxrun.cli.output import ReportFile
 from sandboxrun.cli.review import show_diff, show_stat, stats
 from sandboxrun.cli.summary import summary
-from sandboxrun.cli.text import count, escape, quote
+from sandboxrun.cli.text import Screen, count, escape, quote
+from sandboxrun.live.exec import exec_in
 from sandboxrun.pipeline import kept as keeping
 from sandboxrun.pipeline import run as pipeline
 from sandboxrun.pipeline.apply import ApplyOptions, apply_run
-from sandboxrun.pipeline.kept import collect_garbage, describe_runs, open_kept, register_secrets_of
+from sandboxrun.pipeline.kept import collect_garbage, describe_runs, view_run
+from sandboxrun.pipeline.undo import undo_run
 from sandboxrun.policy.values import parse_size, parse_time, show_size
 from sandboxrun.store import retention
 from sandboxrun.store.diff import file_diffs
-from sandboxrun.store.transfer import export_run
+from sandboxrun.store.export import export_run
+from sandboxrun.store.kept import register_secrets_of
 
 
 def runs(
@@ -42,35 +45,41 @@ def runs(
 ) -> None:
     """List this repository's runs, the newest first."""
     limit = DEFAULT_LIMIT if limit is None and not as_json else limit
-    listed = describe_runs(this_process(repo), everywhere=everywhere, limit=limit)
+    listed, total = describe_runs(this_process(repo), everywhere=everywhere, limit=limit)
     if as_json:
         print_json(listed)
+        Screen(2).say(*[f"sandboxrun: this lists {len(listed):,} of {total:,} runs"] * (total > len(listed)))
         return
     lines = [out().paint(f"{'RUN':<12}{'STARTED':<18}{'STATUS':<16}{'PATHS':>7}  COMMAND", "bold")]
     for run in listed:
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
         command = f"[{run.repo}] " * everywhere + " ".join(map(quote, run.argv))[:60]
         lines.append(f"{run.run:<12}{started:<18}{run.status:<16}{run.changes:>7,}  {escape(command)}")
-    out().say(*lines if listed else ["No runs here yet. Try: sandboxrun -- COMMAND"])
+    if total > len(listed):
+        lines.append(
+            f"… and {count(total - len(listed), 'older run')}: sandboxrun runs --limit {total}{' --all' * everywhere}"
+        )
+    out().say(*lines if total else ["No runs here yet. Try: sandboxrun -- COMMAND"])
 
 
 def show(run: RunName = "last", repo: Repo = None, as_json: Json = False) -> None:
     """Show a run's report, with every change and finding."""
-    with open_kept(caller := this_process(repo), run) as kept:
-        if kept.landed:  # unlike the report, the list of landed paths is stored unredacted
+    with view_run(caller := this_process(repo), run) as kept:
+        status, current = kept.status, kept.current_report
+        if kept.landed or current.landed:  # unlike the report, the list of landed paths is stored unredacted
             register_secrets_of(caller, kept)
-        report, landed = caller.redact((kept.current_report, [change.path for change in kept.landed]))
+        report, landed = caller.redact((current, [c.path for c in current.landed] + [c.path for c in kept.landed]))
     if as_json:
-        print_json(msgspec.to_builtins(report) | {"status": kept.status})
+        print_json(msgspec.to_builtins(report) | {"status": status})
         return
-    is_partly = kept.status == "partly applied"
+    is_partly = status == "partly applied"
     steps = [f"diff {report.run}", f"undo {report.run}"] if is_partly else []
     headline, *details = summary(out(), report, whole=True, steps=steps)
-    status = [f"  since then: {kept.status}"] if kept.status != report.outcome else []
+    since = [f"  since then: {status}"] if status != report.outcome else []
     if is_partly:
         headline = f"sandboxrun: partly applied (run {report.run}); it ended as {kept.report.outcome}"
-        status = [f"  in the repository now: {escape(', '.join(landed))}"]
-    out().say(headline, *status, f"  command: {escape(' '.join(map(quote, report.command.argv)))}", *details)
+        since = [f"  in the repository now: {escape(', '.join(landed))}"]
+    out().say(headline, *since, f"  command: {escape(' '.join(map(quote, report.command.argv)))}", *details)
 
 
 def diff(
@@ -81,7 +90,7 @@ def diff(
 ) -> None:
     """Show a run's changes. When piped, this is a patch that `git apply` takes."""
     caller = this_process(repo)
-    with open_kept(caller, run) as kept:
+    with view_run(caller, run) as kept:
         diffs = file_diffs(caller, kept)
         if as_json:
             print_json(stats(diffs))
@@ -118,9 +127,24 @@ def apply(
     return conclude(report, as_json, retry=retry)
 
 
-def undo(run: RunName, repo: Repo = None, as_json: Json = False) -> int:
+def undo(
+    run: RunName,
+    last: Annotated[bool, Option("--last", help="Take back only its latest landing.")] = False,
+    repo: Repo = None,
+    as_json: Json = False,
+) -> int:
     """Take back all that a run has landed."""
-    return conclude(keeping.undo(this_process(repo), run), as_json, is_undo=True)
+    return conclude(undo_run(this_process(repo), run, last=last), as_json, is_undo=True)
+
+
+def exec_(
+    run: RunName,
+    argv: Annotated[list[str], Argument(metavar="COMMAND", help="With its arguments, after `--`.")],
+    repo: Repo = None,
+) -> int:
+    """Run a command on a snapshot of a run, with no network. What it writes is thrown away."""
+    with view_run(caller := this_process(repo), run, whole=True) as kept:
+        return exec_in(caller, kept, tuple(argv))
 
 
 def drop(run: RunName, repo: Repo = None, as_json: Json = False) -> None:
@@ -148,7 +172,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run's changes to a bundle, for `import` to judge elsewhere."""
-    with open_kept(caller := this_process(repo), run) as kept:
+    with view_run(caller := this_process(repo), run) as kept:
         manifest = export_run(caller, kept, output)
     text = f"Wrote {count(len(manifest.items), 'change')} of run {manifest.run} to {output}."
     print_result(as_json, {"run": manifest.run, "bundle": output, "changes": len(manifest.items)}, text)

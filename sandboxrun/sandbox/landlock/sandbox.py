@@ -4,21 +4,26 @@ import errno
 import os
 import socket
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import partial
+from typing import TYPE_CHECKING
 
 from sandboxrun.errors import CommandNotRunnable, HostError, NoIsolation
 from sandboxrun.fs.paths import relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.linux import landlock
 from sandboxrun.linux.libc import closing_fd
+from sandboxrun.linux.mounts import TcpServer
 from sandboxrun.linux.process import Child, ChildFailed
 from sandboxrun.linux.seccomp import ALLOW, BASELINE, NOTIFY, Case, Listener, assemble, fail
 from sandboxrun.sandbox.backends import MOUNTS_HINT, HostView, Sandbox
 from sandboxrun.sandbox.landlock import layout, metadata, processes, reaper
 from sandboxrun.sandbox.landlock.files import FileBroker
 from sandboxrun.sandbox.landlock.sockets import SOCK_TYPE_MASK, SocketBroker
+
+if TYPE_CHECKING:
+    from sandboxrun.network.ingress import Approaches
 
 _FIRST_UNKNOWN = 463  # setxattrat; newer calls may be further ways around Landlock
 _DISABLED_CALLS = """
@@ -39,6 +44,8 @@ _NOT_PLAIN_READING = os.O_ACCMODE | os.O_CREAT | os.O_PATH
 
 
 class LandlockSandbox(Sandbox):
+    shares_network = True
+
     @staticmethod
     def find_problem(host: HostView, *, thorough: bool) -> NoIsolation | None:
         return landlock.diagnose()
@@ -57,7 +64,7 @@ class LandlockSandbox(Sandbox):
             server = self._stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
             self._servers.append(server)
             ports[port] = server.getsockname()[1]
-        sockets = self._stack.enter_context(closing(SocketBroker(ports, writable)))
+        self._sockets = sockets = self._stack.enter_context(closing(SocketBroker(ports, writable)))
         access = layout.access(plan, host)
         files = self._stack.enter_context(closing(FileBroker(access, shared_memory)))
         handlers = sockets.handlers | files.handlers
@@ -84,6 +91,13 @@ class LandlockSandbox(Sandbox):
 
     def listen(self) -> list[socket.socket]:
         return self._servers
+
+    def publish(self, ports: Sequence[int]) -> "Approaches":
+        self._sockets.published = ports
+        return lambda port: ((socket.socket(), host) for host in self._sockets.published_at(port))
+
+    def servers(self) -> set[TcpServer]:
+        return self._sockets.servers()
 
     def kill(self) -> None:
         os.write(self._kill_writer, b"!")

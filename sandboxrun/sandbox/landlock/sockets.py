@@ -6,12 +6,12 @@ Landlock filters TCP by port and not by address, and covers neither UDP nor the 
 import errno
 import os
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from itertools import islice
 
 from sandboxrun.linux.libc import AT_FDCWD
+from sandboxrun.linux.mounts import TcpServer, tcp_servers
 from sandboxrun.linux.seccomp import Call, Handler
 from sandboxrun.sandbox.landlock.metadata import open_writable
 from sandboxrun.sandbox.landlock.processes import open_files
@@ -22,7 +22,10 @@ _TCP = ((socket.AF_INET, socket.SOCK_STREAM), (socket.AF_INET6, socket.SOCK_STRE
 _UNIX = ((socket.AF_UNIX, socket.SOCK_STREAM), (socket.AF_UNIX, socket.SOCK_SEQPACKET))
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "127.0.0.1": "127.0.0.1", "::": "::1", "::1": "::1"}
 _MAPPED = "::ffff:127.0.0.1"
-TCP_LISTEN = b"0A"  # as /proc/net/tcp prints it
+# We listen on a published port ourselves, so its server gets another loopback address, one for each family. It keeps
+# its port, which servers read back to build their URLs.
+_ASIDE_IPV4, _ASIDE_IPV6 = "127.83.82.4", "127.83.82.6"
+_ASIDE = (_ASIDE_IPV4, _ASIDE_IPV6)
 
 
 class SocketBroker:
@@ -34,6 +37,7 @@ class SocketBroker:
         self._sweep_at = _SWEEP_EVERY
         self._is_closed = False
         self.reaper = 0
+        self.published: Sequence[int] = ()
         self.handlers: dict[str, Handler] = {"socket": self._create, "bind": self._bind}
         self.handlers |= {"listen": self._listen, "connect": self._connect}
 
@@ -41,6 +45,16 @@ class SocketBroker:
         self._is_closed = True
         for inode in list(self._unused):
             self._unused.pop(inode).close()
+
+    def servers(self) -> set[TcpServer]:
+        return set(filter(self._is_ours, tcp_servers())) if self._listeners else set()
+
+    def published_at(self, port: int) -> list[str]:
+        """Return the IPv4 addresses at which the command listens on a published port now."""
+        return sorted(server.host for server in self.servers() if server.port == port)
+
+    def _is_ours(self, server: TcpServer) -> bool:
+        return server.inode in self._listeners.get(server.port, ())
 
     def _create(self, call: Call) -> int | None:
         family, kind, protocol = map(call.number, range(3))
@@ -84,7 +98,11 @@ class SocketBroker:
         others = list(self._unused.values())
         if port and any(other.family != socket.AF_UNIX and other.getsockname()[1] == port for other in others):
             self._sweep()  # a free port is often found by binding a socket and closing it
-        sock.bind((_LOOPBACK.get(host, host), port))
+        host = _LOOPBACK.get(host, host)
+        if port in self.published:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # an earlier run's connections may linger
+            host = _in_family_of(sock, _ASIDE_IPV6 if host == "::1" else _ASIDE_IPV4)
+        sock.bind((host, port))
         return 0
 
     def _listen(self, call: Call) -> int:
@@ -127,13 +145,15 @@ class SocketBroker:
     def _tcp_peer(self, call: Call, sock: socket.socket) -> tuple[str, int] | int:
         """Return the address to connect to, or an error number."""
         host, port = _internet_address(call, sock)
+        if port in self.published and host.removeprefix("::ffff:") in (*_LOOPBACK, *_ASIDE):
+            hosts = self.published_at(port)
+            return (_in_family_of(sock, hosts[0]), port) if hosts else errno.ECONNREFUSED
         if host not in (*_LOOPBACK, _MAPPED):
             return errno.ENETUNREACH
         if port in self._ports:
             return "127.0.0.1" if sock.family == socket.AF_INET else _MAPPED, self._ports[port]
-        ours = self._listeners.get(port, set())
-        now = _listening_on(port) if ours else set()
-        if not now or not now <= ours:
+        now = [server for server in tcp_servers() if server.port == port] if port in self._listeners else []
+        if not now or not all(map(self._is_ours, now)):  # the host may have taken a port that the command has closed
             return errno.ECONNREFUSED
         return _LOOPBACK.get(host, host), port
 
@@ -152,17 +172,13 @@ def _internet_address(call: Call, sock: socket.socket) -> tuple[str, int]:
     return socket.inet_ntop(sock.family, address), int.from_bytes(raw[2:4], "big")
 
 
-def _listening_on(port: int) -> set[int]:
-    """Return the inodes that listen on a port now. The host may have taken a port that the command has closed."""
-    inodes, ending = set(), b":%04X" % port
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with suppress(FileNotFoundError), open(table, "rb") as rows:
-            for row in map(bytes.split, islice(rows, 1, None)):
-                if row[3] != TCP_LISTEN:  # listeners come first
-                    break
-                if row[1].endswith(ending):
-                    inodes.add(int(row[9]))
-    return inodes
+def _in_family_of(sock: socket.socket, host: str) -> str:
+    """Return an IPv4 address in the form that the socket takes, and make the socket able to use it."""
+    if sock.family == socket.AF_INET:
+        return host
+    if sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    return f"::ffff:{host}"
 
 
 def _is_open(inodes: set[int]) -> bool:

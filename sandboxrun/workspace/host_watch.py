@@ -1,10 +1,12 @@
-"""Noticing the secrets that the host creates or changes during a run, hiding them, and learning their values."""
+"""Watching what the host changes during a run. New secrets are hidden at once, and their values are learnt."""
 
 import os
 import stat
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.errors import HostError, SandboxrunError
@@ -25,10 +27,10 @@ from sandboxrun.workspace.survey import take_survey
 _DELAY_SECONDS = 0.05  # in a large repository, a shorter run is spared the cost of the watches
 _BATCH_SECONDS, _POLL_SECONDS = 0.005, 0.2
 _EVENTS = inotify.IN_ONLYDIR | inotify.IN_DONT_FOLLOW | inotify.IN_CREATE | inotify.IN_MOVED_TO | inotify.IN_MODIFY
-_EVENTS |= inotify.IN_ATTRIB
+_OTHER_EVENTS = inotify.IN_ATTRIB | inotify.IN_DELETE | inotify.IN_MOVED_FROM  # these cannot mean a new secret
 
 
-class NewSecretWatch:
+class HostWatch:
     def __init__(
         self, repository: Repository, run: RunFolder, workspace: Workspace, view: int, stop: Callable[[Finding], None]
     ) -> None:
@@ -36,7 +38,7 @@ class NewSecretWatch:
         self.masked: set[str] = set()  # the paths that we have taken out of the view
         self._repository, self._run, self._workspace, self._view, self._stop = repository, run, workspace, view, stop
         self._known = repository.survey.private | repository.survey.masked
-        self._latest = repository.survey
+        self._latest = replace(repository.survey, folders=dict(repository.survey.folders))  # a live run alters its own
         self._inotify: inotify.Inotify | None = None
         self._watched: dict[int, str] = {}
         self._is_watching = False  # whether the watches could be set up
@@ -45,9 +47,9 @@ class NewSecretWatch:
         self.on_changes: list[Callable[[set[str]], None]] = []  # are told of the paths that the host has changed
         self.has_missed_changes = False
 
-    def start(self, loop: Loop, then: Callable[[], object] | None) -> None:
+    def start(self, loop: Loop, then: Callable[[], object] | None, *, always: bool = False) -> None:
         """Begin to watch, unless the workspace is a copy that shares nothing with the host. Call `then` after that."""
-        is_needed = bool(self._workspace.overlays or self._workspace.shared)
+        is_needed = always or bool(self._workspace.overlays or self._workspace.shared)
 
         def begin() -> None:
             if is_needed:
@@ -69,6 +71,25 @@ class NewSecretWatch:
             has_news = self._read_events()
             if has_news or (not self._is_complete and self._latest.is_outdated()):
                 self._survey_again()
+
+    def is_secret(self, path: str) -> bool:
+        """Tell whether the latest survey hides a path, or has found a credential in a file that had none."""
+        latest = self._latest
+        return latest.is_hidden(path) or (path in latest.masked and path not in self._repository.survey.masked)
+
+    @property
+    def harmless(self) -> set[str]:
+        return self._latest.harmless
+
+    def has_uncovered_secrets(self) -> bool:
+        """Tell whether a new secret is out of sight only because the overlay has cached its name as absent."""
+        with Tree(self._run.files) as written, suppress(PermissionError):
+            return any(not written.stat(path) for path in list(self.masked) if self._latest.is_hidden(path))
+        return True
+
+    def hide_again(self) -> None:
+        with self._lock:
+            self._guarded(self._hide_new)
 
     def close(self) -> None:
         self._repository.catch_up = lambda: None
@@ -93,7 +114,9 @@ class NewSecretWatch:
         if self._inotify:
             with log.best_effort("watch a folder, so the repository is polled instead"):
                 for folder in self._latest.folders:
-                    self._watched[self._inotify.add_watch(f"{self._latest.repo}/{folder}", _EVENTS)] = folder
+                    self._watched[self._inotify.add_watch(f"{self._latest.repo}/{folder}", _EVENTS | _OTHER_EVENTS)] = (
+                        folder
+                    )
                 self._is_complete = self._is_watching = True
         return not watched.issuperset(self._watched.items())
 
@@ -103,16 +126,19 @@ class NewSecretWatch:
         for event in self._inotify.pending() if self._inotify else ():
             path = join(self._watched.get(event.watch, ""), event.name)
             self.has_missed_changes |= bool(event.mask & inotify.IN_Q_OVERFLOW)
-            paths.add(path)
-            if event.mask & inotify.IN_ATTRIB:
+            paths.update([path] if event.name or event.mask & inotify.IN_Q_OVERFLOW else ())  # the top stands for all
+            if event.mask & _OTHER_EVENTS:
                 continue
             is_general = event.mask & (inotify.IN_ISDIR | inotify.IN_Q_OVERFLOW) or event.name == ".git"
             has_news = has_news or bool(is_general or kind_of(path) or rules.hide.match(path))
             has_news = has_news or (not event.mask & inotify.IN_MODIFY and self._is_hard_link(path))
+        self._tell(paths)
+        return has_news
+
+    def _tell(self, paths: set[str]) -> None:
         for listener in self.on_changes if paths else ():
             with log.best_effort("follow the host's changes"):
                 listener(paths)
-        return has_news
 
     def _is_hard_link(self, path: str) -> bool:
         with suppress(OSError):  # it is gone already
@@ -121,14 +147,15 @@ class NewSecretWatch:
 
     def _poll(self) -> None:
         self.catch_up()
-        with self._lock:
-            self._guarded(self._hide_new)  # the overlay may have cached a name as absent, and can forget that
+        self.hide_again()  # the overlay may have cached a name as absent, and can forget that
 
     def _survey_again(self) -> None:
         self._guarded(self._survey)
         self._guarded(self._hide_new)
         self._repository.reread_secrets()
+        before = set(self._watched.values())
         if self._watch_folders():  # what was made in a new folder before it was watched has sent no event
+            self._tell(set(self._watched.values()) - before)
             self._is_complete = self._is_complete and not self._latest.is_outdated()
 
     def _survey(self) -> None:

@@ -1,0 +1,39 @@
+"""Clearing up after a promotion that was cut short, before anything else may use the repository."""
+
+from sandboxrun.audit.trail import record_maintenance
+from sandboxrun.caller import Caller
+from sandboxrun.fs.durable import locked
+from sandboxrun.judge.findings import Finding
+from sandboxrun.promotion.journal import needs_recovery
+from sandboxrun.promotion.recover import recover
+from sandboxrun.repo.state import Location
+from sandboxrun.store.runs import Run
+
+
+def recover_if_needed(caller: Caller, location: Location) -> None:
+    """Clear up after a promotion that was cut short, before anything else looks at the repository."""
+    if needs_recovery(location.folder):
+        with locked(location.folder):
+            caller.defer_signals()
+            recover_under_lock(caller, location)
+        caller.allow_signals()
+
+
+def recover_under_lock(caller: Caller, location: Location) -> None:
+    """Finish or roll back a promotion that was cut short. Call this only while holding the repository's lock."""
+    if not (recovery := recover(location.repo, location.folder, caller.environ)):
+        return
+    run = Run(recovery.run)
+    if not (recovery.undoing or recovery.finished):
+        from sandboxrun.admission.quotas import refund
+
+        refund(caller, run)
+    work = "undo" if recovery.undoing else "promotion"
+    end = "finished" if recovery.finished else "rolled back"
+    message = f"recovered from a crash: the {work} of run {run.id} was {end}"
+    caller.notify(Finding("builtin.recovery", "warn", message))
+    earlier = f"; what it held before is under {recovery.originals}" if recovery.originals else ""
+    for path in recovery.spared:
+        caller.notify(Finding("builtin.recovery", "warn", f"edited since the crash, so left as it is{earlier}", path))
+    fields = {"event": "recover", "run": run.id, "repo": location.repo, "outcome": end}
+    record_maintenance(caller, run.state, fields, is_binding=False)

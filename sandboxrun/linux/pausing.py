@@ -1,0 +1,73 @@
+"""Pausing a tree of processes. A hostile one can wake another, so nothing that must be safe may rely on the pause."""
+
+import os
+import signal
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from sandboxrun.linux.libc import closing_fd
+from sandboxrun.linux.process import status_field
+
+_STOP_SECONDS, _BLOCKED_SECONDS = 1.0, 0.005
+
+
+@contextmanager
+def paused(first: int) -> Iterator[None]:
+    """Stop every descendant of a process until the block ends.
+
+    Parents stop first and go on last, so that no shell sees its job as stopped. What was stopped already stays so.
+    """
+    family, parents, deadline = {first}, [first], time.monotonic() + _STOP_SECONDS
+    with ExitStack() as stack:
+        while time.monotonic() < deadline:
+            # At the end we look at all of them again, since an orphan moves to another parent.
+            parents = _new_children(parents, family) or _new_children(family, family)
+            if not parents:
+                break
+            family.update(parents)
+            _wait_until_stopped([pid for pid in parents if _stop(pid, family, stack)])
+        yield
+
+
+def _new_children(parents: Iterable[int], known: set[int]) -> list[int]:
+    listed = (text for parent in parents for text in _of_each_thread(parent, "children"))
+    return [pid for text in listed for pid in map(int, text.split()) if pid not in known]
+
+
+def _stop(pid: int, family: set[int], stack: ExitStack) -> bool:
+    with suppress(ProcessLookupError, FileNotFoundError):
+        pidfd = stack.enter_context(closing_fd(os.pidfd_open(pid)))
+        # Another process may have got the pid since it was listed.
+        if status_field(pid, b"PPid:") in family and b"T" not in _states(pid):
+            signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
+            stack.callback(_resume, pidfd)
+            return True
+    return False
+
+
+def _resume(pidfd: int) -> None:
+    with suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+
+
+def _wait_until_stopped(pids: list[int]) -> None:
+    """Wait for each thread. One that waits in vfork stops only after its child does, so that gets just a moment."""
+    began = time.monotonic()
+    for pid in pids:
+        while busy := _states(pid) - {b"T", b"t", b"Z", b"X"}:
+            if time.monotonic() - began > (_BLOCKED_SECONDS if busy == {b"D"} else _STOP_SECONDS / 4):
+                break
+            time.sleep(0.0001)
+
+
+def _states(pid: int) -> set[bytes]:
+    return {text.rpartition(b") ")[2][:1] for text in _of_each_thread(pid, "stat")}
+
+
+def _of_each_thread(pid: int, name: str) -> Iterator[bytes]:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            path = f"/proc/{pid}/task/{thread}/{name}"
+            with suppress(FileNotFoundError, ProcessLookupError), open(path, "rb", buffering=0) as file:
+                yield file.read()

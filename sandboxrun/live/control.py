@@ -1,0 +1,57 @@
+"""The socket on which a live run takes requests from other sandboxrun commands. No sandbox can reach it."""
+
+import json
+import os
+import socket
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from sandboxrun.errors import SandboxrunError
+from sandboxrun.fs import stored
+from sandboxrun.fs.tree import FOLDER, opened
+from sandboxrun.live.attendant import control_address
+from sandboxrun.repo.state import RunFolder
+from sandboxrun.store.runs import Report
+
+T = TypeVar("T")
+
+
+class ControlRequest(Struct, frozen=True):
+    action: Literal["ping", "preview", "whole preview", "apply"]
+    cwd: str = "/"
+    options: dict[str, Any] = {}
+
+
+class ControlReply(Struct, frozen=True):
+    folder: str = ""  # of a preview
+    report: Report | None = None
+    error: tuple[str, str, int] | None = None  # the message, the hint and the exit code
+
+
+def ask(run: RunFolder, request: ControlRequest) -> ControlReply | None:
+    """Send a request to a live run, and return its reply. Return None if it takes no requests now."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            with opened(os.path.dirname(run.control), FOLDER) as folder:
+                connection.connect(control_address(folder, run))
+            send(connection, request)
+            reply = receive(connection, ControlReply)
+        except (FileNotFoundError, ConnectionError):
+            return None
+    if reply and reply.error:
+        error = SandboxrunError(*reply.error[:2])
+        error.exit_code = reply.error[2]
+        raise error
+    return reply
+
+
+def send(connection: socket.socket, message: object) -> None:
+    connection.sendall(stored.encode(message) + b"\n")
+
+
+def receive(connection: socket.socket, kind: type[T]) -> T | None:
+    with connection.makefile("rb") as file:
+        line = file.readline()
+    return msgspec.convert(json.loads(line), kind) if line.endswith(b"\n") else None
