@@ -95,6 +95,7 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         choice=request.choice,
         open_home=home.open,
         network=network,
+        policy_file=network.policy_file,
         findings=attempt.findings,
         pardoned=attempt.pardoned,
         turn_port=turn_port,

@@ -31,6 +31,7 @@ class Job(Struct, frozen=True, kw_only=True):
     findings: Sequence[Finding] = ()  # those of the run that this one goes on from
     publish: tuple[int, ...] | None = None  # the ports on which a server inside answers on the host's loopback
     pardoned: Collection[str] = ()  # the paths that it may touch in order to put them back
+    policy_file: str | None = None  # for hints; None under the default policy
     patches: Sequence[Patch] = ()  # are applied to the workspace before the command starts
     timeout: float | None = None  # in seconds; the policy's own limit applies too
     is_throwaway: bool = False  # its writes are neither watched nor scanned

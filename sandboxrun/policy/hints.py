@@ -1,0 +1,18 @@
+"""The one wording of how to lift a block."""
+
+import shlex
+from typing import Literal
+
+GrantKind = Literal["host", "mount", "reveal", "env"]
+GRANT_KEYS: dict[GrantKind, str] = {"host": "network.allow", "mount": "mounts", "reveal": "reveal", "env": "env.pass"}
+
+
+def grant_command(kind: GrantKind, value: str) -> str:
+    return shlex.join(["sandboxrun", "allow", kind, *["--"] * value.startswith("-"), value])
+
+
+def grant_hint(kind: GrantKind, value: str, policy_file: str | None) -> str:
+    """Say how to allow something. `policy_file` is None under the default policy, the only one that grants widen."""
+    if policy_file:
+        return f"to allow it, add {value!r} to {GRANT_KEYS[kind]} in {policy_file}"
+    return f"to allow it: {grant_command(kind, value)}"
