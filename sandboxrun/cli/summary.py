@@ -13,7 +13,7 @@ from sandboxrun.judge.changes import NewCommit, Op
 from sandboxrun.judge.findings import Finding, refused_paths
 from sandboxrun.merging.result import OVERLAP
 from sandboxrun.policy.load import REPOSITORY_FILE, shipped_folder
-from sandboxrun.store.runs import ChangedPath, Report
+from sandboxrun.store.runs import WITHDRAWN, ChangedPath, Report
 
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
 _COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held": "yellow"}
@@ -187,7 +187,7 @@ def _next_steps(report: Report, is_undo: bool, retry: str) -> list[str]:
         return [_next_action(report, retry or f"apply {run}"), *further] if is_open else further
     if report.outcome == "conflict" and any(finding.message.endswith(OVERLAP) for finding in report.findings):
         further.insert(0, f"{retry or f'apply {run}'} --markers")
-    if is_undo and report.outcome != "undone":
+    if is_undo and (report.outcome != "undone" or WITHDRAWN in report.notes):
         return [f"diff {run}"]
     return [f"diff {run}", _next_action(report, retry or f"apply {run}"), *further]
 

@@ -1,11 +1,13 @@
 """Keeping the scratch .git of a live run up to date with its own landings and with the user's commits."""
 
 import os
+import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from msgspec.structs import replace
 
+from sandboxrun import log
 from sandboxrun.fs import durable, stored
 from sandboxrun.fs.copying import copy_file
 from sandboxrun.fs.paths import join, name_of, relative_to
@@ -23,8 +25,10 @@ from sandboxrun.git.refs import (
     tips,
 )
 from sandboxrun.git.scratch import GitBaseline, history_request, load_git_baselines
+from sandboxrun.git.updates import write_entries
 from sandboxrun.git.view import HistoryView, copy_index, with_replacements
-from sandboxrun.repo.git import Checkout
+from sandboxrun.repo.edits import staged
+from sandboxrun.repo.git import Checkout, GitError
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import files_below
@@ -58,7 +62,7 @@ class GitUpdater:
     ) -> None:
         self._repository, self._run, self._pause = repository, run, pause
 
-    def update(self, view: Tree, *, may_move_head: bool) -> bool:
+    def update(self, view: Tree, *, is_staged: bool) -> bool:
         """Update each checkout, and tell whether that is complete. It must wait while git is busy on either side."""
         baselines, is_complete = load_git_baselines(self._run), True
         checkouts = {checkout.path: checkout for checkout in self._repository.checkouts}
@@ -66,13 +70,13 @@ class GitUpdater:
             checkout = checkouts[baseline.path]
             if baseline.view.is_cut or _shared(host_refs(checkout)) == _shared(baseline.refs):
                 continue
-            if updated := may_move_head and self._update(view, checkout, baseline):
+            if updated := self._update(view, checkout, baseline, is_staged):
                 baselines[number] = updated
                 stored.save(self._run.git_baselines, baselines, sync=False)
             is_complete = is_complete and bool(updated)
         return is_complete
 
-    def _update(self, view: Tree, checkout: Checkout, baseline: GitBaseline) -> GitBaseline | None:
+    def _update(self, view: Tree, checkout: Checkout, baseline: GitBaseline, is_staged: bool) -> GitBaseline | None:
         top, draft = join(checkout.path, ".git"), f"{self._run.scratch}/git-update"
         is_locked = os.path.lexists(f"{checkout.git_dir}/index.lock")
         if is_locked or any(view.stat(f"{top}/{name}") for name in _BUSY):
@@ -91,7 +95,17 @@ class GitUpdater:
         with self._pause():
             if any(view.stat(f"{top}/{name}") for name in _BUSY):
                 return None
+            if is_staged and (status := view.stat(f"{top}/index")) and stat.S_ISREG(status.st_mode):
+                copy_file(view.at(f"{top}/index"), (None, own := f"{draft}/own-index"))
+                _carry_staged(checkout, baseline.head, own, index)
             return _write(view, top, baseline, with_replacements(host, withheld), index)
+
+
+def _carry_staged(checkout: Checkout, head: str | None, own: str, index: str) -> None:
+    """Stage in the user's index what the command has staged in its own, wherever the user's has not changed."""
+    with log.best_effort("keep what the command has staged", GitError):
+        newer = {edit.path for edit in staged(checkout, head, index)}
+        write_entries(checkout, index, [edit for edit in staged(checkout, head, own) if edit.path not in newer])
 
 
 def _write(view: Tree, top: str, baseline: GitBaseline, host: RefFiles, index: str) -> GitBaseline:

@@ -138,6 +138,11 @@ def index_entries(checkout: Checkout, paths: Collection[str]) -> dict[str, tuple
     return {path: (details.split()[1], details.split()[2], details[0] == "S") for details, _, path in rows}
 
 
+def write_entries(checkout: Checkout, index: str, edits: Sequence[Edit]) -> None:
+    rows = (f"{edit.mode} {edit.id}\t{edit.path}" for edit in sorted(edits, key=lambda edit: edit.mode))
+    checkout.git("update-index", "-z", "--index-info", stdin=as_lines(rows, "\0"), variables={"GIT_INDEX_FILE": index})
+
+
 def chown_to_owner(checkout: Checkout) -> None:
     """Give the repository's owner the files that git made as root. Otherwise their next commit could fail."""
     owner = os.stat(checkout.common_dir)
@@ -180,8 +185,7 @@ def _update_index(checkout: Checkout, edits: Sequence[Edit]) -> None:
     variables = {"GIT_INDEX_FILE": (draft := f"{checkout.git_dir}/sandboxrun-index")}
     remove(f"{draft}.lock")
     copy_index(index, draft)
-    rows = (f"{edit.mode} {edit.id}\t{edit.path}" for edit in sorted(due, key=lambda edit: edit.mode))
-    checkout.git("update-index", "-z", "--index-info", stdin=as_lines(rows, "\0"), variables=variables)
+    write_entries(checkout, draft, due)
     is_sparse = dict(checkout.config).get("core.sparsecheckout") == "true"
     skipped = [
         edit.path

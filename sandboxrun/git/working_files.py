@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import dropwhile
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -72,7 +73,7 @@ def _uncommitted_holds(
 def _is_users(earlier: EarlierLandings, repo: Tree, change: Change, versions: list[bytes | None]) -> bool:
     """Tell whether a file's uncommitted work may be the user's, and not only what this run has landed in it."""
     path = change.path
-    if not (landed := earlier.changes.get(path)):
+    if not (landed := earlier.changes.get(path)) or path in earlier.shared:
         return True
     with log.best_effort(f"read what {path} was before the run"):
         now = change.before and (repo.digest(path) if change.before.kind == "file" else change.before.content)
@@ -122,8 +123,13 @@ def _usage_of(calls: Sequence[Sequence[str]]) -> _GitUsage:
     own = [call for call in calls if "--no-recurse-submodules" not in call and ":/" not in call[3:]]
     names = {call[0] for call in own}
     # An untracked file that was committed goes away with that commit.
-    leaves_commit = names & {"add", "commit"} and names & {"reset", "switch", "checkout", "rebase", "revert"}
-    return _GitUsage(resets=any(map(_resets, own)), cleans="clean" in names or bool(leaves_commit))
+    leaves_commit = any(map(_moves_away, dropwhile(lambda call: call[0] not in ("add", "commit"), own)))
+    return _GitUsage(resets=any(map(_resets, own)), cleans="clean" in names or leaves_commit)
+
+
+def _moves_away(call: Sequence[str]) -> bool:
+    is_new_branch = len(call) == 3 and call[1] in ("-b", "-c")
+    return call[0] in ("reset", "switch", "checkout", "rebase", "revert") and not is_new_branch
 
 
 def _resets(call: Sequence[str]) -> bool:

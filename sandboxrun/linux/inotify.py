@@ -29,6 +29,9 @@ class Inotify:
     def add_watch(self, path: str, mask: int) -> int:
         return libc.call("inotify_add_watch", self.fd, os.fsencode(path), mask)
 
+    def remove_watch(self, watch: int) -> None:
+        libc.call("inotify_rm_watch", self.fd, watch)
+
     def pending(self) -> Iterator[Event]:
         with suppress(BlockingIOError):  # the queue is empty
             while data := os.read(self.fd, 1 << 16):

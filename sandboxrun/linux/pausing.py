@@ -30,6 +30,10 @@ def paused(first: int) -> Iterator[None]:
         yield
 
 
+def is_stopped(pid: int) -> bool:
+    return b"T" in _states(pid)
+
+
 def _new_children(parents: Iterable[int], known: set[int]) -> list[int]:
     listed = (text for parent in parents for text in _of_each_thread(parent, "children"))
     return [pid for text in listed for pid in map(int, text.split()) if pid not in known]
@@ -39,7 +43,7 @@ def _stop(pid: int, family: set[int], stack: ExitStack) -> bool:
     with suppress(ProcessLookupError, FileNotFoundError):
         pidfd = stack.enter_context(closing_fd(os.pidfd_open(pid)))
         # Another process may have got the pid since it was listed.
-        if status_field(pid, b"PPid:") in family and b"T" not in _states(pid):
+        if status_field(pid, b"PPid:") in family and not is_stopped(pid):
             signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
             stack.callback(_resume, pidfd)
             return True

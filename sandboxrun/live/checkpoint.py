@@ -2,12 +2,14 @@
 
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun import log
+from sandboxrun.errors import HostError
 from sandboxrun.fs import clock
 from sandboxrun.fs.copying import copy_file
 from sandboxrun.fs.paths import is_within, join, name_of, relative_to
@@ -20,13 +22,13 @@ from sandboxrun.judge.changes import Change, ChangeSet, tree_order
 from sandboxrun.judge.paths import PathJudge
 from sandboxrun.linux.pausing import paused
 from sandboxrun.live.quiet import QuietFolders
-from sandboxrun.merging.bases import copy_bases
+from sandboxrun.merging.bases import copy_bases, keep_bases
 from sandboxrun.repo.git import nearest_checkout
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox.observers import Observers
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import compare, with_moves_and_credentials
-from sandboxrun.workspace.states import create_entry
+from sandboxrun.workspace.states import create_entry, entry_at
 from sandboxrun.workspace.survey import files_below
 from sandboxrun.workspace.versions import SyncStep
 
@@ -39,6 +41,7 @@ class Checkpoint(Struct, frozen=True):
     change_set: ChangeSet
     steps: dict[str, SyncStep]  # what each changed path is in the workspace, to be recorded once it has landed
     same: list[SyncStep]  # the files that the command wrote, and that equal the user's
+    put_back: list[SyncStep]  # those that are their bases again, while the user's have changed
     git: dict[str, refs.RefFiles]  # the references of each checkout
 
 
@@ -87,9 +90,23 @@ class Checkpointer:
             same = [
                 replace(_step(repo, c), ctime=c.before.ctime_ns) for c in found.same if c.before and repo.stat(c.path)
             ]
+            put_back = [replace(steps[c.path], ctime=0) for c in self._as_their_bases(found.changes, steps)]
+        unchanged = {step.path for step in put_back}
+        found.changes = [change for change in found.changes if change.path not in unchanged]
         change_set = observers.completed(with_moves_and_credentials(repository, part, found), touches)
         copy_bases(self._run.bases, part, (change.path for change in change_set.changes))
-        return Checkpoint(replace(change_set, left_out=frozenset(self._left_out)), steps, same, git)
+        return Checkpoint(replace(change_set, left_out=frozenset(self._left_out)), steps, same, put_back, git)
+
+    def _as_their_bases(self, changes: list[Change], steps: dict[str, SyncStep]) -> Iterator[Change]:
+        if not (stale := [c for c in changes if c.stale and c.before and c.after and c.kind == "file"]):
+            return
+        keep_bases(self._repository, self._run, stale)
+        with Tree(self._run.bases) as bases:
+            for change in stale:
+                base, stamp = entry_at(bases, change.path), steps[change.path].stamp
+                is_like = base and change.after and not (base.mode ^ change.after.mode) & 0o100
+                if is_like and stamp and bases.digest(change.path) == stamp[2]:
+                    yield change
 
     def _folders_to_skip(self, watched: set[str], unwatched: set[str]) -> set[str]:
         """Find the folders that are quiet or of which nothing can land. Add each of the others to one of the sets."""
@@ -150,7 +167,11 @@ def _copied(files: Tree, copy: Tree, change: Change) -> Change:
     if not (after := change.after):
         return change
     parent, name = copy.at(change.path, create=True)
-    create_entry(files, change.path, replace(after, mode=after.mode | 0o400), parent, name)
+    try:
+        create_entry(files, change.path, replace(after, mode=after.mode | 0o400), parent, name)
+    except PermissionError:
+        hint = "have the command make it readable, or wait for the run to end"
+        raise HostError(f"{change.path} cannot be read while the command runs", hint) from None
     if after.kind != "file":
         return change
     return replace(change, after=replace(after, size=os.stat(name, dir_fd=parent).st_size))

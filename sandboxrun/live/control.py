@@ -3,14 +3,16 @@
 import json
 import os
 import socket
+import sys
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from sandboxrun.errors import SandboxrunError
+from sandboxrun.errors import SandboxrunError, UsageError
 from sandboxrun.fs import stored
 from sandboxrun.fs.tree import FOLDER, opened
+from sandboxrun.linux.pausing import is_stopped
 from sandboxrun.live.attendant import control_address
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.store.runs import Report
@@ -36,6 +38,7 @@ def ask(run: RunFolder, request: ControlRequest) -> ControlReply | None:
         try:
             with opened(os.path.dirname(run.control), FOLDER) as folder:
                 connection.connect(control_address(folder, run))
+            _refuse_if_suspended(run, connection)
             send(connection, request)
             reply = receive(connection, ControlReply)
         except (FileNotFoundError, ConnectionError):
@@ -45,6 +48,12 @@ def ask(run: RunFolder, request: ControlRequest) -> ControlReply | None:
         error.exit_code = reply.error[2]
         raise error
     return reply
+
+
+def _refuse_if_suspended(run: RunFolder, connection: socket.socket) -> None:
+    pid = int.from_bytes(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4), sys.byteorder)
+    if is_stopped(pid):
+        raise UsageError(f"run {run.id} is suspended", "resume it with `fg` in its terminal, and try again")
 
 
 def send(connection: socket.socket, message: object) -> None:

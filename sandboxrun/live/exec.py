@@ -28,10 +28,13 @@ def exec_in(caller: Caller, kept: KeptRun, argv: tuple[str, ...], streams: tuple
     for finding in secrets:
         caller.notify(Finding(finding.rule, "warn", f"left out, since {finding.message}", finding.path))
     patch = Patch(changes_without(waiting.changes, refused_paths(secrets)), kept.run.files)
+    undone = [Patch(part.waiting_changes().changes, part.run.files) for part in kept.undone_landings()]
     rules = compile_rules(parse_policy(kept.start.sources), location.repo, kept.start.agent_litter)
     cwd = os.path.realpath(caller.cwd)
     sandbox = CheckSandbox(caller, location, rules, kept.start.choice)
-    execution = sandbox.execute(argv, [patch], streams, cwd=cwd if is_within(cwd, location.repo) else location.repo)
+    execution = sandbox.execute(
+        argv, [*undone, patch], streams, cwd=cwd if is_within(cwd, location.repo) else location.repo
+    )
     if execution.failure:
         raise execution.failure
     code = execution.ending.exit_code or 0

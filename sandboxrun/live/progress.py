@@ -20,10 +20,11 @@ from sandboxrun.live.checkpoint import Checkpoint
 from sandboxrun.merging.bases import copy_bases, drop_bases
 from sandboxrun.promotion import landed
 from sandboxrun.promotion.journal import UNDO
+from sandboxrun.promotion.series import is_replacement_of
 from sandboxrun.repo.git import read_or_empty
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.store.runs import Run
-from sandboxrun.workspace.repository import Repository
+from sandboxrun.workspace.repository import EarlierLandings, Repository
 from sandboxrun.workspace.snapshot import copy_if
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.versions import SyncStep
@@ -74,18 +75,32 @@ def adopt_landing(repository: Repository, run: RunFolder, landing: RunFolder, *,
     if has_followed:
         advance_baselines(run, git)
     record_steps(repository, run, steps, os.path.basename(landing.folder))
-    count_landing(repository, landing)
+    count_landing(repository.earlier, landing)
     remove(f"{landing.folder}/next-bases")
     return differing
 
 
-def count_landing(repository: Repository, landing: RunFolder) -> None:
-    record, earlier = landed.load(landing.folder), repository.earlier
+def count_landing(earlier: EarlierLandings, landing: RunFolder) -> None:
+    record = landed.load(landing.folder)
     earlier.count += bool(record.changes or record.git)
+    with Tree(landing.folder) as folder:
+        for effect in (effect for effect in record.effects if effect.path in earlier.changes):
+            is_own = False
+            with log.best_effort(f"read what {effect.path} was before a landing"):
+                is_own = is_replacement_of(folder, effect, earlier.changes[effect.path].after)
+            earlier.shared.update(() if is_own else [effect.path])
     for change in record.changes:
         first = earlier.changes.get(change.path, change)
         earlier.changes[change.path] = Change(change.path, first.before, change.after)
         earlier.originals.setdefault(change.path, f"{landing.folder}/{UNDO}")
+
+
+def standing_landings(run: Run) -> EarlierLandings:
+    """Count the landings that the user has not undone."""
+    standing = EarlierLandings()
+    for landing in run.landings():
+        count_landing(standing, landing)
+    return standing
 
 
 def restore_progress(repository: Repository, run: Run) -> None:
@@ -102,7 +117,7 @@ def restore_progress(repository: Repository, run: Run) -> None:
     for landing in run.landings():
         record = landed.load(landing.folder)
         if os.path.basename(landing.folder) in adopted:
-            count_landing(repository, landing)
+            count_landing(repository.earlier, landing)
         elif record.transaction:
             with log.best_effort("adopt a landing", FileNotFoundError, Damaged):  # after a power loss, it conflicts
                 adopt_landing(repository, run, landing, has_followed=bool(record.git))

@@ -23,7 +23,7 @@ from sandboxrun.linux.pausing import paused
 from sandboxrun.live.attendant import Inbox
 from sandboxrun.live.checkpoint import Checkpoint, Checkpointer
 from sandboxrun.live.control import ControlReply, ControlRequest, receive, send
-from sandboxrun.live.progress import adopt_landing, freeze_rules, prepare_landing
+from sandboxrun.live.progress import adopt_landing, freeze_rules, prepare_landing, record_steps
 from sandboxrun.live.turns import RateLimit, TurnMessages, read_signal
 from sandboxrun.live.updates import ViewUpdater
 from sandboxrun.promotion import landed
@@ -97,9 +97,9 @@ class LiveSession:
             self._files.update([*changed, *self._inbox.take_changes()], rebase=rebase)
             if self._inbox.has_git_changed:
                 self._inbox.has_git_changed = False
-                may_move = rebase or not has_staged(git_calls(each.argv for each in self._observers.programs.started))
+                is_staged = has_staged(git_calls(each.argv for each in self._observers.programs.started))
                 with Tree(f"/proc/self/fd/{self._observers.sandbox.view}") as view:
-                    self._inbox.has_git_changed |= not self._git.update(view, may_move_head=may_move)
+                    self._inbox.has_git_changed |= not self._git.update(view, is_staged=is_staged)
 
     def _answer_hook(self, connection: socket.socket) -> None:
         self._limit.take()
@@ -181,6 +181,9 @@ class LiveSession:
         if report.outcome not in ("promoted", "unchanged"):
             return report
         self._files.adopt(checkpoint.same)
+        if checkpoint.put_back:
+            record_steps(repository, run, checkpoint.put_back)
+            self._catch_up((step.path for step in checkpoint.put_back), rebase=False)
         if is_whole:
             observers.watcher.forget(checkpoint.change_set.touches)
         if report.outcome == "promoted":

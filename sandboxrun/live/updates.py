@@ -87,9 +87,11 @@ class ViewUpdater:
         """Tell whether the user has changed a path, since our own landings cause events too."""
         status, survey = self._repo.stat(path), self._survey
         if not status:
-            return survey.synced.ctimes.get(path) != -1
+            is_shown = path in self._unbased or name_of(path) in survey.names(parent_of(path))
+            return is_shown or survey.synced.ctimes.get(path) != -1
         if stat.S_ISDIR(status.st_mode):
-            return path not in survey.folders or survey.folders[path][0] != status.st_ino
+            known = survey.folders.get(path)
+            return not known or known[0] != status.st_ino or not _is_same_mode(known[2], status.st_mode)
         return status.st_ctime_ns != survey.synced.ctimes.get(path)
 
     def _refresh(self, news: list[str]) -> None:
@@ -97,18 +99,31 @@ class ViewUpdater:
         if observers.sandbox.picked is None:
             return
         self._view.forget()
-        with paused(observers.sandbox.pid) if observers.host.has_uncovered_secrets() else nullcontext():
+        gone = {path for path in news if path in self._survey.folders and not self._repo.is_folder(path)}
+        with paused(observers.sandbox.pid) if gone or observers.host.has_uncovered_secrets() else nullcontext():
+            observers.watcher.unwatch(gone)
+            for folder in gone:
+                self._attempt(self._drop_whiteouts, folder)
             drop_cached_names(observers.sandbox.picked)
             observers.host.hide_again()
-        self.new_folders.update(path for path in news if self._repo.is_folder(path))
-        self.new_folders = {folder for folder in self.new_folders if observers.watcher.watch(folder)}
+            self.new_folders.update(gone, (path for path in news if self._repo.is_folder(path)))
+            self.new_folders = {folder for folder in self.new_folders if observers.watcher.watch(folder)}
+
+    def _drop_whiteouts(self, folder: str) -> bool:
+        """Remove the whiteouts that cover nothing now. An overlay would list them, and keep their folder."""
+        for name in self._files.names(folder):
+            if (status := self._files.stat(f"{folder}/{name}")) and stat.S_ISCHR(status.st_mode):
+                os.unlink(name, dir_fd=self._files.folder(folder))
+        return True
 
     def _differs(self, path: str) -> bool:
         host, shown = self._repo.stat(path), self._view.stat(path)
         if not (host and shown) or stat.S_IFMT(host.st_mode) != stat.S_IFMT(shown.st_mode):
             return bool(host or shown)
+        if stat.S_ISDIR(host.st_mode):
+            return not _is_same_mode(host.st_mode, shown.st_mode)
         known = (shown.st_ctime_ns, self._shown.get(path), self._survey.synced.ctimes.get(path))
-        return not stat.S_ISDIR(host.st_mode) and host.st_ctime_ns not in known
+        return host.st_ctime_ns not in known
 
     def _may_write(self, path: str, *, rebase: bool) -> bool:
         """Tell whether a path may be written now. The base of a union file is exact, so it changes only with that."""
@@ -119,7 +134,7 @@ class ViewUpdater:
         survey, workspace = self._survey, self._observers.workspace
         status, existed = self._files.stat(path), name_of(path) in survey.names(parent_of(path))
         if status and stat.S_ISDIR(status.st_mode):
-            return path not in survey.folders
+            return path not in survey.folders or not _is_same_mode(survey.folders[path][2], status.st_mode)
         if not status or stat.S_ISCHR(status.st_mode):  # a whiteout
             is_covered = status or workspace.kind == "copy" or survey.synced.in_step.get(path) or self._repo.stat(path)
             return bool(existed and is_covered and not self._view.stat(path))
@@ -133,7 +148,7 @@ class ViewUpdater:
             due = [path for path in order if self._attempt(partial(self._may_write, rebase=rebase), path)]
             cleared = [path for path in reversed(due) if self._attempt(self._clear, path)]
             done = [path for path in reversed(cleared) if self._attempt(self._write, path)]
-            steps = [self._step(path) for path in done]
+            steps = [self._step(path) for path in reversed(cleared)]  # a write that failed is not the command's either
             record_steps(self._repository, self._run, steps)
             clock.stamp(self._run.scratch)  # so that the command's next write gets another ctime
         self._waiting.difference_update(done)
@@ -143,6 +158,8 @@ class ViewUpdater:
         host, shown = self._repo.stat(path), self._view.stat(path)
         if host and not self._may_show(path, host):
             return False
+        if host and shown and stat.S_ISDIR(host.st_mode) and stat.S_ISDIR(shown.st_mode):
+            return True
         is_plain = shown and stat.S_ISREG(shown.st_mode) and shown.st_nlink == 1 and shown.st_mode & stat.S_IWUSR
         if shown and not (is_plain and host and stat.S_ISREG(host.st_mode)):
             parent, name = self._view.at(path)
@@ -150,6 +167,8 @@ class ViewUpdater:
         return True
 
     def _may_show(self, path: str, host: os.stat_result) -> bool:
+        if stat.S_ISREG(host.st_mode):
+            os.close(self._repo.open(path))  # if we may not read it, this fails before the workspace is altered
         if stat.S_ISREG(host.st_mode) and path in self._survey.masked:
             return True
         is_ordinary = entry_of(host).kind != "special" and (stat.S_ISDIR(host.st_mode) or host.st_nlink == 1)
@@ -219,3 +238,8 @@ class ViewUpdater:
 
 def _has_ctime(ctime: int | None, status: os.stat_result) -> bool:
     return status.st_ctime_ns == ctime
+
+
+def _is_same_mode(one: int, other: int) -> bool:
+    """Compare the modes of two folders. The owner's bits do not count, since a workspace needs them all."""
+    return not (one ^ other) & 0o077

@@ -12,6 +12,7 @@ from sandboxrun.audit.trail import deliver_to_sinks
 from sandboxrun.errors import UsageError
 from sandboxrun.evaluation.evaluate import Proposal, evaluate, judge_paths
 from sandboxrun.live.control import ControlRequest
+from sandboxrun.live.progress import standing_landings
 from sandboxrun.merging.result import Merge
 from sandboxrun.pipeline.apply import ApplyOptions, check_again, evaluate_and_apply
 from sandboxrun.pipeline.outcome import evaluate_and_land, kept_commits
@@ -54,9 +55,8 @@ class LiveStages(Struct, frozen=True):
         repository, reporter = self._prepare("run", execution)
         verdict = evaluate(repository, Proposal(execution.change_set, part.files), None)
         save_changes(repository, part, Merge(execution.change_set), verdict, for_later=True)
-        reporter = replace(
-            reporter, state=None, verdict=verdict, commits=kept_commits(part), earlier=repository.earlier
-        )
+        earlier = standing_landings(Run(part.top))
+        reporter = replace(reporter, state=None, verdict=verdict, commits=kept_commits(part), earlier=earlier)
         part.save_report(replace(reporter, execution=replace(execution, ending=Ending())).record(Decision("running")))
 
     def _prepare(self, event: str, execution: Execution, cwd: str | None = None) -> tuple[Repository, Reporter]:

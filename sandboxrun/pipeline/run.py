@@ -68,7 +68,10 @@ def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
             execution = execute(grant, repository, run, attempt, origin)  # returns once every process is gone
             outside = keep_outside_work(repository, run, execution.home) if execution.home else ()
             reporter = replace(reporter, execution=replace(execution, notes=(*execution.notes, *outside)))
-            reporter = replace(reporter, earlier=repository.earlier)
+            if repository.earlier.count:
+                from sandboxrun.live.progress import standing_landings
+
+                reporter = replace(reporter, earlier=standing_landings(run))
             report = evaluate_and_land(grant, repository, run, attempt, reporter)
         except BaseException as error:
             if not execution and (not run.has_begun() or isinstance(error, CommandNotRunnable)):

@@ -21,7 +21,7 @@ from sandboxrun.promotion.series import undo_conflicts
 from sandboxrun.promotion.transaction import undo as undo_promotion
 from sandboxrun.repo.state import Location
 from sandboxrun.store.kept import KeptRun, register_secrets_of, reload_env_file
-from sandboxrun.store.runs import Report, in_all
+from sandboxrun.store.runs import WITHDRAWN, Report, in_all
 
 
 def undo_run(caller: Caller, reference: str, *, last: bool = False) -> Report:
@@ -45,7 +45,7 @@ def undo_run(caller: Caller, reference: str, *, last: bool = False) -> Report:
 def _undo_part(caller: Caller, kept: KeptRun, *, is_final: bool) -> Report:
     """Take back one landing. A live run goes on from the result, so there the landing is never applied again."""
     reporter, reports = _reporter(caller, kept), list[Report]()
-    progress, undone = partial(caller.on_progress, "undoing"), Decision("undone")
+    progress, undone = partial(caller.on_progress, "undoing"), Decision("undone", notes=(WITHDRAWN,) * is_final)
     unchanged = (change.path for change in kept.landed if not change.stale)
     copy_bases(f"{kept.run.folder}/{UNDO}", kept.run, (path for path in unchanged if not base_of(kept.run, path)))
     try:

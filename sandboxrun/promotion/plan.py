@@ -15,6 +15,7 @@ from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.promotion.journal import STAGING, Journal, ModeChange, OpenTrees, Swap, stamp
 from sandboxrun.promotion.modes import Owner, apply_metadata, inherited_owner, owner_bits, proc_path
 from sandboxrun.promotion.swaps import clone, make_parents
+from sandboxrun.secrets.files import STAGING_AREA
 
 _TYPES = {"file": stat.S_IFREG, "dir": stat.S_IFDIR, "symlink": stat.S_IFLNK}
 
@@ -131,10 +132,12 @@ def plan_modes(effects: Iterable[Change], found: Mapping[str, os.stat_result]) -
     return modes
 
 
-def plan_moves(trees: OpenTrees, effects: Iterable[Change], staging_name: str) -> list[Move]:
+def plan_moves(trees: OpenTrees, effects: Iterable[Change], transaction: str) -> list[Move]:
     """Group effects, given in tree order, into moves. A folder that is added or removed moves with its content."""
     moves: list[Move] = []
     staging_of_mount: dict[tuple[int, bytes], str | None] = {_mount(trees.run, ""): None}
+    if os.access(trees.repo.root, os.W_OK):  # overlays hide this name from the start
+        staging_of_mount.setdefault(_mount(trees.repo, ""), f"{STAGING_AREA}/{transaction}")
     staging_of_folder: dict[str, str | None] = {}
     inside = "/"
     for effect in effects:
@@ -145,7 +148,7 @@ def plan_moves(trees: OpenTrees, effects: Iterable[Change], staging_name: str) -
             continue
         else:
             if parent not in staging_of_folder:
-                here = join(parent, staging_name)
+                here = join(parent, f".sandboxrun-{transaction}")
                 staging_of_folder[parent] = staging_of_mount.setdefault(_mount(trees.repo, parent), here)
             moves.append(Move(path, [effect], staging_of_folder[parent]))
             inside = f"{path}/"

@@ -11,10 +11,12 @@ from sandboxrun.errors import Damaged, DamagedJournal, HostError
 from sandboxrun.fs import stored
 from sandboxrun.fs.durable import Barrier, sync_folder
 from sandboxrun.fs.host import head
+from sandboxrun.fs.paths import parent_of
 from sandboxrun.fs.tree import remove
 from sandboxrun.promotion import landed, modes
 from sandboxrun.promotion.journal import JOURNAL, SPARED, STAGING, UNDO, Journal, OpenTrees, PromotionSite
 from sandboxrun.promotion.swaps import delete, swap_back
+from sandboxrun.secrets.files import STAGING_AREA
 
 
 class Recovery(Struct, frozen=True):
@@ -114,6 +116,10 @@ def _remove_staging(trees: OpenTrees, journal: Journal, barrier: Barrier) -> Non
     remove(STAGING, trees.run.folder(""))
     for staging in journal.staging_folders:
         if trees.repo.stat(staging):
-            barrier.parent(trees.repo, staging)
+            barrier.parent(trees.repo, staging.removesuffix(f"/{journal.id}"))
             parent, name = trees.repo.at(staging)
             remove(name, parent)
+        # A landing from another state folder may be using the area too.
+        if parent_of(staging) == STAGING_AREA and trees.repo.stat(STAGING_AREA) and not trees.repo.names(STAGING_AREA):
+            barrier.parent(trees.repo, STAGING_AREA)
+            os.rmdir(STAGING_AREA, dir_fd=trees.repo.folder(""))

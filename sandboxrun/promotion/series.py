@@ -26,7 +26,7 @@ def undo_conflicts(sites: Sequence[PromotionSite]) -> list[Finding]:
             raise UsageError("the undo data of an earlier landing has expired", "use --last, or revert it with git")
         with Tree(site.run) as run:
             for effect in record.effects:
-                if effect.path in latest and not _is_same(run, effect, latest[effect.path]):
+                if effect.path in latest and not is_replacement_of(run, effect, latest[effect.path]):
                     findings[effect.path] = conflict(effect.path, "changed in the repository between two landings")
         for each in (each for update in record.git for each in update.refs):
             first = refs.get(key := (each.checkout, each.ref))
@@ -51,7 +51,7 @@ def undo_conflicts(sites: Sequence[PromotionSite]) -> list[Finding]:
     return list(findings.values())
 
 
-def _is_same(run: Tree, effect: Change, earlier: Entry | None) -> bool:
+def is_replacement_of(run: Tree, effect: Change, earlier: Entry | None) -> bool:
     """Tell whether a landing replaced exactly what the one before it had left."""
     before = effect.before
     if not (before and earlier) or (before.kind, before.mode) != (earlier.kind, earlier.mode):

@@ -129,7 +129,7 @@ class _Transaction(Struct):
             outcome = self.outcome(effects)
             self.path = ""
             remove(STAGING, trees.run.folder(""))  # a crash before the journal was written may have left it
-            moves = regroup(plan_moves(trees, effects, f".sandboxrun-{self.journal.id}"))
+            moves = regroup(plan_moves(trees, effects, self.journal.id))
             self._stage(trees, effects, finder.found, moves)
             with self._moving_refs():
                 self._swap(trees)

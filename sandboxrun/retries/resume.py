@@ -22,12 +22,17 @@ def going_on_from(request: Request, location: Location, kept: KeptRun) -> tuple[
     earlier, waiting = kept.run, kept.waiting_changes()
     if kept.start.repo != location.repo:
         raise UsageError(f"run {earlier.id} belongs to {kept.start.repo}", "start from there")
+    if kept.undone_landings():
+        hint = f"put them back first, with `sandboxrun apply {earlier.id}`"
+        raise UsageError(f"run {earlier.id} builds on landings that have been undone", hint)
     rules = {finding.rule for finding in (*waiting.findings, *kept.report.findings)}
     if SECRET_RULE in rules or os.path.exists(earlier.commit_secrets):
         hint = f"take the rest with `sandboxrun apply {earlier.id} --only-allowed`"
         raise UsageError(f"run {earlier.id} holds a secret, which the new command would see", hint)
     # What only watching the command could find would otherwise be forgotten.
     lasting = [finding for finding in waiting.findings if finding.rule.startswith("builtin.")]
+    if kept.landings():  # their deletions counted towards this limit
+        lasting += [finding for finding in kept.report.findings if finding.rule == "write.max_deletes"]
     attempt = Attempt(
         notes=(f"went on from run {earlier.id}",),
         carried=Patch(waiting.changes, earlier.files),

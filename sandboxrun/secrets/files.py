@@ -47,6 +47,7 @@ _HOME_SECRETS = (
 )  # fmt: skip
 _SYSTEM_SECRETS = ("/usr/etc/npmrc", "/usr/local/etc/npmrc", "/usr/pip.conf", "/usr/local/pip.conf")
 _TOOL_SETTINGS = frozenset({"npmrc", "pip.conf", "uv.toml", ".condarc", "condarc", "credentials", "credentials.toml"})
+STAGING_AREA = ".sandboxrun-staging"  # at the top of a repository, while a landing from another filesystem lasts
 
 
 def is_secret_name(name: str) -> bool:

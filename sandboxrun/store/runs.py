@@ -37,6 +37,7 @@ EXIT_CODES: dict[Outcome, int] = {
     "undone": 0,  # only `undo` reports this
     "running": 0,  # and only `show` this
 }
+WITHDRAWN = "the run goes on from here, so this cannot be applied again"
 
 
 class ChangedPath(Struct, frozen=True, gc=False):
@@ -173,7 +174,8 @@ def in_all(reports: Sequence[Report]) -> Report:
     done = [report for report in reports if report.outcome in ("promoted", "undone")]
     if reports[-1].exit_code or len(reports) == 1 or not done:
         return reports[-1]
-    changes = {change.path: change for report in reversed(done) for change in report.changes}
+    latest_first = done if done[-1].outcome == "undone" else done[::-1]
+    changes = {change.path: change for report in latest_first for change in report.changes}
     return replace(done[-1], changes=tuple(changes.values()), refs=tuple(ref for report in done for ref in report.refs))
 
 

@@ -1,8 +1,10 @@
 """Watching what the host changes during a run. New secrets are hidden at once, and their values are learnt."""
 
+import errno
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,7 +13,7 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.errors import HostError, SandboxrunError
 from sandboxrun.fs import clock
-from sandboxrun.fs.paths import is_within_any, join
+from sandboxrun.fs.paths import is_within, is_within_any, join
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux import inotify
@@ -25,7 +27,7 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import take_survey
 
 _DELAY_SECONDS = 0.05  # in a large repository, a shorter run is spared the cost of the watches
-_BATCH_SECONDS, _POLL_SECONDS = 0.005, 0.2
+_BATCH_SECONDS, _POLL_SECONDS, _FILLING_SECONDS = 0.005, 0.2, 2.0
 _EVENTS = inotify.IN_ONLYDIR | inotify.IN_DONT_FOLLOW | inotify.IN_CREATE | inotify.IN_MOVED_TO | inotify.IN_MODIFY
 _OTHER_EVENTS = inotify.IN_ATTRIB | inotify.IN_DELETE | inotify.IN_MOVED_FROM  # these cannot mean a new secret
 
@@ -38,9 +40,12 @@ class HostWatch:
         self.masked: set[str] = set()  # the paths that we have taken out of the view
         self._repository, self._run, self._workspace, self._view, self._stop = repository, run, workspace, view, stop
         self._known = repository.survey.private | repository.survey.masked
+        self._at_start = frozenset(repository.survey.secrets) | repository.survey.masked
         self._latest = replace(repository.survey, folders=dict(repository.survey.folders))  # a live run alters its own
         self._inotify: inotify.Inotify | None = None
         self._watched: dict[int, str] = {}
+        self._moves: dict[int, str] = {}  # by cookie, the first half of each rename
+        self._renamed: set[str] = set()  # the new names of what was hidden at the start
         self._is_watching = False  # whether the watches could be set up
         self._is_complete = False  # whether the events tell of every change
         self._lock = threading.Lock()
@@ -127,6 +132,7 @@ class HostWatch:
             path = join(self._watched.get(event.watch, ""), event.name)
             self.has_missed_changes |= bool(event.mask & inotify.IN_Q_OVERFLOW)
             paths.update([path] if event.name or event.mask & inotify.IN_Q_OVERFLOW else ())  # the top stands for all
+            has_news = self._follow_rename(event, path) or has_news
             if event.mask & _OTHER_EVENTS:
                 continue
             is_general = event.mask & (inotify.IN_ISDIR | inotify.IN_Q_OVERFLOW) or event.name == ".git"
@@ -134,6 +140,16 @@ class HostWatch:
             has_news = has_news or (not event.mask & inotify.IN_MODIFY and self._is_hard_link(path))
         self._tell(paths)
         return has_news
+
+    def _follow_rename(self, event: inotify.Event, path: str) -> bool:
+        """Keep a secret hidden under its new name, and tell whether the event gave one a new name."""
+        if event.mask & inotify.IN_MOVED_FROM:
+            self._moves[event.cookie] = path
+        if not (event.mask & inotify.IN_MOVED_TO and (origin := self._moves.pop(event.cookie, None))):
+            return False
+        moved = {path + each[len(origin) :] for each in self._at_start | self._renamed if is_within(each, origin)}
+        self._renamed |= moved
+        return bool(moved)
 
     def _tell(self, paths: set[str]) -> None:
         for listener in self.on_changes if paths else ():
@@ -162,7 +178,11 @@ class HostWatch:
         repository, survey = self._repository, self._repository.survey
         cache, listing = f"{self._run.repo_folder}/listing", f"{self._run.scratch}/later-listing"
         environ, started = repository.caller.environ, clock.stamp(self._run.scratch)
-        self._latest = now = take_survey(repository.path, repository.rules, environ, cache, listing, started)
+        now = take_survey(repository.path, repository.rules, environ, cache, listing, started)
+        for path in self._renamed - now.hidden - now.masked:
+            if os.path.lexists(f"{repository.path}/{path}"):
+                now.hide(path)
+        self._latest = now
         survey.secrets += [path for path in (*now.secrets, *now.masked) if path not in (self._known | survey.hidden)]
         if self._workspace.overlays:
             survey.hidden |= now.hidden | (now.masked - self._known)
@@ -180,7 +200,16 @@ class HostWatch:
                 if status and not stat.S_ISDIR(status.st_mode):
                     continue  # the command's own file, or its whiteout, already covers the host's
             self.masked.add(path)
-            remove_from_view(self._view, path.split("/"))
+            self._remove(path)
+
+    def _remove(self, path: str) -> None:
+        deadline = time.monotonic() + _FILLING_SECONDS
+        while True:
+            try:
+                return remove_from_view(self._view, path.split("/"))
+            except OSError as error:  # the host may still be filling a folder
+                if error.errno not in (errno.ENOTEMPTY, errno.ESTALE) or time.monotonic() > deadline:
+                    raise
 
     def _guarded(self, step: Callable[[], None]) -> None:
         try:

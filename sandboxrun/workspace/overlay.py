@@ -17,7 +17,7 @@ from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
 from sandboxrun.linux.mounts import Mount, Overlay
 from sandboxrun.repo.state import RunFolder
-from sandboxrun.secrets.files import USUAL_SECRETS
+from sandboxrun.secrets.files import STAGING_AREA, USUAL_SECRETS
 from sandboxrun.workspace.listing import is_foreign, load_folders
 from sandboxrun.workspace.placeholders import show_masked
 from sandboxrun.workspace.snapshot import copy_if, union_files
@@ -75,7 +75,7 @@ def copy_folder_modes(survey: Survey, tree: Tree, folders: set[str]) -> None:
 
 def _likely_secrets(survey: Survey, rules: Rules) -> set[str]:
     """Return secrets that the host might create later: backups, and the usual names at the top or beside a secret."""
-    likely = {f"{secret}~" for secret in survey.secrets if len(os.fsencode(secret)) < 255}
+    likely = {STAGING_AREA, *(f"{secret}~" for secret in survey.secrets if len(os.fsencode(secret)) < 255)}
     for folder in {"", *(parent_of(secret) for secret in survey.secrets)}:
         likely.update(join(folder, name) for name in set(USUAL_SECRETS).difference(survey.names(folder)))
     return {path for path in likely if rules.hides(path, False) and not builtin.is_too_deep(path)}

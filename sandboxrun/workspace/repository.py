@@ -39,6 +39,7 @@ class EarlierLandings(Struct):
     count: int = 0
     changes: dict[str, Change] = {}  # each from the user's version before the first landing to the latest
     originals: dict[str, str] = {}  # the folder that holds the user's version of each of those paths
+    shared: set[str] = set()  # the paths that the user changed between two landings
     created: set[str] = set()  # the paths that quotas have been charged for
     held: dict[str, str] = {}  # each path that the host has been seen to run, with the reason
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 
@@ -87,6 +87,15 @@ class Watcher:
         else:
             self._unrestricted.add(watch)
         return True
+
+    def unwatch(self, folders: Container[str]) -> None:
+        """Stop watching these folders. A watch keeps an overlay from seeing that a folder has moved on the host."""
+        with self.lock:
+            self.drain()
+            for watch in [watch for watch, folder in self._folders.items() if folder in folders]:
+                with suppress(OSError):  # the watch went with its folder
+                    self._inotify.remove_watch(watch)
+                del self._folders[watch]
 
     def drain(self) -> None:
         with self.lock:
