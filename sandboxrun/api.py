@@ -22,6 +22,7 @@ from sandboxrun.pipeline import run as pipeline
 from sandboxrun.pipeline.apply import ApplyOptions, apply_run
 from sandboxrun.pipeline.kept import drop, view_run
 from sandboxrun.pipeline.undo import undo_run
+from sandboxrun.policy.grants import UserGrants
 from sandboxrun.signals import Interrupts
 from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import patch_lines
@@ -38,6 +39,9 @@ class Options(TypedDict, total=False):
     policy: Path | None
     repo: Path | None
     allow_hosts: Sequence[str]
+    mounts: Sequence[Path]  # --mount
+    reveal: Sequence[Path]
+    variables: Sequence[str]  # --env
     publish: Sequence[int]
     review: bool
     land: str
@@ -226,7 +230,12 @@ def _run(
             argv=_words("argv", argv),
             policy=_text(options.get("policy")),
             env_file=_text(options.get("env_file")),
-            allow_hosts=_words("allow_hosts", options.get("allow_hosts", ())),
+            grants=UserGrants(
+                host=_words("allow_hosts", options.get("allow_hosts", ())),
+                mount=_words("mounts", options.get("mounts", ())),
+                reveal=_words("reveal", options.get("reveal", ())),
+                env=_words("variables", options.get("variables", ())),
+            ),
             publish=tuple(options.get("publish", ())),
             labels={str(key): str(value) for key, value in options.get("labels", {}).items()},
             user=None if (user := options.get("user")) is None else str(user),

@@ -40,6 +40,7 @@ class Caller:
         self.on_finding = on_finding  # any thread may call this
         self.on_progress = on_progress  # this takes the task, how much of it is done, and its size
         self.on_start: Callable[[str], None] = lambda _: None  # this takes the id of each run that is about to start
+        self.on_screen: dict[Finding, int] = {}  # each that the user can still see, with the lines printed since
         self.interrupts: Interrupts | None = None
         self._agent_secrets = agent_secrets
         self._env_file: dict[str, str] = {}

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -19,6 +21,10 @@ from sandboxrun.fs.host import find_command, identity_of, login_name
 from sandboxrun.fs.paths import is_within, relative_to
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import Rules
+from sandboxrun.network.plan import allowlist
+from sandboxrun.policy.grants import NO_GRANTS, UserGrants, checked, load_grants
+from sandboxrun.policy.hints import GRANT_KEYS, GRANT_OPTIONS
+from sandboxrun.policy.hosts import Allowlist
 from sandboxrun.policy.load import (
     REPOSITORY_FILE,
     Source,
@@ -26,6 +32,7 @@ from sandboxrun.policy.load import (
     literal_layer,
     parse_policy,
     read_sources,
+    with_grants,
     with_profile,
 )
 from sandboxrun.policy.schema import Policy
@@ -37,6 +44,7 @@ from sandboxrun.workspace.repository import compile_rules
 
 if TYPE_CHECKING:
     from sandboxrun.checks.runner import Requirements
+_MAX_WARNINGS = 10
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -45,7 +53,7 @@ class Request(Struct, frozen=True, kw_only=True):
     caller: Caller
     argv: tuple[str, ...]
     policy: str | None = None
-    allow_hosts: tuple[str, ...] = ()
+    grants: UserGrants = NO_GRANTS  # for this run alone, as they were typed
     publish: tuple[int, ...] = ()
     review: bool = False
     land: str | None = None
@@ -112,6 +120,19 @@ class Grant(Struct, frozen=True, kw_only=True):
 
         return mode == "turn" or (all(map(os.isatty, request.streams[:2])) and is_interactive(self.agent, request.argv))
 
+    @property
+    def policy_file(self) -> str | None:
+        """The file in which more can be allowed. It is None under the default policy, which grants widen."""
+        return self.policy.layers[0].name if self.request.policy or self.parents else None
+
+    def current_hosts(self) -> Allowlist:
+        """Return the hosts that the run may reach by now, since the user may change their grants while it goes on."""
+        caller, repo = self.request.caller, self.location.repo
+        if self.policy_file:
+            return allowlist(self.policy)
+        hosts = (*load_grants(repo, caller.environ).host, *self.request.grants.host)
+        return _hosts_under(with_grants(self.sources, UserGrants(host=hosts)), self.location.policy_cache)
+
     def start_record(self) -> Start:
         """Return what is stored with the run, so that it can be evaluated again."""
         request, litter = self.request, self.agent.profile.discard
@@ -144,10 +165,12 @@ def admit(request: Request, location: Location) -> Grant:
     """Load the policy, and check the user, the locks, the requirements and the quotas on runs."""
     if not request.argv:
         raise UsageError("no command given", "put it after `--`, as in `sandboxrun -- claude -p 'fix the tests'`")
-    if request.allow_hosts and (request.policy or request.parent):
-        hint = f"list the host under network.allow in {request.policy or 'it'}"
-        raise UsageError("--allow-host cannot widen a named policy", hint)
+    for kind, _ in request.grants if request.policy or request.parent else ():
+        hint = f"list it under {GRANT_KEYS[kind]} in {request.policy or 'the policy'}"
+        raise UsageError(f"{GRANT_OPTIONS[kind]} cannot widen a named policy", hint)
     grant = _grant_under(request, location, *_sources(request, location))
+    if not request.policy and len(grant.policy.layers) > 1:
+        _warn_of_repository_file(grant)
     log.debug(f"the policy's layers are {', '.join(layer.path for layer in grant.policy.layers)}")
     log.debug(f"the agent profile is {grant.agent.name}")
     if request.land == "turn" and not grant.agent.profile.turns:
@@ -161,7 +184,7 @@ def admit(request: Request, location: Location) -> Grant:
 
 def nearest_policy(request: Request, location: Location) -> Policy:
     """Return the requested policy, or an empty one if that cannot be loaded. This only tells where secrets are."""
-    with suppress(PolicyError):  # this may be the very error that is being reported
+    with suppress(PolicyError, UsageError):  # this may be the very error that is being reported
         return parse_policy(read_sources(request.policy, request.caller.cwd, request.caller.environ, location.repo))
     return parse_policy([literal_layer("built-in", "hide", ())])
 
@@ -190,11 +213,17 @@ def check_policy_requirements(
     return check_requirements(rules.policy, location.repo, CheckSandbox(caller, location, rules, choice).failure_of)
 
 
+@lru_cache(4)
+def _hosts_under(sources: tuple[Source, ...], cache: str) -> Allowlist:
+    return allowlist(parse_policy(sources, cache))
+
+
 def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tuple[Source, ...]]:
     """Return the chain of parent runs and the policy's layers. A delegated run starts from its parent's layers."""
     caller = request.caller
     parents: tuple[str, ...] = ()
-    sources = read_sources(request.policy, caller.cwd, caller.environ, location.repo, location.policy_cache)
+    grants = checked(request.grants, caller.cwd, location, caller.environ)
+    sources = read_sources(request.policy, caller.cwd, caller.environ, location.repo, location.policy_cache, grants)
     if request.parent:
         parent = find_run(location.state, location.folder, request.parent)
         start = parent.load_start()
@@ -209,6 +238,14 @@ def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tup
         patterns = set(request.hidden_before).difference(rule.value for rule in parse_policy(sources).hide)
         sources += (generated_layer("--from", "hide", sorted(patterns)),) if patterns else ()
     return parents, sources
+
+
+def _warn_of_repository_file(grant: Grant) -> None:
+    from sandboxrun.admission.ineffective import ineffective_lines, line_warning
+
+    lines = ineffective_lines(grant.policy, grant.location.repo, grant.cwd)
+    for rule, message in islice((line for line in lines if REPOSITORY_FILE in str(line[0].source)), _MAX_WARNINGS):
+        grant.request.caller.notify(line_warning(rule, message))
 
 
 def _grant_under(request: Request, location: Location, parents: tuple[str, ...], sources: tuple[Source, ...]) -> Grant:

@@ -180,6 +180,7 @@ def describe(record: Record) -> list[str]:
         "command": [" ".join(map(str, _list_at(_dict_at(record, "command"), "argv")))],
         "task": [_words(record, "task")],
         "label": [f"{key}={value}" for key, value in _dict_at(record, "labels").items()],
+        "grant": [str(grant) for grant in _list_at(record, "grants")],
         "delegated by": [" < ".join(map(str, _list_at(record, "parents")))],
         "next step": [_words(record, "step") if record.get("step") != "finish" else ""],
         "created": [_words(creation, "id", "field") for creation in _dicts_at(record, "creations")],

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 import yaml
+from msgspec.structs import replace
 
 from sandboxrun.admission.admit import Request
 from sandboxrun.authoring.inspection import repository_for, rules_for
@@ -23,7 +24,8 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.paths import PathJudge
 from sandboxrun.network.plan import allowlist
 from sandboxrun.policy import hosts
-from sandboxrun.policy.load import EMPTY_POLICY, MAX_FILE_BYTES, Source, parse_policy
+from sandboxrun.policy.grants import subject_of
+from sandboxrun.policy.load import EMPTY_POLICY, MAX_FILE_BYTES, Source, grants_in, parse_policy, with_grants
 from sandboxrun.policy.patterns import check_pattern
 from sandboxrun.policy.schema import Policy
 from sandboxrun.policy.text import encoding_of
@@ -121,7 +123,9 @@ def learned_policy(request: Request, report: Report, output: str) -> tuple[str, 
     """Return the text of a policy that permits what the run did, and the remarks that end it as comments."""
     location = request.caller.open_location()
     kept = find_run(location.state, location.folder, report.run or "")
-    policy = parse_policy(kept.load_start().sources)
+    sources = kept.load_start().sources
+    grants = grants_in(sources)  # a variable's value may be a secret, so the new policy passes the variable instead
+    policy = parse_policy(with_grants(sources, replace(grants, env=tuple(subject_of("env", e) for e in grants.env))))
     change_set = kept.load_changes()
     if not change_set.changes:  # a run that changed nothing stores no touches
         change_set = ChangeSet(touches=tuple(Touch(path, False) for path in report.touched))
@@ -132,7 +136,7 @@ def learned_policy(request: Request, report: Report, output: str) -> tuple[str, 
     if any(finding.rule == "write.max_deletes" for finding in report.findings):
         write["max_deletes"] = sum(change.op == "delete" and change.kind != "dir" for change in report.changes)
     document.get("network", {}).pop("allow", None)
-    if reached := sorted(set(_reached_hosts(policy, request, report))):
+    if reached := sorted(set(_reached_hosts(policy, report))):
         document.setdefault("network", {})["allow"] = reached
 
     rules = rules_for(request.caller, [Source(output, _dump(document).encode())])
@@ -221,8 +225,8 @@ def _changed_patterns(report: Report) -> Iterator[str]:
             yield path + "/"
 
 
-def _reached_hosts(policy: Policy, request: Request, report: Report) -> Iterator[str]:
-    allow = allowlist(policy, request.allow_hosts)
+def _reached_hosts(policy: Policy, report: Report) -> Iterator[str]:
+    allow = allowlist(policy)
     for contact in report.network:
         to = hosts.Destination(contact["host"], contact["port"])
         if contact["allowed"] and hosts.permits(allow, to):  # the others are implied

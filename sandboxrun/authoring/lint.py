@@ -1,8 +1,10 @@
 """`sandboxrun check`: finding the rules that load, but can never have the effect that their author meant."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
+from sandboxrun.admission.ineffective import ineffective_lines, line_warning
 from sandboxrun.agents.profile import find_agent
 from sandboxrun.authoring.inspection import rules_for
 from sandboxrun.caller import Caller
@@ -13,7 +15,6 @@ from sandboxrun.fs.paths import ancestors
 from sandboxrun.judge import builtin
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import Rules
-from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Rule
 from sandboxrun.policy.load import Source, profile_names, with_profile
 from sandboxrun.policy.patterns import components, patterns_overlap
@@ -31,9 +32,9 @@ def check_policy(caller: Caller, sources: tuple[Source, ...]) -> list[Finding]:
     for stack in (sources, *(with_profile(sources, name) for name in profiles)):
         rules = rules_for(caller, stack)
         _load_references(caller, rules.policy, stack)
-        for rule, message in _warnings(rules, caller.find_repository()):
-            value = rule.value.env if isinstance(rule.value, Credential) else rule.value
-            findings.append(Finding(rule.key, "warn", f"'{value}' {message}", None, rule.source))
+        repo = caller.find_repository()
+        warnings = (*_warnings(rules, repo), *ineffective_lines(rules.policy, repo, os.path.realpath(caller.cwd)))
+        findings += [line_warning(rule, message) for rule, message in warnings]
     return list(dict.fromkeys(findings))
 
 
@@ -60,9 +61,6 @@ def _warnings(rules: Rules, repo: str) -> Iterator[_Warning]:
         for rule in alone.reveal:
             if hide := rules.hide.match(_sample(rule.value)):
                 yield rule, f"has no effect: hide has '{hide.value}', and reveal lifts only the built-in secrets"
-    for layer in layers[1:]:
-        for rule in Policy([layers[0], layer]).ineffective():
-            yield rule, f"has no effect: a later layer can only narrow; grant it in {layers[0].name}"
 
 
 def _dead_patterns(rules: Rules, alone: Policy, repo: str) -> Iterator[_Warning]:

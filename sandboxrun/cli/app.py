@@ -13,7 +13,7 @@ _COMMANDS = {
     "kept": ("runs", "show", "diff", "apply", "undo", "exec", "drop", "gc", "export", "import"),
     "doctor": ("doctor",),
     "audit": ("audit",),
-    "access": ("login", "lockdown", "unlock"),
+    "access": ("allow", "login", "lockdown", "unlock"),
 }
 _HELP = """Run any command on a private view of this repository, with no secrets in reach.
 Its changes land only if every path it touched passes the policy.
@@ -93,5 +93,5 @@ def _help() -> str:
     lines = ["", "\b", "Options of a run, before the `--`:"]
     for action in _run_options():
         usage = f"{action.option_strings[0]} {action.metavar or ''}"
-        lines.append(f"  {usage:<19}{action.help or ' | '.join(action.choices or ())}")
+        lines.append(f"  {usage:<20}{action.help or ' | '.join(action.choices or ())}")
     return _HELP + "\n".join([*lines, "", "`sandboxrun --version` prints the version."])

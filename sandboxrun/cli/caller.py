@@ -66,6 +66,7 @@ def this_process(repo: str | None = None, *, quiet: bool = False) -> Caller:
 
     def show(finding: Finding) -> None:
         screen.say(f"sandboxrun: {finding_line(screen, finding)}")
+        caller.on_screen[finding] = 0
 
     _callers.append(caller := Caller(current_folder(), os.environ, agent_secrets, repo, show))
     caller.interrupts = process_interrupts()

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 from sandboxrun.cli.caller import error_report
 from sandboxrun.cli.output import ReportFile
 from sandboxrun.errors import UsageError
+from sandboxrun.policy.grants import UserGrants
+from sandboxrun.policy.hints import GRANT_KEYS
 from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES
 
 
@@ -26,7 +28,10 @@ def parser() -> argparse.ArgumentParser:
     )
     add = options.add_argument
     add("--policy", metavar="FILE", help="a path, or the name of your own or a shipped policy (default: default)")
-    add("--allow-host", metavar="HOST", action="append", help="let the default policy reach this host")
+    add("--allow-host", metavar="HOST", dest="host", action="append", help="let the default policy reach this host")
+    add("--mount", metavar="PATH", action="append", help="let it read this file or folder of this machine")
+    add("--reveal", metavar="PATH", action="append", help="let it read this secret file of the repository")
+    add("--env", metavar="NAME[=VALUE]", action="append", help="let it have this variable")
     add("--publish", metavar="PORT", type=int, action="append", help="let this machine reach a server inside")
     add("--from", metavar="RUN", dest="start_from", help="start on the work of a kept run")
     add("--land", choices=("exit", "turn", "auto"), help="when changes land: at the exit, or after each turn too")
@@ -60,7 +65,7 @@ def read_options(words: list[str], argv: tuple[str, ...]) -> dict[str, Any]:
             ReportFile(path).write(error_report(argv, error))
         raise
     given = vars(known)
-    given["allow_hosts"] = tuple(given.pop("allow_host", ()))
+    given["grants"] = UserGrants(**{kind: tuple(given.pop(kind, ())) for kind in GRANT_KEYS})
     given["publish"] = tuple(given.pop("publish", ()))
     given["labels"] = dict(given.pop("label", ()))
     return given

@@ -33,7 +33,9 @@ def run_form(arguments: list[str]) -> int:
     if report_file:  # now, since a signal or a closed terminal may cut the rest short
         report_file.write(report)
     is_shown = bool(report.exit_code) or not is_quiet
-    announce(screen, report, summary(screen, report) if is_shown else (), has_annotations=is_shown)
+    announce(
+        screen, report, summary(screen, report, shown=caller.on_screen) if is_shown else (), has_annotations=is_shown
+    )
     if request.review and report.outcome == "held" and screen.is_terminal and os.isatty(0):
         from sandboxrun.cli.review import review
 

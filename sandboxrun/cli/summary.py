@@ -1,8 +1,9 @@
 """A report in a few lines, for a person."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -20,6 +21,9 @@ _COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held"
 _REVERSED: dict[Op, Op] = {"add": "delete", "modify": "modify", "delete": "add"}
 _MAX_LISTED = 12
 _UNTOUCHED = "nothing changed in the repository"
+_NEEDS_NO_ACTION = re.compile(
+    r"^the exit codes of|: none of its files changed$|: its command runs only once|': there is no "
+)
 
 
 def problem_lines(screen: Screen, message: str, hint: str) -> list[str]:
@@ -42,8 +46,12 @@ def summary(
     is_undo: bool = False,
     retry: str = "",
     steps: Sequence[str] = (),
+    shown: Iterable[Finding] = (),
 ) -> Iterator[str]:
-    """Yield the lines. `retry` is the `apply` command that gave the report, if any. `steps` replace the advice."""
+    """Yield the lines. `retry` is the `apply` command that gave the report, if any. `steps` replace the advice.
+
+    The findings in `shown` are on the screen already, so they are only named.
+    """
     if is_undo:
         report = replace(report, changes=tuple(replace(c, op=_REVERSED[c.op]) for c in report.changes))
     if report.error:
@@ -57,6 +65,11 @@ def summary(
     blamed = {finding.path for finding in findings if finding.action != "warn"}
     passed = [change for change in report.changes if change.path not in blamed]
     limit = None if whole else _MAX_LISTED
+    known = set(map(_identity, shown))
+    if above := [finding for finding in findings if finding.action != "warn" and _identity(finding) in known]:
+        subjects = list(dict.fromkeys(finding.path or finding.rule for finding in above))
+        yield f"  {screen.paint(*_MARKS[above[0].action])} as shown above: {_in_a_row(subjects, limit)}"
+    findings = [finding for finding in findings if _identity(finding) not in known]
     lines = [finding_line(screen, f, ops.get(f.path or "", "")) for f in findings[: limit and 4 * limit]]
     yield from _shortened(lines, len(findings), report)
     groups = _grouped(passed) if not whole else [f"{change.op:<7}{escape(change.path)}" for change in passed]
@@ -74,12 +87,18 @@ def summary(
     yield from _shortened(commits, len(report.commits), report)
     yield from _shortened([_ref_line(each) for each in report.refs[:limit]], len(report.refs), report)
     yield from (f"  note: {escape(note)}" for note in report.notes)
-    yield from (f"  not checked: {escape(gap)}" for gap in report.not_checked)
+    gaps = (gap for gap in report.not_checked if whole or not _NEEDS_NO_ACTION.search(gap))
+    yield from (f"  not checked: {escape(gap)}" for gap in gaps)
     if report.outcome == "refused" and (file := _correctable_file(report)):
         command = f"sandboxrun apply {report.run} --policy {quote(str(report.policy))}"
         yield escape(f"  if {file} is wrong, correct it, then: {command}")
     if steps := steps or _next_steps(report, is_undo, retry):
         yield "  next: " + " · ".join(f"sandboxrun {escape(step)}" for step in steps)
+
+
+def _identity(finding: Finding) -> tuple[str, str, str]:
+    """What is said of a path while the command runs is worded a little differently at the end."""
+    return finding.rule, finding.action, finding.path or finding.message
 
 
 def _in_a_row(paths: Sequence[str], limit: int | None) -> str:

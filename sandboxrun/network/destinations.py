@@ -8,6 +8,7 @@ from msgspec import Struct
 from sandboxrun.judge.findings import Action
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route, parse_url
 from sandboxrun.policy import hosts
+from sandboxrun.policy.hints import grant_hint
 from sandboxrun.policy.hosts import Destination, is_internal
 
 
@@ -68,7 +69,7 @@ def admit_destination(plan: NetworkPlan, to: Destination) -> Permit:
     if to.port == 22:
         raise denied(to, "not in network.allow; ssh has no keys inside, so use an https remote for git")
     needs_port = to.port not in hosts.DEFAULT_PORTS or is_internal(to.host)
-    raise denied(to, f"not in network.allow; {_advice(plan, str(to) if needs_port else hosts.bracketed(to.host))}")
+    raise denied(to, f"not in network.allow; {_advice(plan, to, needs_port=needs_port)}")
 
 
 def permit_for(plan: NetworkPlan, to: Destination) -> Permit | None:
@@ -85,7 +86,7 @@ def route_at(plan: NetworkPlan, to: Destination) -> Route | None:
 def check_addresses(plan: NetworkPlan, permit: Permit, addresses: Sequence[str]) -> None:
     internal = next(filter(is_internal, addresses), None)
     if internal and not permit.any_address:
-        raise denied(permit.to, f"it resolves to {internal}, which is not public; {_advice(plan, str(permit.to))}")
+        raise denied(permit.to, f"it resolves to {internal}, which is not public; {_advice(plan, permit.to)}")
 
 
 def check_server_name(permit: Permit, name: str | None) -> None:
@@ -98,7 +99,7 @@ def check_server_name(permit: Permit, name: str | None) -> None:
 
 def check_other_protocol(plan: NetworkPlan, permit: Permit) -> None:
     if not permit.any_protocol:
-        raise denied(permit.to, f"its tunnel carries neither TLS nor HTTP; {_advice(plan, str(permit.to))}")
+        raise denied(permit.to, f"its tunnel carries neither TLS nor HTTP; {_advice(plan, permit.to)}")
 
 
 def _upstreams(plan: NetworkPlan) -> Iterator[Destination]:
@@ -107,7 +108,12 @@ def _upstreams(plan: NetworkPlan) -> Iterator[Destination]:
             yield parse_url(route.upstream).to
 
 
-def _advice(plan: NetworkPlan, entry: str) -> str:
-    if plan.policy_file is not None:
-        return f"to allow it, add '{entry}' to network.allow in {plan.policy_file}"
-    return f"to allow it, pass --allow-host {repr(entry) if '[' in entry else entry}"
+def _advice(plan: NetworkPlan, to: Destination, *, needs_port: bool = True) -> str:
+    """Name each step that is missing, since every layer with a list must permit the host."""
+    entry, is_listed = (str(to), hosts.lists_exactly) if needs_port else (hosts.bracketed(to.host), hosts.permits)
+    missing = [not is_listed((rules,), to) for rules in plan.allow]
+    files = [file for file, is_missing in zip(plan.narrowed_by, missing[1:], strict=False) if is_missing]
+    if files and not missing[0]:
+        return grant_hint("host", entry, " and ".join(files))
+    rest = f" (and add it to network.allow in {' and '.join(files)})" if files else ""
+    return grant_hint("host", entry, plan.policy_file) + rest

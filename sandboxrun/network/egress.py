@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import h11
 
+from sandboxrun import log
+from sandboxrun.errors import SandboxrunError
 from sandboxrun.judge.findings import Finding
 from sandboxrun.network.connections import Client, bare_reply
 from sandboxrun.network.destinations import Refusal
@@ -86,6 +88,8 @@ class Egress:
         return True
 
     def _handle(self, connection: socket.socket, port: int) -> None:
+        with log.best_effort("read the user's grants", OSError, SandboxrunError):
+            self._plan = self._plan.refreshed()
         session = Session(Client(connection), self._plan, self._dialer, self._sockets, self._traffic, self._guard)
         self._sessions.add(session)
         try:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.judge.findings import Finding
@@ -55,6 +56,15 @@ class NetworkPlan(Struct, frozen=True):
     guard: GuardPlan = field(default_factory=GuardPlan)
     local: dict[int, str] = {}  # the allowed ports of the host's loopback, which NO_PROXY keeps from the proxy
     variables: dict[str, str] = {}  # these point the command to the proxy and the gateways
+
+    narrowed_by: tuple[str, ...] = ()  # the file of each list in `allow` but the first
+    implied: tuple[HostRule, ...] = ()  # what every list in `allow` permits, whether its file says so or not
+    current_hosts: Callable[[], Allowlist] | None = None  # the lists of the files, if they can change during the run
+
+    def refreshed(self) -> "NetworkPlan":
+        if not self.current_hosts:
+            return self
+        return replace(self, allow=tuple(rules + self.implied for rules in self.current_hosts()))
 
     @property
     def ports(self) -> tuple[int, ...]:
@@ -130,26 +140,19 @@ def credential_gateways(policy: Policy, environ: Mapping[str, str]) -> Iterator[
         yield Gateway(group[0].value.upstream, source, (url_variable,), tuple(shown), shown)
 
 
-def allowlist(policy: Policy, extra_hosts: Sequence[str] = ()) -> Allowlist:
-    """Parse each layer's `network.allow`. The hosts of `--allow-host` join the first layer's."""
-    first, *later = (allow.values for allow in policy.network.allow)
-    try:
-        lists = ((*first, *extra_hosts), *later)
-        return tuple(tuple(rule for entry in entries for rule in parse_rules(entry)) for entries in lists)
-    except ValueError as error:  # the policy's own entries were checked as it was read
-        raise UsageError(f"--allow-host: {error}") from None
+def allowlist(policy: Policy) -> Allowlist:
+    return tuple(tuple(rule for entry in allow.values for rule in parse_rules(entry)) for allow in policy.network.allow)
 
 
 def plan_network(
     policy: Policy,
     environ: Mapping[str, str],
     gateways: Sequence[Gateway] = (),
-    extra_hosts: Sequence[str] = (),
     login_hosts: Sequence[str] = (),
 ) -> NetworkPlan:
     """Assign a port to the proxy and to each gateway. Every layer permits `login_hosts`, which a login needs."""
     forwards = tuple(dict.fromkeys(rule.value for rule in policy.network.forward))
-    listed = allowlist(policy, extra_hosts)
+    listed = allowlist(policy)
     local = {
         rule.port: rule.host
         for rule in listed[0]
@@ -175,4 +178,6 @@ def plan_network(
     login_rules = tuple(rule for entry in login_hosts for rule in parse_rules(entry))
     allow = tuple(rules + login_rules for rules in listed)
     guard = GuardPlan(policy.network.guard, policy.limits.turns)
-    return NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, None, (), guard, local, variables)
+    plan = NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, None, (), guard, local, variables)
+    narrowed_by = tuple(str(allow.source).partition(":")[0] for allow in policy.network.allow[1:])
+    return replace(plan, narrowed_by=narrowed_by, implied=login_rules)

@@ -67,10 +67,11 @@ def _serve(
 
 def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
     request, environ, profile = grant.request, grant.request.caller.environ, grant.agent.profile
-    network = plan_network(grant.policy, environ, grant.access.gateways, request.allow_hosts, grant.access.hosts)
+    network = plan_network(grant.policy, environ, grant.access.gateways, grant.access.hosts)
     network = replace(
         network,
-        policy_file=grant.policy.layers[0].name if request.policy or grant.parents else None,
+        policy_file=grant.policy_file,
+        current_hosts=grant.current_hosts,
         quiet=profile.quiet_hosts,
         guard=replace(network.guard, lockdown=lockdown.exemptions),
     )
@@ -81,7 +82,7 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         policy=grant.policy,
         location=grant.location,
         cwd=grant.cwd,
-        allow_hosts=request.allow_hosts,
+        allow_hosts=(),
         network_variables=network.variables,
         feedback=attempt.feedback,
         turn_port=turn_port,

@@ -12,7 +12,8 @@ from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import find_command
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.execute import execute
-from sandboxrun.policy.load import EMPTY_POLICY, Source, parse_policy
+from sandboxrun.policy.grants import UserGrants, checked
+from sandboxrun.policy.load import EMPTY_POLICY, Source, parse_policy, with_grants
 from sandboxrun.retries.steps import Attempt
 from sandboxrun.store.runs import create_run
 from sandboxrun.workspace.repository import compile_rules, open_repository
@@ -21,14 +22,16 @@ from sandboxrun.workspace.repository import compile_rules, open_repository
 def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: tuple[str, ...] = ()) -> None:
     """Run the profile's sign-in command, or `argv`. An earlier login stays until a new one has been made."""
     agent, login, path = find_login(caller, name)
-    argv, sources = argv or login.command, (Source("login", EMPTY_POLICY),)
+    argv = argv or login.command
     program = find_command(argv[0], caller.environ, caller.cwd)
     argv = (program, *argv[1:]) if "/" in argv[0] else argv  # the command starts in another folder
     with tempfile.TemporaryDirectory(prefix="sandboxrun-login-") as empty:
         caller.repo = empty
         location = caller.open_location()
+        grants = checked(UserGrants(host=allow_hosts), caller.cwd, location, caller.environ)
+        sources = with_grants([Source("login", EMPTY_POLICY)], grants)
         grant = Grant(
-            request=Request(caller=caller, argv=argv, allow_hosts=allow_hosts),
+            request=Request(caller=caller, argv=argv, grants=grants),
             location=location,
             sources=sources,
             rules=compile_rules(parse_policy(sources), location.repo),

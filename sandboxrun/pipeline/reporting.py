@@ -19,7 +19,7 @@ from sandboxrun.judge.changes import Change, ChangeSet, NewCommit
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.verdict import Verdict
 from sandboxrun.merging.result import Merge
-from sandboxrun.policy.load import Source, fingerprint, named_path
+from sandboxrun.policy.load import Source, fingerprint, grants_in, named_path
 from sandboxrun.policy.schema import Policy
 from sandboxrun.retries.steps import Step
 from sandboxrun.sandbox.job import Execution
@@ -45,10 +45,12 @@ class Origin(Struct, frozen=True, kw_only=True):
     required: dict[str, str] = {}
     attempt: int = 1
     git: str | None = None
+    grants: tuple[str, ...] = ()
 
     def under(self, sources: tuple[Source, ...], policy: Policy) -> "Origin":
         """Return a copy that names the policy which these layers make up."""
-        return replace(self, policy=named_path(sources), policy_hash=fingerprint(sources), git=policy.git.value)
+        named = replace(self, policy=named_path(sources), policy_hash=fingerprint(sources))
+        return replace(named, git=policy.git.value, grants=grants_in(sources).descriptions)
 
 
 class Decision(Struct, frozen=True):

@@ -7,6 +7,9 @@ GrantKind = Literal["host", "mount", "reveal", "env"]
 GRANT_KEYS: dict[GrantKind, str] = {"host": "network.allow", "mount": "mounts", "reveal": "reveal", "env": "env.pass"}
 
 
+GRANT_OPTIONS: dict[GrantKind, str] = {kind: f"--{kind}" for kind in GRANT_KEYS} | {"host": "--allow-host"}
+
+
 def grant_command(kind: GrantKind, value: str) -> str:
     return shlex.join(["sandboxrun", "allow", kind, *["--"] * value.startswith("-"), value])
 

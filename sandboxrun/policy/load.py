@@ -8,18 +8,21 @@ from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sandboxrun.errors import PolicyError
 from sandboxrun.policy.document import read_document, suggest
+from sandboxrun.policy.grants import NO_GRANTS, UserGrants, load_grants, spelled_as_in, widened
 from sandboxrun.policy.keys import Layer
 from sandboxrun.policy.schema import Policy, PolicyFile
 from sandboxrun.repo.state import config_folder
 
-REPOSITORY_FILE = ".sandboxrun.yaml"
 _GENERATED_PREFIX = "/dev/null/"
+_GRANTS = f"{_GENERATED_PREFIX}grants"  # this source is no layer, but widens those before it
 MAX_FILE_BYTES = 1 << 20
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 EMPTY_POLICY = b"version: 1"  # permits nothing, and leaves only the built-in rules
+REPOSITORY_FILE = ".sandboxrun.yaml"
 
 
 class Source(Struct, frozen=True):
@@ -61,9 +64,17 @@ def read_file(path: str) -> bytes:
 
 
 def read_sources(
-    name: str | None, cwd: str, environ: Mapping[str, str], repo: str | None = None, cache: str | None = None
+    name: str | None,
+    cwd: str,
+    environ: Mapping[str, str],
+    repo: str | None = None,
+    cache: str | None = None,
+    grants: UserGrants = NO_GRANTS,
 ) -> tuple[Source, ...]:
-    """Read a policy and those it extends, base first. With no name, read the default and the repository's own file."""
+    """Read a policy and those it extends, base first.
+
+    With no name, read the default, the repository's stored grants with these added, and the repository's own file.
+    """
     sources: list[Source] = []
     path: str | None = find_policy(name or "default", cwd, environ)
     while path:
@@ -72,13 +83,33 @@ def read_sources(
         sources.insert(0, Source(path, read_file(path)))
         base = PolicyFile([_file_layer(path, sources[0].data, cache)]).extends
         path = base and find_policy(base, os.path.dirname(path), environ)
-    if name is None and repo and os.path.lexists(own := f"{repo}/{REPOSITORY_FILE}"):
-        sources.append(_repository_source(own))
+    if name is None and repo:
+        kept = load_grants(repo, environ)
+        grants = replace(kept, mount=tuple(filter(os.path.exists, kept.mount))) | grants
+        if os.path.lexists(own := f"{repo}/{REPOSITORY_FILE}"):
+            sources.append(_repository_source(own))
+            grants = spelled_as_in(parse_policy(sources[-1:], cache), grants, environ)
+        return with_grants(sources, grants)
     return tuple(sources)
 
 
+def with_grants(sources: Iterable[Source], grants: UserGrants) -> tuple[Source, ...]:
+    """Put these grants in place of any others, after the files of the default policy and before all that narrows it."""
+    layers = [source for source in sources if source.path != _GRANTS]
+    is_default = [
+        not (each.profile or is_literal(each) or each.path.endswith(f"/{REPOSITORY_FILE}")) for each in layers
+    ]
+    at = [*is_default, False].index(False)
+    return (*layers[:at], *([Source(_GRANTS, msgspec.json.encode(grants))] if grants else ()), *layers[at:])
+
+
+def grants_in(sources: Iterable[Source]) -> UserGrants:
+    found = (msgspec.json.decode(source.data, type=UserGrants) for source in sources if source.path == _GRANTS)
+    return next(found, NO_GRANTS)
+
+
 def profile_names(source: Source) -> Collection[str]:
-    return PolicyFile([_file_layer(source.path, source.data)]).profiles or ()
+    return () if is_literal(source) else PolicyFile([_file_layer(source.path, source.data)]).profiles or ()
 
 
 def with_profile(sources: tuple[Source, ...], name: str) -> tuple[Source, ...]:
@@ -119,7 +150,8 @@ def under_policy(sources: tuple[Source, ...], name: str, cwd: str, environ: Mapp
     """Return a run's layers under a named policy. Naming its own reads that again, and keeps what narrowed it."""
     fresh, own = read_sources(name, cwd, environ), named_path(sources)
     if os.path.realpath(named_path(fresh)) != os.path.realpath(own):
-        return (*fresh, *filter(is_literal, sources))  # what --env-file hid or `requires` froze stays so
+        # What --env-file hid or `requires` froze stays so.
+        return (*fresh, *(source for source in sources if is_literal(source) and source.path != _GRANTS))
     first = last = max(at for at, source in enumerate(sources) if source.path == own and not source.profile)
     while first and PolicyFile([_file_layer(sources[first].path, sources[first].data)]).extends:
         first -= 1
@@ -135,7 +167,10 @@ def under_policy(sources: tuple[Source, ...], name: str, cwd: str, environ: Mapp
 
 
 def parse_policy(sources: Iterable[Source], cache: str | None = None) -> Policy:
-    return Policy([_layer(source, cache) for source in sources])
+    layers: list[Layer] = []
+    for source in sources:
+        layers = widened(layers, grants_in([source])) if source.path == _GRANTS else [*layers, _layer(source, cache)]
+    return Policy(layers)
 
 
 def fingerprint(sources: tuple[Source, ...]) -> str:

@@ -44,7 +44,7 @@ def _amount(text: str, units: dict[str, float] | dict[str, int], advice: str) ->
     return float(match[1]) * units[match[2]]
 
 
-def _check_variable(name: str) -> None:
+def check_variable(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("a variable's name has only letters, digits and _")
 
@@ -75,8 +75,8 @@ Size = Annotated[str, parse_size]
 Time = Annotated[str, parse_time]
 Pattern = Annotated[str, check_pattern]
 Patterns = tuple[Pattern, ...]
-Variable = Annotated[str, _check_variable]
-VariablePattern = Annotated[str, lambda pattern: _check_variable(pattern.replace("*", "_"))]
+Variable = Annotated[str, check_variable]
+VariablePattern = Annotated[str, lambda pattern: check_variable(pattern.replace("*", "_"))]
 ExactPath = Annotated[str, check_exact_path]
 HostPath = Annotated[str, _check_host_path]
 Port = Annotated[int, _check_port]

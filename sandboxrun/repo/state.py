@@ -27,7 +27,7 @@ class Location(Struct, frozen=True):
     @property
     def folder(self) -> str:
         """The repository's own part of the state folder."""
-        return os.path.join(self.state, "repos", hashlib.sha256(os.fsencode(self.repo)).hexdigest()[:20])
+        return os.path.join(self.state, "repos", path_digest(self.repo))
 
     @property
     def policy_cache(self) -> str:
@@ -115,6 +115,10 @@ def open_state(path: str, repo: str | None = None) -> str:
 def repository_folders(state: str) -> list[str]:
     parent = os.path.join(state, "repos")
     return [os.path.join(parent, name) for name in os.listdir(parent)] if os.path.isdir(parent) else []
+
+
+def path_digest(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:20]
 
 
 def config_folder(environ: Mapping[str, str]) -> str:

@@ -9,9 +9,12 @@ from sandboxrun.admission.admit import Grant, Request
 from sandboxrun.agents.turns import resume_command
 from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import SECRET_RULE, correctable_paths, is_security_finding
+from sandboxrun.policy.grants import subject_of
+from sandboxrun.policy.hints import GRANT_OPTIONS, GrantKind
 from sandboxrun.policy.load import parse_policy
 from sandboxrun.repo.state import Location
 from sandboxrun.retries.steps import Attempt
+from sandboxrun.secrets.variables import is_secret_variable
 from sandboxrun.store.kept import KeptRun
 from sandboxrun.store.runs import Report
 from sandboxrun.workspace.states import Patch
@@ -50,7 +53,7 @@ def resume_notes(grant: Grant, report: Report) -> tuple[str, ...]:
     request, argv = grant.request, resume_command(grant.agent, grant.request.argv)
     if not (argv and (report.changes or report.commits)) or any(map(is_security_finding, report.findings)):
         return ()
-    options = [word for host in request.allow_hosts for word in ("--allow-host", host)]
+    options = [f"{GRANT_OPTIONS[kind]}={_without_secret(kind, value)}" for kind, value in request.grants]
     for name in ("policy", "profile", "parent", "user", "task", "env_file"):
         options += [f"--{name.replace('_', '-')}={value}"] if (value := getattr(request, name)) else []
     # Under Landlock each run has another working folder, by which some agents look their conversations up.
@@ -61,3 +64,7 @@ def resume_notes(grant: Grant, report: Report) -> tuple[str, ...]:
         ["sandboxrun", "--from", str(report.run), *options, "--", *(argv if is_remembered else request.argv[:1])]
     )
     return (f"to go on with these files{' and this conversation' * is_remembered}: {command}",)
+
+
+def _without_secret(kind: GrantKind, value: str) -> str:
+    return subject if is_secret_variable(subject := subject_of(kind, value)) else value

@@ -30,6 +30,7 @@ _SCREENS = {b"47", b"1047", b"1049"}
 # The letter that restores each private mode for a shell: screens, mouse, focus and paste off; cursor and wrap on.
 _RESETS = dict.fromkeys((*_SCREENS, *b"1 9 1000 1002 1003 1004 1005 1006 1015 2004 2026".split()), b"l")
 _RESETS |= {b"25": b"h", b"7": b"h"}
+_VISIBLE_LINES = 20  # after as many more, the summary repeats a finding
 
 
 class _ScreenState(Struct):
@@ -62,7 +63,7 @@ class _ScreenState(Struct):
 
 
 class Terminal:
-    def __init__(self, streams: tuple[int, int, int]) -> None:
+    def __init__(self, streams: tuple[int, int, int], on_screen: dict[Finding, int]) -> None:
         """Open a pty to replace those streams that are terminals. There must be at least one."""
         ttys = [fd for fd in streams if os.isatty(fd)]
         self._input = ttys[0]
@@ -72,7 +73,7 @@ class Terminal:
         stdin, stdout, stderr = (self._slave if fd in ttys else fd for fd in streams)
         self.streams = (stdin, stdout, stderr)
         self._saved: list[Any] | None = None
-        self._screen = _ScreenState()
+        self._screen, self._on_screen = _ScreenState(), on_screen
         self._size = self._typed = b""
         self._is_input_open = True
         self._typed_signal = (0, 0.0)  # the last one that a key sent to the command, and when
@@ -173,6 +174,10 @@ class Terminal:
         with self._lock:
             self._screen.read(data)
             write_all(self._output, data)
+            for finding, lines in list(self._on_screen.items()):
+                self._on_screen[finding] = lines + data.count(b"\n")
+                if self._on_screen[finding] > _VISIBLE_LINES or self._screen.is_full_screen:
+                    del self._on_screen[finding]
 
     def _suspend(self) -> None:
         """Stop the command and ourselves for Ctrl-Z. The kernel ignores it in a session that has no shell.
@@ -224,7 +229,7 @@ class Terminal:
 def relayed_terminal(streams: tuple[int, int, int], caller: Caller) -> Iterator[Terminal]:
     """Give the command a terminal. Meanwhile, findings for the user's terminal are printed between its output."""
     on_finding = caller.on_finding
-    with closing(Terminal(streams)) as terminal:
+    with closing(Terminal(streams, caller.on_screen)) as terminal:
         if os.isatty(streams[2]):
             caller.on_finding = partial(terminal.between_output, on_finding)
         try:

@@ -60,6 +60,7 @@ class Report(Struct, frozen=True, kw_only=True):
     repo: str | None = None
     policy: str | None = None
     policy_hash: str | None = None
+    grants: tuple[str, ...] = ()  # what the user added to the default policy
     uid: int | None = None
     user: str | None = None
     labels: dict[str, str] = {}

@@ -9,10 +9,10 @@ from tests.network.rig import PUBLIC, plan
 @pytest.mark.parametrize(
     ("asked", "file", "advice"),
     [
-        ("b.test:443", None, "--allow-host b.test"),
-        ("b.test:81", None, "--allow-host b.test:81"),
-        ("10.0.0.1:80", None, "--allow-host 10.0.0.1:80"),
-        ("[::1]:80", None, "--allow-host '[::1]:80'"),
+        ("b.test:443", None, "sandboxrun allow host b.test"),
+        ("b.test:81", None, "sandboxrun allow host b.test:81"),
+        ("10.0.0.1:80", None, "sandboxrun allow host 10.0.0.1:80"),
+        ("[::1]:80", None, "sandboxrun allow host '[::1]:80'"),
         ("b.test:443", "p.yaml", "add 'b.test' to network.allow in p.yaml"),
         ("a.test:22", None, "use an https remote for git"),
     ],

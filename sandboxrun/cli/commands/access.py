@@ -1,9 +1,10 @@
-"""The commands that give or take access: `login`, `lockdown` and `unlock`."""
+"""The commands that give or take access: `allow`, `login`, `lockdown` and `unlock`."""
 
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from sandboxrun.admission.granting import add_grant, remove_grant
 from sandboxrun.admission.locks import set_lockdown, unlock_task
 from sandboxrun.agents.login import sign_out
 from sandboxrun.cli.caller import this_process
@@ -11,6 +12,31 @@ from sandboxrun.cli.commands.common import Json, Repo, Words, print_result
 from sandboxrun.cli.text import Screen, escape
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.login import sign_in
+from sandboxrun.policy.grants import load_grants
+from sandboxrun.policy.hints import GrantKind
+
+
+def allow(
+    kind: Annotated[GrantKind | None, Argument(metavar="host|mount|reveal|env")] = None,
+    value: Annotated[str | None, Argument(metavar="VALUE", help="A host, a path, or NAME[=VALUE].")] = None,
+    listing: Annotated[bool, Option("--list", help="Show what is allowed.")] = False,
+    remove: Annotated[bool, Option("--remove", help="Take it back.")] = False,
+    repo: Repo = None,
+    as_json: Json = False,
+) -> None:
+    """Add a host, a folder, a secret file or a variable to the default policy, for this repository alone."""
+    caller = this_process(repo)
+    if listing and not (kind or remove):
+        grants = load_grants(caller.find_repository(), caller.environ).descriptions
+        print_result(as_json, {"grants": grants}, *grants or ["Nothing is allowed beyond the default policy."])
+    elif listing or kind is None or value is None:
+        raise UsageError("give either a kind and a value, or --list", "as in `sandboxrun allow host pypi.org`")
+    elif remove:
+        grants = remove_grant(caller, kind, value).descriptions
+        print_result(as_json, {"removed": grants}, f"No longer allowed in this repository: {grants[0]}")
+    else:
+        grants = add_grant(caller, kind, value).descriptions
+        print_result(as_json, {"allowed": grants}, f"Allowed in this repository, under the default policy: {grants[0]}")
 
 
 def unlock(task: Annotated[str, Argument(metavar="TASK")], repo: Repo = None, as_json: Json = False) -> None:

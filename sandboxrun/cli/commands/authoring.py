@@ -25,6 +25,7 @@ from sandboxrun.cli.completion import script
 from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.run import run
+from sandboxrun.policy.grants import UserGrants
 from sandboxrun.policy.load import named_path
 from sandboxrun.repo.state import config_folder
 
@@ -119,7 +120,7 @@ def learn(
     request = Request(
         caller=this_process(repo),
         argv=tuple(argv),
-        allow_hosts=tuple(allow_host or ()),
+        grants=UserGrants(host=tuple(allow_host or ())),
         env_file=env_file,
         review=True,
     )

@@ -1,0 +1,165 @@
+"""Grants: what the user adds to the default policy, for one repository or for one run."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun.errors import Damaged, UsageError
+from sandboxrun.fs import stored
+from sandboxrun.fs.host import identity_of
+from sandboxrun.fs.paths import is_within, relative_to
+from sandboxrun.policy.hints import GRANT_KEYS, GrantKind
+from sandboxrun.policy.hosts import parse_rules
+from sandboxrun.policy.keys import Layer
+from sandboxrun.policy.schema import Policy
+from sandboxrun.policy.values import check_exact_path, check_variable
+from sandboxrun.repo.state import Location, config_folder, home_folder, path_digest
+
+
+class UserGrants(Struct, frozen=True, omit_defaults=True):
+    host: tuple[str, ...] = ()
+    mount: tuple[str, ...] = ()  # absolute paths
+    reveal: tuple[str, ...] = ()  # paths from the top of the repository
+    env: tuple[str, ...] = ()  # NAME passes a variable on, and NAME=VALUE sets it
+
+    def __iter__(self) -> Iterator[tuple[GrantKind, str]]:
+        return ((kind, value) for kind in GRANT_KEYS for value in getattr(self, kind))
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+    def __or__(self, later: "UserGrants") -> "UserGrants":
+        grants = self
+        for kind, value in later:
+            grants = grants.without(kind, value)
+            grants = replace(grants, **{kind: (*getattr(grants, kind), value)})
+        return grants
+
+    def without(self, kind: GrantKind, value: str) -> "UserGrants":
+        rest = (each for each in getattr(self, kind) if subject_of(kind, each) != subject_of(kind, value))
+        return replace(self, **{kind: tuple(rest)})
+
+    @property
+    def descriptions(self) -> tuple[str, ...]:
+        return tuple(f"{kind} {subject_of(kind, value)}" for kind, value in self)
+
+
+NO_GRANTS = UserGrants()
+
+
+def subject_of(kind: GrantKind, value: str) -> str:
+    """Return what a grant is about. This leaves out a variable's value, which may be a secret."""
+    return value.partition("=")[0] if kind == "env" else value
+
+
+def resolved(kind: GrantKind, value: str, cwd: str, repo: str, environ: Mapping[str, str]) -> str:
+    """Return a value as it is stored. Paths are given from the current folder, and stored from their top."""
+    if kind == "mount":
+        path = home_folder(environ) + value[1:] if value.partition("/")[0] == "~" else value
+        return os.path.normpath(os.path.join(cwd, path))
+    if kind == "reveal":
+        start = os.path.realpath(cwd)
+        path = os.path.normpath(os.path.join(start if is_within(start, repo) else repo, value))
+        return relative_to(path, repo) if is_within(path, repo) else path
+    return value
+
+
+def checked(given: UserGrants, cwd: str, location: Location, environ: Mapping[str, str]) -> UserGrants:
+    """Return the grants as they are stored, or raise an error that names the first one which cannot be given."""
+    grants = NO_GRANTS
+    for kind, typed in given:
+        value = resolved(kind, typed, cwd, location.repo, environ)
+        try:
+            _check(kind, value if typed else "", location, environ)
+        except ValueError as error:
+            raise UsageError(f"the {kind} '{subject_of(kind, typed)}' cannot be allowed", str(error)) from None
+        grants |= UserGrants(**{kind: (value,)})
+    return grants
+
+
+def grants_file(repo: str, environ: Mapping[str, str]) -> str:
+    """Name the file by what stays when the repository is moved, and differs for another one at its path."""
+    anchor = f"{repo}/.git" if os.path.isdir(f"{repo}/.git") and not os.path.islink(f"{repo}/.git") else repo
+    name = identity_of(anchor) or f"{os.stat(anchor).st_ino}-{path_digest(repo)}"
+    return f"{config_folder(environ)}/grants/{name}.json"
+
+
+def load_grants(repo: str, environ: Mapping[str, str]) -> UserGrants:
+    """Read a repository's stored grants. None count if a run could have written them."""
+    if not os.path.isdir(f"{config_folder(environ)}/grants"):
+        return NO_GRANTS
+    if not os.path.exists(path := grants_file(repo, environ)) or is_within(os.path.realpath(path), repo):
+        return NO_GRANTS
+    try:
+        return stored.load(path, UserGrants)
+    except Damaged:
+        raise UsageError(f"the grants in {path} cannot be read", "delete that file, and allow them again") from None
+
+
+def spelled_as_in(later: Policy, grants: UserGrants, environ: Mapping[str, str]) -> UserGrants:
+    """Write each path as a later layer does, since that keeps only the items which it repeats."""
+    mounts = {resolved("mount", rule.value, "/", "", environ): rule.value for rule in later.mounts}
+    files = {os.path.normpath(rule.value.strip("/")): rule.value for rule in later.reveal}
+    mount, reveal = map(mounts.get, grants.mount, grants.mount), map(files.get, grants.reveal, grants.reveal)
+    return replace(grants, mount=tuple(mount), reveal=tuple(reveal))
+
+
+def widened(layers: Sequence[Layer], grants: UserGrants) -> list[Layer]:
+    """Add grants to the first layer's lists, and to those of the others that would narrow them away again."""
+    settings = dict(each.split("=", 1) for each in grants.env if "=" in each)
+    lists = {key: getattr(grants, kind) for kind, key in GRANT_KEYS.items()}
+    lists["env.pass"] = tuple(each for each in grants.env if "=" not in each)
+    result = list(layers)
+    for number, layer in enumerate(layers):
+        values = layer.values
+        for key, added in lists.items():
+            values = _extended(values, key, added, is_first=not number) if added else values
+        if settings and not number:
+            env = values.get("env") or {}
+            values = values | {"env": env | {"set": (env.get("set") or {}) | settings}}
+        result[number] = replace(layer, values=values)
+    return result
+
+
+def _extended(values: dict[str, Any], key: str, added: tuple[Any, ...], *, is_first: bool) -> dict[str, Any]:
+    name, _, rest = key.partition(".")
+    if values.get(name) is None and not is_first:
+        return values
+    if rest:
+        return values | {name: _extended(values.get(name) or {}, rest, added, is_first=is_first)}
+    return values | {name: (*(values.get(name) or ()), *added)}
+
+
+def _check(kind: GrantKind, value: str, location: Location, environ: Mapping[str, str]) -> None:
+    if not subject_of(kind, value) or "\0" in value or value.encode(errors="replace").decode() != value:
+        raise ValueError("give a value that is neither empty nor binary")
+    if kind == "host":
+        parse_rules(value)
+    elif kind == "env":
+        check_variable(subject_of(kind, value))
+    elif kind == "reveal":
+        if os.path.isabs(value):
+            raise ValueError("it is outside the repository; use `mount` for such a path")
+        check_exact_path(value)
+    elif fault := mount_fault(value, location, environ):
+        raise ValueError(fault)
+
+
+def mount_fault(path: str, location: Location, environ: Mapping[str, str]) -> str | None:
+    """Say why a path of the host cannot be granted, or return None if it can."""
+    real = os.path.realpath(path)
+    home, config, state = map(os.path.realpath, (home_folder(environ), config_folder(environ), location.state))
+    if not os.path.exists(real):
+        return f"{path} does not exist; check the path"
+    if is_within(home, real) or real == "/":
+        return "it holds your whole home folder; name only the folder that the command needs"
+    if any(is_within(real, own) or is_within(own, real) for own in (config, state)):
+        return "it overlaps sandboxrun's configuration or state; name only the folder that the command needs"
+    if any(is_within(real, top) for top in (location.repo, "/proc", "/dev")):
+        return "it is in the repository, /proc or /dev, of which the command has its own"
+    if not (os.path.isfile(real) or os.path.isdir(real)):
+        return "it is a socket, FIFO or device; reach a service with `sandboxrun allow host localhost:PORT`"
+    return None
