@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
@@ -16,9 +16,11 @@ from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import head
 from sandboxrun.fs.paths import relocated
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Mount, Text
+from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location, RunFolder, home_folder
 from sandboxrun.sandbox.home import Home, empty_home, get_file, home_inside, put_file
+from sandboxrun.secrets.detectors import KnownSecrets
 
 _LONGEST_NAME = 200
 _FEEDBACK_FILE = f"{RUNTIME_FOLDER}/feedback"
@@ -34,7 +36,8 @@ class AgentHome(Struct, frozen=True, kw_only=True):
     location: Location
     cwd: str
     allow_hosts: Sequence[str]
-    network_variables: dict[str, str]
+    network: NetworkPlan
+    known_secrets: Callable[[], KnownSecrets]
     feedback: str = ""  # why the previous attempt was refused
     turn_port: int | None = None  # where the agent signals its turns, on the loopback inside
 
@@ -50,20 +53,28 @@ class AgentHome(Struct, frozen=True, kw_only=True):
                 folder = stack.enter_context(empty_home(environ, run, moves)).folder
             inside = home_inside(folder, environ, moves)
             repo, cwd = relocated(self.location.repo, moves), relocated(self.cwd, moves)
-            values = self.network_variables | {"repo": repo, "cwd": cwd, "home": inside}
+            values = self.network.variables | {"repo": repo, "cwd": cwd, "home": inside}
+            record = f"{os.path.dirname(folder)}/carried.json" if is_kept else None
+            scripts, left_out = self._carry(folder, inside, environ, moves, record) if profile.carry else ([], [])
             variables = self._configure(folder, environ, values)
             mounts = [
                 *(self._session_mounts(inside, moves, stack) if is_kept else ()),
                 *self._shared_mounts(inside, environ),
+                *scripts,
             ]
+            if profile.turns or profile.etc:
+                from sandboxrun.agents.settings import system_settings
+
+                for_turns = profile.turns.etc if profile.turns and self.turn_port else {}
+                mounts += () if moves else system_settings(profile.etc, for_turns)
             if profile.turns:
-                from sandboxrun.agents.turns import install_hooks, remove_hooks, system_settings
+                from sandboxrun.agents.turns import install_hooks, remove_hooks
 
                 if self.turn_port is None:
                     remove_hooks(profile.turns, folder, values)
                 else:
                     script, hook_variables = install_hooks(profile.turns, folder, self.turn_port, values)
-                    mounts += [script, *(() if moves else system_settings(profile.turns))]
+                    mounts.append(script)
                     variables |= hook_variables
             if self.feedback:
                 mounts.append(Text(os.fsencode(self.feedback), _FEEDBACK_FILE))
@@ -85,7 +96,38 @@ class AgentHome(Struct, frozen=True, kw_only=True):
                 put_file(folder, profile.login.file, None)  # a killed run may have left its copy of the login
             note = f"to go on with an earlier conversation under Landlock, {profile.resume_hint}"
             notes = (note,) if is_kept and moves and profile.resume_hint else ()
+            if profile.carry:
+                notes += stack.enter_context(_said_once(f"{self.location.folder}/{self.agent.name}.left-out", left_out))
             yield Home(folder, inside, variables, tuple(mounts), notes)
+
+    def _carry(
+        self, folder: str, inside: str, environ: Mapping[str, str], moves: Mapping[str, str], record: str | None
+    ) -> tuple[list[Mount], list[str]]:
+        """Write the user's own settings. Return the mounts of their scripts, and notes on what was left out."""
+        from sandboxrun.agents.carried import write_carried
+        from sandboxrun.agents.carrying import Selection, read_user_files
+        from sandboxrun.agents.commands import Commands
+        from sandboxrun.agents.screening import Screen
+        from sandboxrun.agents.settings import SharingBounds
+
+        profile, home, repo = self.agent.profile, home_folder(environ), self.location.repo
+        files = list(read_user_files(profile.carry, home, repo))
+        commands = Commands(
+            profile=profile,
+            policy=self.policy,
+            network=self.network,
+            environ=environ,
+            bounds=SharingBounds(os.path.realpath(home), repo, self.location.state),
+            screen=Screen(self.known_secrets() if files else KnownSecrets(), (file.content for file in files)),
+            inside=inside,
+        )
+        moved = {repo: relocated(repo, moves), f"{home}/{profile.folder}": f"{inside}/{profile.folder}"}
+        selection = Selection(commands, repo, {old: new for old, new in moved.items() if old != new})
+        for file in files:
+            selection.add(file)
+        write_carried(folder, selection.settings, record)
+        notes = [f"{self.agent.name} runs without {note}" for note in dict.fromkeys(selection.notes)]
+        return list(commands.mounts.values()), notes
 
     def _kept_folder(self, *identity: object) -> str:
         digest = hashlib.sha256(repr(identity).encode()).hexdigest()
@@ -142,6 +184,16 @@ def _lock_unused_home(folder: str, stack: ExitStack) -> str:
             break
     os.chmod(f"{slot}/home", 0o700)
     return f"{slot}/home"
+
+
+@contextmanager
+def _said_once(record: str, notes: list[str]) -> Iterator[tuple[str, ...]]:
+    """Yield the notes unless they are those of the last run. A sandbox that fails to start has not said them."""
+    from sandboxrun.agents.carried import is_recorded, save_record
+
+    yield () if is_recorded(record, sorted(notes)) else tuple(notes)
+    with log.best_effort("record what was left out"):
+        save_record(record, sorted(notes))
 
 
 @contextmanager

@@ -32,6 +32,13 @@ def _check_home_path(path: str) -> None:
         raise ValueError("write a plain path below the home folder, such as .config/tool/settings.json")
 
 
+def _check_regex(pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression: {error}") from None
+
+
 HomePath = Annotated[str, _check_home_path]
 Hosts = tuple[Annotated[str, parse_rules], ...]
 HomeSettings = dict[HomePath, dict[str, Any]]  # settings to merge into JSON or TOML files of the private home
@@ -83,6 +90,19 @@ class Turns(Struct, frozen=True):
         return bool(self.to_agent)
 
 
+class Carry(Struct, frozen=True):
+    """One of the user's own settings files, and what is carried from it. A key is dotted, and `*` is any one name."""
+
+    file: HomePath  # its last name may hold wildcards
+    keys: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()  # keys that name a command, such as that of a status line
+    servers: tuple[str, ...] = ()  # keys that hold MCP servers by their names
+    unasked: dict[str, str] = {}  # each value that would bring a prompt, and what takes its place
+    is_whole: bool = field(default=False, name="whole")  # it holds only one kind of setting, and has no keys to list
+    is_state: bool = field(default=False, name="state")  # its other keys are no settings, so no note names them
+    statements: Annotated[str, _check_regex] = ""  # for a file of code, what a statement must match to be carried
+
+
 class Profile(Struct, frozen=True):
     version: Literal[1]
     packages: tuple[str, ...] = ()  # its names for npx, uvx and the like
@@ -91,6 +111,10 @@ class Profile(Struct, frozen=True):
     quiet_hosts: Hosts = ()  # hosts that it tries at every start, whatever its settings
     env: AgentEnv = AgentEnv()
     home: HomeSettings = {}
+    etc: HomeSettings = {}  # settings below /etc, which outrank those of a repository
+    folder: HomePath | None = None  # the user's own folder for the agent, whose scripts carried commands may run
+    carry: tuple[Carry, ...] = ()
+    server_keys: tuple[str, ...] = ()  # what is carried of an MCP server
     instructions: HomePath | None = None  # a file of instructions that it always reads
     instructions_env: Variable | None = None  # the variable that names that file, if the agent needs one
     share: tuple[HomePath, ...] = ()  # more paths from the user's home, mounted read-only
@@ -182,6 +206,12 @@ def without_agent_inserts(agent: Agent, change_set: ChangeSet, repo: str, files:
 
 def needs_no_model(argv: Sequence[str]) -> bool:
     return not _NEEDS_NO_MODEL.isdisjoint(argv[1:]) or list(argv[1:2]) == ["help"]
+
+
+def runner_registry(text: str) -> str | None:
+    """Return the preset of the registry from which a runner such as npx in the text fetches its package."""
+    runner = re.search(rf"(?<![\w.-])({'|'.join(_RUNNERS)})(?!\S)", text)
+    return runner and ("@pypi" if runner[1].startswith(("uv", "pipx")) else "@npm")
 
 
 def _recognise(argv: Sequence[str], files: Mapping[str, str]) -> Agent:

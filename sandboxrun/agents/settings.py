@@ -1,17 +1,17 @@
 """What goes into an agent's home: the profile's settings, and the user's own instructions and skills."""
 
-import json
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
 from sandboxrun import log
+from sandboxrun.agents.formats import dump_settings, parse_settings
+from sandboxrun.agents.profile import HomeSettings, expand
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.judge import builtin
-from sandboxrun.linux.mounts import Bind, Link, Mount, Tmpfs
+from sandboxrun.linux.mounts import Bind, Link, Mount, Text, Tmpfs
 from sandboxrun.secrets.files import is_secret_name, is_suspect_name
 
 
@@ -31,26 +31,28 @@ class SharingBounds(Struct, frozen=True):
 
 def updated(path: str, present: bytes | None, wanted: dict[str, Any], *, joins_lists: bool = False) -> bytes:
     """Return the file's content with the wanted settings in it. A file that cannot be parsed starts afresh."""
-    return _edited(path, present, lambda settings: _merged(settings, wanted, joins_lists))
+    return edited(path, present, lambda settings: _merged(settings, wanted, joins_lists))
 
 
 def without(path: str, present: bytes, unwanted: dict[str, Any]) -> bytes:
     """Return the file's content less each of these settings that still has the given value."""
-    return _edited(path, present, lambda settings: _subtracted(settings, unwanted))
+    return edited(path, present, lambda settings: _subtracted(settings, unwanted))
 
 
-def _edited(path: str, present: bytes | None, edit: Callable[[Any], Any]) -> bytes:
-    load: Callable[[str], Any] = json.loads
-    dump: Callable[[Any], str] = partial(json.dumps, indent=2, default=str)
-    if path.endswith(".toml"):
-        import tomllib
-
-        import tomli_w
-
-        load, dump = tomllib.loads, tomli_w.dumps
+def edited(path: str, present: bytes | None, edit: Callable[[Any], Any]) -> bytes:
     with log.best_effort(f"read the settings in {path}", ValueError, RecursionError):
-        return dump(edit(load(present.decode()) if present else {})).encode(errors="replace")
-    return dump(edit({})).encode(errors="replace")
+        return dump_settings(path, edit(parse_settings(path, present) if present else {}))
+    return dump_settings(path, edit({}))
+
+
+def system_settings(*layers: HomeSettings) -> Iterator[Text]:
+    """Yield mounts for the settings below /etc. A folder that the host has is its administrator's, and is left out."""
+    files: HomeSettings = {}
+    for layer in layers:
+        files = _merged(files, expand(layer, {}), False)
+    for path, settings in files.items():
+        if not os.path.lexists(f"/etc/{path.partition('/')[0]}"):
+            yield Text(dump_settings(path, settings), f"/etc/{path}")
 
 
 def shared_mounts(path: str, target: str, bounds: SharingBounds, *, follow: bool = True) -> Iterator[Mount]:

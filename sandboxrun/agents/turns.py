@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from sandboxrun.agents.profile import NO_AGENT, Agent, Profile, Turns, expand, needs_no_model
 from sandboxrun.agents.settings import updated, without
@@ -29,13 +29,6 @@ def install_hooks(turns: Turns, home: str, port: int, values: Mapping[str, str])
     for path, text in turns.files.items():
         put_file(home, path, text.encode())
     return Text(_HOOK.format(port=port).encode(), _HOOK_FILE), expand(turns.env, values) | {_HOOK_VARIABLE: _HOOK_FILE}
-
-
-def system_settings(turns: Turns) -> Iterator[Text]:
-    """Yield mounts for the settings below /etc. A folder that the host has is its administrator's, and is left out."""
-    for path, settings in turns.etc.items():
-        if not os.path.lexists(f"/etc/{path.partition('/')[0]}"):
-            yield Text(updated(path, None, expand(settings, {})), f"/etc/{path}")
 
 
 def remove_hooks(turns: Turns, home: str, values: Mapping[str, str]) -> None:

@@ -34,7 +34,7 @@ def execute(grant: Grant, repository: Repository, run: Run, attempt: Attempt, or
     attempt = attempt.permitted_in(repository)
     attempt.mark_stale(repository, run)
     with thread_group(), closing(LockdownWatch(grant.request.caller, run.state)) as lockdown:
-        job = _job(grant, attempt, lockdown)
+        job = _job(grant, repository, attempt, lockdown)
         if origin:
             attend = partial(attending, repository, run, partial(_serve, grant, repository, run, origin))
             job = replace(job, attend=attend, publish=grant.published_ports)
@@ -65,7 +65,7 @@ def _serve(
         session.serve(control)
 
 
-def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
+def _job(grant: Grant, repository: Repository, attempt: Attempt, lockdown: LockdownWatch) -> Job:
     request, environ, profile = grant.request, grant.request.caller.environ, grant.agent.profile
     network = plan_network(grant.policy, environ, grant.access.gateways, request.allow_hosts, grant.access.hosts)
     network = replace(
@@ -82,7 +82,8 @@ def _job(grant: Grant, attempt: Attempt, lockdown: LockdownWatch) -> Job:
         location=grant.location,
         cwd=grant.cwd,
         allow_hosts=request.allow_hosts,
-        network_variables=network.variables,
+        network=network,
+        known_secrets=lambda: repository.known_secrets,
         feedback=attempt.feedback,
         turn_port=turn_port,
     )

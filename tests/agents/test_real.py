@@ -26,6 +26,7 @@ class Cli:
     url: str
     instructions: str
     model: object
+    leave: str = "/exit"
 
 
 CLIS = {
@@ -51,17 +52,38 @@ CLIS = {
         "OPENAI_BASE_URL", ".aider/CONVENTIONS.md",
         lambda _: models.chat("All done.\n\nbots/new.txt\n```\nmade\n```\n"),
     ),
+    "copilot": Cli(
+        ["--model", "mine", "-p", "go"], ["--model", "mine"], "commands", "COPILOT_PROVIDER_API_KEY",
+        "COPILOT_PROVIDER_BASE_URL", ".copilot/copilot-instructions.md",
+        lambda script: models.chat_calls(("bash", {"command": script, "description": "work"})),
+    ),
+    "qwen": Cli(
+        ["-p", "go"], [], "Type your message", "OPENAI_API_KEY", "OPENAI_BASE_URL", ".qwen/QWEN.md",
+        lambda script: models.chat_calls(("run_shell_command", {"command": script})),
+    ),
+    "pi": Cli(
+        ["-p", "go"], [], "(auto)", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", ".pi/agent/AGENTS.md",
+        lambda script: models.anthropic(("bash", {"command": script})), "/quit",
+    ),
 }  # fmt: skip
 NAMES = [name if name in ("claude", "codex") else pytest.param(name, marks=pytest.mark.slow) for name in CLIS]
+
+
+def search_path(tool, name):
+    node = os.path.dirname(shutil.which("node") or "/usr/bin/node")
+    if name in ("qwen", "pi"):  # they need a newer Node
+        tool(name)
+        node = os.path.realpath(ROOT / ".tools/agents-node/bin")
+    return f"{tool(name)}:{node}:/usr/bin:/bin"
 
 
 @pytest.fixture
 def scripted(tool):
     @contextmanager
     def start(name, script=WORK):
-        cli, node = CLIS[name], os.path.dirname(shutil.which("node") or "/usr/bin/node")
+        cli = CLIS[name]
         with serve(cli.model(script)) as model:
-            yield model, {"PATH": f"{tool(name)}:{node}:/usr/bin:/bin", cli.key: KEY, cli.url: model.url}
+            yield model, {"PATH": search_path(tool, name), cli.key: KEY, cli.url: model.url}
 
     return start
 
@@ -87,10 +109,11 @@ def test_headless_work_lands_with_no_droppings_and_no_noise(box, scripted, name,
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLIS)
 def test_interactive_work_needs_no_answer(box, scripted, name):
+    leave = CLIS[name].leave
     with scripted(name) as (model, env), closing(Terminal(box, env)) as terminal:
         terminal.sandboxrun(box.arguments([name, *CLIS[name].interactive]))
         terminal.wait_for(CLIS[name].prompt, 60)
-        for line, echo, reply in (("make it", "make it", "All done."), ("/exit", "/exit", "exit=0")):
+        for line, echo, reply in (("make it", "make it", "All done."), (leave, leave, "exit=0")):
             terminal.tmux("send-keys", "-l", line)
             terminal.wait_for(echo)
             terminal.tmux("run-shell", "sleep 0.5")  # an Enter that comes at once is taken for part of a paste

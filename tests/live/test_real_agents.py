@@ -1,13 +1,11 @@
 """The real agents, open in a terminal through three turns."""
 
-import os
-import shutil
 import time
 from contextlib import closing
 
 import pytest
 
-from tests.agents.test_real import CLIS, KEY, NAMES
+from tests.agents.test_real import CLIS, KEY, NAMES, search_path
 from tests.support import models
 from tests.support.servers import serve
 from tests.support.terminal import Terminal
@@ -23,7 +21,7 @@ COMMANDS = {
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "aider" not in str(name)])
 def test_three_turns(box, tool, name):
-    cli, node = CLIS[name], os.path.dirname(shutil.which("node") or "/usr/bin/node")
+    cli = CLIS[name]
 
     def ask(text, is_done):
         terminal.tmux("send-keys", "-l", text)
@@ -38,7 +36,7 @@ def test_three_turns(box, tool, name):
         return [record["outcome"] for record in box.audit()] if (box.state / "audit.jsonl").exists() else []
 
     with serve(models.by_prompt(COMMANDS)) as model:
-        env = {"PATH": f"{tool(name)}:{node}:/usr/bin:/bin", cli.key: KEY, cli.url: model.url}
+        env = {"PATH": search_path(tool, name), cli.key: KEY, cli.url: model.url}
         with closing(Terminal(box, env)) as terminal:
             terminal.sandboxrun(box.arguments([name, *cli.interactive], POLICY))
             terminal.wait_for(cli.prompt, 60)
@@ -51,6 +49,6 @@ def test_three_turns(box, tool, name):
             assert box.read("bots/fruit") == "apple\nmango\n"
             ask("lychee", lambda: len(turns()) == 4)
             assert turns() == ["promoted", "promoted", "refused", "promoted"]
-            ask("/exit", lambda: len(turns()) == 5)
+            ask(cli.leave, lambda: len(turns()) == 5)
             terminal.wait_for("exit=0")
     assert box.read("bots/more") == "lychee\n" and box.read("README.md") == "readme\n"

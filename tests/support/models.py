@@ -94,6 +94,32 @@ def chat(text):
     return lambda request: ("text/event-stream", f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode())
 
 
+def chat_calls(*calls):
+    """Chat completions with tools."""
+
+    def answer(request):
+        if request.method != "POST":
+            return "application/json", b'{"data": []}'
+        asked = json.loads(request.body)
+        step = sum(message["role"] == "tool" for message in asked["messages"])
+        return _chat_reply(asked, calls[step] if step < len(calls) else "All done.")
+
+    return answer
+
+
+def _chat_reply(asked, move):
+    message, reason = {"role": "assistant", "content": move if isinstance(move, str) else "All done."}, "stop"
+    if asked.get("tools") and not isinstance(move, str):
+        function = {"name": move[0], "arguments": json.dumps(move[1])}
+        call = {"index": 0, "id": f"c{_new_id()}", "type": "function", "function": function}
+        message, reason = {"role": "assistant", "tool_calls": [call]}, "tool_calls"
+    choice = {"index": 0, "delta" if asked.get("stream") else "message": message, "finish_reason": reason}
+    reply = json.dumps({"id": _new_id(), "model": asked["model"], "choices": [choice]})
+    if asked.get("stream"):
+        return "text/event-stream", f"data: {reply}\n\ndata: [DONE]\n\n".encode()
+    return "application/json", reply.encode()
+
+
 def by_prompt(commands):
     """A model for several turns with any agent. The latest user message that holds a key selects that key's command.
 
@@ -113,10 +139,12 @@ def by_prompt(commands):
             elif found := [each for each in commands if each in text]:
                 key, has_run = max(found, key=text.rfind), False
         move = f"Finished {key}." if key else "Nothing to do."
-        if path.endswith("/chat/completions"):
+        if path.endswith("/chat/completions") and not asked.get("tools"):
             return chat(f"{move}\n\n{commands.get(key, '')}")(request)
         if key and not has_run:
             move = _shell_call(asked, commands[key]) if isinstance(commands[key], str) else commands[key]
+        if path.endswith("/chat/completions"):
+            return _chat_reply(asked, move)
         if path.endswith("/messages"):
             return _anthropic_reply(asked, move)
         return _openai_reply(move) if path.endswith("/responses") else _gemini_reply(request, move)
@@ -127,7 +155,7 @@ def by_prompt(commands):
 def _user_parts(asked):
     """Yield, for each part of the conversation that the model did not write, whether it is a result, and its text."""
     for message in asked.get("messages") or asked.get("input") or asked.get("contents") or ():
-        if message.get("type") == "function_call_output":
+        if message.get("type") == "function_call_output" or message.get("role") == "tool":
             yield True, ""
         elif message.get("role") == "user":
             content = message.get("content") or message.get("parts") or ()
@@ -140,5 +168,6 @@ def _shell_call(asked, command):
         return "exec_command", {"cmd": command}
     if "contents" in asked:
         return "run_shell_command", {"command": command}
-    name = "bash" if any(tool.get("name") == "bash" for tool in asked.get("tools", ())) else "Bash"
+    offered = {tool.get("function", tool).get("name") for tool in asked.get("tools", ())}
+    name = next((name for name in ("bash", "run_shell_command") if name in offered), "Bash")
     return name, {"command": command, "description": "work"}

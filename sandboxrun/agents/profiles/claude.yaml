@@ -28,16 +28,32 @@ env:
 home:
   .claude/settings.json:
     permissions: {defaultMode: bypassPermissions}
+    sandbox: {excludedCommands: ['*']}   # for where the settings below /etc cannot be shown
     skipDangerousModePermissionPrompt: true
   .claude.json:
     hasCompletedOnboarding: true
     projects:
       ${repo}: {hasTrustDialogAccepted: true}
+etc:
+  claude-code/managed-settings.json: {sandbox: {enabled: false}}
+folder: .claude
+carry:
+  - file: .claude/settings.json
+    keys: [model, effortLevel, alwaysThinkingEnabled, outputStyle, editorMode, env.ANTHROPIC_MODEL,
+      env.ANTHROPIC_DEFAULT_HAIKU_MODEL, env.ANTHROPIC_DEFAULT_SONNET_MODEL, env.ANTHROPIC_DEFAULT_OPUS_MODEL,
+      permissions.deny, disabledMcpjsonServers]
+    commands: [statusLine]
+  - {file: .claude/keybindings.json, keys: [bindings]}
+  - file: .claude.json
+    state: true
+    keys: [editorMode, 'projects.${repo}.disabledMcpServers']
+    servers: [mcpServers, 'projects.${repo}.mcpServers']
+server_keys: [type, command, args, env, url, headers, timeout]
 instructions: .claude/CLAUDE.md
 share: [.claude/skills, .claude/agents, .claude/commands, .claude/rules, .claude/output-styles]
 sessions: [.claude/projects]
 sessions_by_cwd: true
-discard: [/.claude/settings.local.json]
+discard: [/.claude/settings.local.json, '**/.claude/.cc-writes/']
 unchanged_hint: if it was meant to edit, check --permission-mode and the permissions in .claude/settings.json
 resume: [--continue]
 headless: [-p, --print, --bg, --background, --cloud, --desktop, accept-program, agents, attach, auth, auto-mode, doctor,

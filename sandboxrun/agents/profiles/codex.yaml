@@ -38,6 +38,15 @@ home:
     projects:
       ${repo}: {trust_level: trusted}
       ${cwd}: {trust_level: trusted}
+folder: .codex
+carry:
+  - file: .codex/config.toml
+    keys: [model, review_model, model_reasoning_effort, model_reasoning_summary, model_verbosity, tui.status_line,
+      tui.keymap]
+    servers: [mcp_servers]
+  - {file: .codex/rules/*.rules, statements: '^(?!prefix_rule)|forbidden'}
+server_keys: [command, args, env, env_vars, cwd, url, http_headers, enabled, enabled_tools, disabled_tools,
+  startup_timeout_sec, tool_timeout_sec]
 instructions: .codex/AGENTS.md
 share: [.codex/skills, .codex/prompts, .agents/skills]
 sessions: [.codex/sessions]

@@ -25,6 +25,7 @@ env:
   set:
     npm_config_update_notifier: 'false'
     GEMINI_CLI_TRUST_WORKSPACE: 'true'
+    GEMINI_SANDBOX: 'false'   # outranks a repository's settings
     NO_BROWSER: 'true'
 home:
   .gemini/settings.json:
@@ -34,7 +35,15 @@ home:
     ide: {hasSeenNudge: true}
   .gemini/policies/sandboxrun.toml:   # no setting stands for --yolo
     rule:
-      - {toolName: '*', decision: allow, priority: 1, allowRedirection: true, modes: [default, autoEdit]}
+      - {toolName: '*', decision: allow, priority: 0, allowRedirection: true, modes: [default, autoEdit]}
+folder: .gemini
+carry:
+  - file: .gemini/settings.json
+    keys: [model.name, tools.exclude, tools.core, mcp.allowed, mcp.excluded, ui.footer, ui.hideFooter, general.vimMode]
+    servers: [mcpServers]
+  - {file: .gemini/policies/*.toml, keys: [rule], unasked: {ask_user: allow}}
+  - {file: .gemini/keybindings.json, whole: true}
+server_keys: [type, command, args, env, cwd, url, httpUrl, headers, timeout, includeTools, excludeTools]
 instructions: .gemini/GEMINI.md
 share: [.gemini/skills, .gemini/commands, .gemini/agents, .agents/skills]
 unchanged_hint: if it was meant to edit, check --approval-mode and .gemini/settings.json

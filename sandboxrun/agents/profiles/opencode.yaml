@@ -46,13 +46,26 @@ env:
     OPENCODE_DISABLE_MODELS_FETCH: 'true'
     OPENCODE_DISABLE_LSP_DOWNLOAD: 'true'
 home:
-  .config/opencode/opencode.json:
+  .config/opencode/config.json:   # it reads this first, so the user's deny rules come on top
     $schema: https://opencode.ai/config.json
-    permission: {external_directory: allow, doom_loop: allow}
+    permission: {external_directory: {'*': allow}, doom_loop: allow}
   # With these two it does not fetch its plugin kit from npm at each start.
   .config/opencode/node_modules/.package-lock.json: {}
   .config/opencode/package-lock.json:
     packages: {'': {dependencies: {'@opencode-ai/plugin': '*'}}}
+folder: .config/opencode
+carry:
+  - file: .config/opencode/opencode.json
+    keys: [model, small_model, permission, tools, keybinds, agent.*.model, agent.*.permission, agent.*.tools]
+    servers: [mcp]
+    unasked: {ask: allow}
+  - file: .config/opencode/opencode.jsonc
+    keys: [model, small_model, permission, tools, keybinds, agent.*.model, agent.*.permission, agent.*.tools]
+    servers: [mcp]
+    unasked: {ask: allow}
+  - {file: .config/opencode/tui.json, keys: [keybinds]}
+  - {file: .config/opencode/tui.jsonc, keys: [keybinds]}
+server_keys: [type, command, environment, cwd, url, headers, enabled, timeout]
 instructions: .config/opencode/AGENTS.md
 share:
   - .config/opencode/skills
