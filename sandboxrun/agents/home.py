@@ -61,12 +61,8 @@ class AgentHome(Struct, frozen=True, kw_only=True):
                 *(self._session_mounts(inside, moves, stack) if is_kept else ()),
                 *self._shared_mounts(inside, environ),
                 *scripts,
+                *(() if moves else self._system_settings()),
             ]
-            if profile.turns or profile.etc:
-                from sandboxrun.agents.settings import system_settings
-
-                for_turns = profile.turns.etc if profile.turns and self.turn_port else {}
-                mounts += () if moves else system_settings(profile.etc, for_turns)
             if profile.turns:
                 from sandboxrun.agents.turns import install_hooks, remove_hooks
 
@@ -128,6 +124,14 @@ class AgentHome(Struct, frozen=True, kw_only=True):
         write_carried(folder, selection.settings, record)
         notes = [f"{self.agent.name} runs without {note}" for note in dict.fromkeys(selection.notes)]
         return list(commands.mounts.values()), notes
+
+    def _system_settings(self) -> Iterator[Mount]:
+        profile = self.agent.profile
+        for_turns = profile.turns.etc if profile.turns and self.turn_port is not None else {}
+        if profile.etc or for_turns:
+            from sandboxrun.agents.settings import system_settings
+
+            yield from system_settings(profile.etc, for_turns)
 
     def _kept_folder(self, *identity: object) -> str:
         digest = hashlib.sha256(repr(identity).encode()).hexdigest()

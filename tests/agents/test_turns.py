@@ -33,6 +33,11 @@ def shipped(name):
         ("gemini", "gemini --prompt=go", False),
         ("opencode", "opencode --prompt go", True),
         ("opencode", "opencode run go", False),
+        ("copilot", "copilot -i go", True),
+        ("copilot", "npx @github/copilot -p go", False),
+        ("qwen", "qwen mcp list", False),
+        ("pi", "pi go", True),
+        ("pi", "pi --mode json go", False),
         ("aider", "aider --version", False),
         ("aider", "uvx --from aider-chat aider --message go", False),
     ],
@@ -103,7 +108,7 @@ def test_hooks_come_and_go_beside_those_of_the_user(tmp_path):
     assert json.loads(file.read_text()) == own
 
 
-@pytest.mark.parametrize("name", ["claude", "codex", "gemini", "opencode", "aider"])
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini", "opencode", "aider", "copilot", "qwen", "pi"])
 def test_no_hook_stays_in_a_kept_home(tmp_path, name):
     turns = shipped(name).profile.turns
     install_hooks(turns, str(tmp_path), 1, {"home": "/h"})

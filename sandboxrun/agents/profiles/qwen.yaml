@@ -9,6 +9,7 @@ endpoints:
       - POST /responses
       - GET /models
       - GET /models/*
+      - GET /props   # it asks a local server for the size of its context
     home:
       .qwen/settings.json:
         security: {auth: {selectedType: openai}}
@@ -16,6 +17,7 @@ env:
   pass: [OPENAI_MODEL, QWEN_MODEL]
   set:
     npm_config_update_notifier: 'false'
+    QWEN_CODE_SUPPRESS_YOLO_WARNING: '1'
     QWEN_SANDBOX: 'false'   # outranks a repository's settings
 home:
   .qwen/settings.json:
