@@ -91,7 +91,7 @@ class AgentHome(Struct, frozen=True, kw_only=True):
             elif profile.login:
                 put_file(folder, profile.login.file, None)  # a killed run may have left its copy of the login
             note = f"to go on with an earlier conversation under Landlock, {profile.resume_hint}"
-            notes = (note,) if is_kept and moves and profile.resume_hint else ()
+            notes: tuple[str, ...] = (note,) if is_kept and moves and profile.resume_hint else ()
             if profile.carry:
                 notes += stack.enter_context(_said_once(f"{self.location.folder}/{self.agent.name}.left-out", left_out))
             yield Home(folder, inside, variables, tuple(mounts), notes)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from sandboxrun.agents.profile import load_agent, profile_files
 from tests.support import models
 from tests.support.box import NARROW, ROOT, WIDE
 from tests.support.servers import serve
@@ -137,6 +138,17 @@ def test_a_conversation_outlives_an_edit_of_the_policy(make_box, scripted, name,
         box.lands([name, *CLIS[name].headless], "home: keep\n", env=env)
         model.seen.clear()
         box.lands([name, *again], "home: keep\n" + NARROW, env=env)
+    assert b"remember-42" in next(request for request in model.seen if request.method == "POST").body
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["copilot", "qwen", "pi"])
+def test_the_profiles_resume_arguments_find_the_conversation(box, scripted, name):
+    resume = load_agent(name, profile_files(box.env)).profile.resume
+    with scripted(name, "echo remember-$((6*7))") as (model, env):
+        box.lands([name, *CLIS[name].headless], "home: keep\n", env=env)
+        model.seen.clear()
+        box.lands([name, *resume, *CLIS[name].headless], "home: keep\n", env=env)
     assert b"remember-42" in next(request for request in model.seen if request.method == "POST").body
 
 

@@ -45,9 +45,12 @@ USERS = {
             "mcp": {"mine": {"type": "local", "command": ["python3", "SCRIPT"]}},}""",
     }),
     "qwen": (".qwen", "my-model", {
-        "settings.json": f'{{"model": {{"name": "my-model"}}, "permissions": {{"deny": ["Bash(touch *)"]}}, {SERVERS}}}',
+        "settings.json":
+            f'{{"model": {{"name": "my-model"}}, "permissions": {{"deny": ["Bash(touch *)"]}}, {SERVERS}}}',
     }),
-    "copilot": (".copilot", "my-model", {"settings.json": '{"model": "my-model"}', "mcp-config.json": f"{{{SERVERS}}}"}),
+    "copilot": (".copilot", "my-model", {
+        "settings.json": '{"model": "my-model"}', "mcp-config.json": f"{{{SERVERS}}}",
+    }),
     "pi": (".pi/agent", "claude-haiku-4-5", {
         "settings.json": '{"defaultProvider": "anthropic", "defaultModel": "claude-haiku-4-5"}',
         "mcp.json": f"{{{SERVERS}}}",

@@ -41,7 +41,8 @@ def test_three_turns(box, tool, name):
             terminal.sandboxrun(box.arguments([name, *cli.interactive], POLICY))
             terminal.wait_for(cli.prompt, 60)
             ask("apple", turns)
-            terminal.wait_for("sandboxrun: landed 1 file")
+            # The hooks of copilot cannot show a message.
+            terminal.wait_for("Finished apple" if name == "copilot" else "sandboxrun: landed 1 file")
             assert box.read("bots/fruit") == "apple\n"
             box.sh("echo user >> bots/fruit")
             ask("mango", lambda: len(turns()) == 2)
