@@ -11,7 +11,7 @@ from msgspec import Struct
 from sandboxrun.agents.profile import Profile, runner_registry
 from sandboxrun.agents.screening import SOURCE_ENDINGS, URL, Screen, named_texts
 from sandboxrun.agents.settings import SharingBounds, shared_mounts
-from sandboxrun.fs.host import head, is_program
+from sandboxrun.fs.host import head, is_program, names_in
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.judge import builtin
 from sandboxrun.linux.mounts import Bind, Mount
@@ -106,9 +106,10 @@ class Commands(Struct, kw_only=True):
             return
         if is_within_any(path, *self.profile.share, *(carry.file for carry in self.profile.carry)):
             return
-        if may_hold_credentials(os.path.basename(path)) or not self.bounds.may_show(real):
-            raise LeftOut(f"it needs ~/{path}, which is private")
         folder = self.profile.folder
+        holds_folder = folder and is_within(os.path.realpath(f"{home}/{folder}"), real)
+        if holds_folder or may_hold_credentials(os.path.basename(path)) or not self.bounds.may_show(real):
+            raise LeftOut(f"it needs ~/{path}, which is private")
         if not (folder and is_within(path, folder) and (_is_script(real) or _is_package(real))):
             if folder and os.path.dirname(path) == folder and not os.path.isdir(real):
                 raise LeftOut(f"it needs ~/{path}, which is no script")
@@ -116,6 +117,12 @@ class Commands(Struct, kw_only=True):
         if self._holds_secret(real):
             raise LeftOut(f"its script ~/{path} holds a secret")
         yield from self._script_mounts(_package_of(home, folder, path))
+        if os.path.dirname(path) == folder:  # the other scripts there come only if this one names them
+            text = os.fsdecode(head(real, _MAX_BYTES))
+            for name in names_in(f"{home}/{folder}"):
+                other = os.path.realpath(f"{home}/{folder}/{name}")
+                if os.path.splitext(name)[0] in text and _is_script(other) and not self._holds_secret(other):
+                    yield from self._script_mounts(f"{folder}/{name}")
 
     def _script_mounts(self, path: str) -> Iterator[Mount]:
         """Show a script or the folder of one, less the files there that hold a secret."""

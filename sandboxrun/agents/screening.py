@@ -16,7 +16,11 @@ from sandboxrun.secrets.variables import credentials_in, is_secret_variable, loo
 URL = r"""\b[a-z][a-z0-9+]{0,20}://[^\s"'<>\\]+"""
 SOURCE_ENDINGS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php")
 _REFERENCE = r"\$\{[\w:]+\}|\$[A-Za-z_]\w*|\$\(.*|\{env:\w+\}"
-_SECRET_NAME = r"(?i)(?:passw(?:or)?d|passphrase|secret|token|api_?key|authorization|cookie|_(?:key|pat|pw|pwd|pass))$"
+_SECRET_NAME = (
+    r"(?i:passw(?:or)?d|passphrase|secret|token|api_?key|authorization|cookie|credentials?"
+    r"|_(?:key|pat|pw|pwd|pass|auth|creds))$|^(?:KEY|PAT|PW|PASS|AUTH)$"
+)
+_CHOICES = ("", "bearer", "basic", "true", "false", "none", "oauth", "allow", "deny", "ask")
 _UUID = r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _LOGIN = r"""(?i:\b(?:bearer|basic) +[\w+/=.~-]{6,})|(?:^|\s)(?:-u|--user)[ =]*["']?[\w.@-]+:[^\s$*)]"""
 
@@ -70,9 +74,9 @@ def named_texts(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 def _is_named_secret(name: str, value: str) -> bool:
     name, literal = name.replace("-", "_"), re.sub(_REFERENCE, "", value).strip()
-    if not name.replace(".", "_").isidentifier() or literal.lower() in ("", "bearer", "basic", "true", "false"):
+    if not name.replace(".", "_").isidentifier() or literal.lower() in _CHOICES:
         return False  # a name such as `gh auth token` is the pattern of a rule
-    if re.search(_SECRET_NAME, name) and literal not in ("allow", "deny", "ask") and any(map(str.isalnum, literal)):
+    if re.search(_SECRET_NAME, name) and any(map(str.isalnum, literal)):
         return True
     return is_secret_variable(name) and name != "key" and any(credentials_in(name, literal, any_name=True))
 
@@ -98,7 +102,8 @@ def _in_url(url: str) -> bool:
 
 
 def _is_opaque(word: str) -> bool:
-    return looks_random(word) or bool(re.search(_UUID, word))
+    is_long = any(not (part.isalpha() or part.isdigit()) for part in re.findall(r"[A-Za-z0-9]{24,}", word))
+    return is_long or looks_random(word) or bool(re.search(_UUID, word))
 
 
 def _bytes(text: str) -> bytes:

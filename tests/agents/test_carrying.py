@@ -78,6 +78,15 @@ def test_scripts_in_the_agents_folder_run_read_only(each):
     assert result.out == "fine\n" and "its script ~/.claude/leaky.sh holds a secret" in result.err
 
 
+def test_a_script_brings_those_that_it_names_and_never_the_whole_folder(box):
+    settings = {"statusLine": {"command": "sh ~/.claude/show.sh"}}
+    files = {"show.sh": ". ~/.claude/words.sh\n", "words.sh": "echo fine\n", "other.sh": "", "package.json": "{}"}
+    write(box, {f".claude/{name}": text for name, text in (files | {"settings.json": settings}).items()})
+    write(box, {".claude.json": {"mcpServers": {"all": {"command": "ls", "args": ["~/.claude"]}}}})
+    result = run(box, "sh ~/.claude/show.sh; test ! -e ~/.claude/other.sh")
+    assert result.out == "fine\n" and "it needs ~/.claude, which is private" in result.err
+
+
 def test_a_damaged_file_is_named_and_the_others_are_carried(box):
     rules = (
         'prefix_rule(pattern=["ls"], decision="allow")\nprefix_rule(\n  pattern=["rm"],\n  decision="forbidden",\n)\n'
@@ -109,6 +118,8 @@ def test_json_may_have_comments_and_trailing_commas(encoding):
         ("curl -H 'X-Api-Key: hunter2' x", True),
         ("curl -u me:hunter2 x", True),
         ({"X-Team": "a1b2c3d4e5f6a7b8c9"}, True),
+        ({"X-Auth": "letmein"}, True),
+        (["abcdefghijklmnop0123456789"], True),
         ("echo elsewhere-42", True),
         ({"Authorization": "Bearer ${TOKEN}"}, False),
         (["--max-tokens", "4000", "--auth", "none"], False),

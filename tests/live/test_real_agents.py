@@ -13,7 +13,7 @@ from tests.support.terminal import Terminal
 POLICY = "write: {allow: [bots/]}\nland: auto\n"
 COMMANDS = {
     "apple": "echo apple > bots/fruit",
-    "mango": "sed -i s/user/mango/ bots/fruit",
+    "mango": "env sed -i s/user/mango/ bots/fruit",
     "lychee": "echo lychee > bots/more; echo lychee >> README.md",
     "Put those paths back": "git checkout README.md",
 }
@@ -35,6 +35,8 @@ def test_three_turns(box, tool, name):
     def turns():
         return [record["outcome"] for record in box.audit()] if (box.state / "audit.jsonl").exists() else []
 
+    if name == "qwen":  # our repeated Enter would submit its suggestion
+        box.write({".qwen/settings.json": '{"ui": {"enableFollowupSuggestions": false}}'})
     with serve(models.by_prompt(COMMANDS)) as model:
         env = {"PATH": search_path(tool, name), cli.key: KEY, cli.url: model.url}
         with closing(Terminal(box, env)) as terminal:

@@ -28,7 +28,6 @@ env:
 home:
   .claude/settings.json:
     permissions: {defaultMode: bypassPermissions}
-    sandbox: {excludedCommands: ['*']}   # for where the settings below /etc cannot be shown
     skipDangerousModePermissionPrompt: true
   .claude.json:
     hasCompletedOnboarding: true
