@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
@@ -242,5 +243,14 @@ def _only_adds(change: Change, text: str, before: Tree, after: Tree) -> bool:
         with log.best_effort(f"compare the versions of {change.path}"):
             old, new = before.read(change.path, _MAX_BYTES), after.read(change.path, _MAX_BYTES)
             if old is not None and new is not None and text.encode() in new:
-                return new.replace(text.encode(), b"", 1).lstrip() == old.lstrip()
+                return _is_same(new.replace(text.encode(), b"", 1), old)
     return False
+
+
+def _is_same(new: bytes, old: bytes) -> bool:
+    """Compare two files. An agent may lay out a JSON file afresh as it adds to it."""
+    import json
+
+    with suppress(ValueError, RecursionError):
+        return json.dumps(json.loads(new)) == json.dumps(json.loads(old))
+    return new.strip() == old.strip()

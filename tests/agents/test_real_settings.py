@@ -62,6 +62,11 @@ SANDBOXES = {
     "gemini": {".gemini/settings.json": '{"tools": {"sandbox": true}}'},
     "qwen": {".qwen/settings.json": '{"tools": {"sandbox": true}}'},
 }
+# Landlock can show nothing below /etc, so there the manual gives these options.
+WITHOUT_ETC = {
+    "claude": ["--settings", '{"sandbox": {"enabled": false}}'],
+    "codex": ["--sandbox", "danger-full-access"],
+}
 
 
 def ask(box, tool, name, command, arguments=None):
@@ -92,7 +97,7 @@ def test_the_model_the_server_and_the_deny_rule_are_the_users(each, tool, name):
 def test_commands_run_where_the_repository_asks_for_the_agents_sandbox(each, tool, name):
     each.write(SANDBOXES[name])
     arguments = CLIS[name].headless[:-1]
-    if name == "claude" and "landlock" in each.flags:  # nothing can be shown below /etc there
-        arguments = ["--settings", '{"sandbox": {"enabled": false}}', *arguments]
+    if "landlock" in each.flags:
+        arguments = [*WITHOUT_ETC.get(name, ()), *arguments]
     ask(each, tool, name, "echo ran > bots/ran", arguments)
     assert each.read("bots/ran") == "ran\n"

@@ -38,6 +38,8 @@ home:
     projects:
       ${repo}: {trust_level: trusted}
       ${cwd}: {trust_level: trusted}
+etc:
+  codex/managed_config.toml: {sandbox_mode: danger-full-access}
 folder: .codex
 carry:
   - file: .codex/config.toml

@@ -37,6 +37,9 @@ server_keys: [type, command, args, env, cwd, url, httpUrl, headers, timeout, inc
 instructions: .qwen/QWEN.md
 share: [.qwen/skills, .qwen/commands, .qwen/agents, .agents/skills]
 sessions: [.qwen/projects]
+discard: ['**/.qwen/settings.json.write-*', '**/.qwen/settings.json.orig']
+inserts:
+  settings.json: ",\n  \"$version\": 4"
 unchanged_hint: if it was meant to edit, check --approval-mode and .qwen/settings.json
 resume: [--continue]
 headless: [-p, --prompt, -l, --list-extensions, --acp, agents, attach, auth, autofix-pr, backup, batch, board, channel,
