@@ -1,12 +1,14 @@
 """The real CLIs obey the settings that are carried, and run commands in a repository that asks for their sandbox."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from tests.agents.test_real import CLIS, KEY, search_path
 from tests.support import models
 from tests.support.servers import serve
+from tests.support.terminal import Terminal
 
 pytestmark = pytest.mark.slow
 
@@ -101,3 +103,15 @@ def test_commands_run_where_the_repository_asks_for_the_agents_sandbox(each, too
         arguments = [*WITHOUT_ETC.get(name, ()), *arguments]
     ask(each, tool, name, "echo ran > bots/ran", arguments)
     assert each.read("bots/ran") == "ran\n"
+
+
+def test_claude_shows_the_users_status_line(each, tool):
+    line = {"type": "command", "command": "sh ~/.claude/line.sh"}
+    each.write(
+        {"settings.json": json.dumps({"statusLine": line}), "line.sh": "echo mine-$((6*7))\n"}, each.home / ".claude"
+    )
+    with serve(models.anthropic()) as model:
+        env = {"PATH": search_path(tool, "claude"), "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+        with closing(Terminal(each, env)) as terminal:
+            terminal.sandboxrun(each.arguments(["claude"]))
+            assert "mine-42" in terminal.wait_for("mine-42", 30)
