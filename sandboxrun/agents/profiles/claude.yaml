@@ -31,6 +31,7 @@ home:
     skipDangerousModePermissionPrompt: true
   .claude.json:
     hasCompletedOnboarding: true
+    hasSeenAutoDefaultNudge: true   # or it asks whether to change its permission mode
     projects:
       ${repo}: {hasTrustDialogAccepted: true}
 etc:
