@@ -11,6 +11,15 @@ PRESETS = {
     "@npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
     "@go": ("proxy.golang.org", "sum.golang.org"),
     "@crates": ("crates.io", "index.crates.io", "static.crates.io"),
+    "@maven": ("repo.maven.apache.org", "repo1.maven.org"),
+    "@gradle": (
+        "plugins.gradle.org",
+        "plugins-artifacts.gradle.org",
+        "services.gradle.org",
+        "downloads.gradle.org",
+        "repo.maven.apache.org",
+        "repo1.maven.org",
+    ),
     "@github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
 }
 

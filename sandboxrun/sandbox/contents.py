@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache
 
 from sandboxrun.fs.host import head, login_name, names_in
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Mount, Text
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Policy
-from sandboxrun.repo.state import RunFolder, home_folder
+from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox import root
 from sandboxrun.sandbox.backends import SandboxPlan
 from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS
@@ -17,8 +17,9 @@ from sandboxrun.sandbox.home import Home, clear_mount_points
 from sandboxrun.sandbox.job import Job
 from sandboxrun.sandbox.outside import parent_mount
 from sandboxrun.sandbox.programs import EXEC_CALLS
-from sandboxrun.sandbox.toolchains.tools import gather_tools
-from sandboxrun.secrets.files import credential_files
+from sandboxrun.sandbox.toolchains.caches import READ_ONLY_CACHES
+from sandboxrun.sandbox.toolchains.settings import with_options
+from sandboxrun.sandbox.toolchains.tools import Tools, empty_view
 from sandboxrun.secrets.variables import is_secret_variable
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
@@ -31,10 +32,7 @@ _ALWAYS_PASSED = frozenset(
 )
 _NODE_PRELOAD = f"{RUNTIME_FOLDER}/proxy.cjs"
 _BUNDLE = f"{RUNTIME_FOLDER}/certificates.pem"
-_BUNDLE_VARIABLES = (
-    "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
-    "PIP_CERT", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "npm_config_cafile",
-)  # fmt: skip
+_BUNDLE_VARIABLES = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")  # toolchains add their own
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _MAX_BYTES = 1 << 23
 _SSH_HINT = (
@@ -46,13 +44,20 @@ _SSH_HINT = (
 def plan_sandbox(
     job: Job, repository: Repository, run: RunFolder, home: Home, workspace: Workspace, git_mounts: Sequence[Mount]
 ) -> SandboxPlan:
-    private = [run.state, *repository.survey.outside, *credential_files(home_folder(job.environ))]
-    tools = gather_tools(job, repository, run, home.inside, private, use_overlays=bool(workspace.overlays))
-    files, environment = _client_settings(job.environ, tools.variables | _environment(job, repository, run, home))
-    shown = [*root.system_mounts(login_name(), home.inside), *home.mounts]
+    view = empty_view(job, repository.path, run)
+    private = [run.state, *repository.survey.outside, *view.private]
+    trusting = [*_BUNDLE_VARIABLES, *(name for toolchain in view.toolchains for name in toolchain.env.certificates)]
+    bundle = _trusted_certificates(job.environ, trusting)
+    tools = Tools(view, job, repository, home, _placeholders(job, repository.path, home, bundle))
+    tools.gather(run, workspace, private)
+    inside = tools.variables | _environment(job, repository, run, home)
+    files, environment = _client_settings(job.environ, inside, bundle, trusting)
+    environment = with_options(view.toolchains, environment, tools.values)
+    etc = (name for toolchain in view.toolchains for name in toolchain.etc)
+    shown = [*root.system_mounts(login_name(), home.inside, etc), *home.mounts]
     masks = root.masks(shown, [repository.path, *private])
     writable = [Bind(home.folder, home.inside, True), Bind(workspace.view, repository.path, True)]
-    if home.inside != home.folder and not job.is_throwaway:  # without mounts, the parent cannot be written at all
+    if home.is_mounted and not job.is_throwaway:  # without mounts, the parent cannot be written at all
         shown = [*parent_mount(repository.path, home.inside, run), *shown]
     mounts = root.in_mount_order([*shown, *tools.mounts, *files, *masks, *writable, *workspace.mounts, *git_mounts])
     clear_mount_points(home.folder, home.inside, mounts)
@@ -89,23 +94,34 @@ def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -
     return home.variables | ours | defaults | passed | {name: rule.value for name, rule in policy.env.set.items()}
 
 
-def _client_settings(environ: Mapping[str, str], inside: Mapping[str, str]) -> tuple[list[Text], dict[str, str]]:
+def _placeholders(job: Job, repo: str, home: Home, bundle: bytes) -> dict[str, str]:
+    """Return this run's values for the placeholders in toolchain profiles. What uses a missing one is left out."""
+    values = {"home": home.inside, "repo": repo, "caches": READ_ONLY_CACHES}
+    values["tmp"] = "/tmp" if home.is_mounted else root.TEMPORARY
+    if job.network:
+        values |= {"proxy_host": "127.0.0.1", "proxy_port": str(job.network.proxy_port)}
+    return values | ({"certificates": _BUNDLE} if bundle else {})
+
+
+def _client_settings(
+    environ: Mapping[str, str], inside: Mapping[str, str], bundle: bytes, trusting: Iterable[str]
+) -> tuple[list[Text], dict[str, str]]:
     """Return the files that set up network clients such as Node and git, and `inside` with their variables added."""
     files = [Text(head(f"{os.path.dirname(__file__)}/node_proxy.cjs", _MAX_BYTES), _NODE_PRELOAD)]
     variables = {"NODE_USE_ENV_PROXY": "1", "GIT_SSH_COMMAND": f"echo '{_SSH_HINT}' >&2; false"}
     variables["GIT_SSH_VARIANT"] = "ssh"  # or git gives up on a port before it runs the command
-    if bundle := _trusted_certificates(environ):
+    if bundle:
         files.append(Text(bundle, _BUNDLE))
-        variables |= dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE)
+        variables |= dict.fromkeys(trusting, _BUNDLE)
     # Our value replaces one that was merely passed on from the host, since a host path would not exist inside.
     chosen = {name: value for name, value in inside.items() if name not in variables or value != environ.get(name)}
     options = f"--require {_NODE_PRELOAD} {inside.get('NODE_OPTIONS', '')}".strip()
     return files, variables | chosen | {"NODE_OPTIONS": options}
 
 
-def _trusted_certificates(environ: Mapping[str, str]) -> bytes:
+def _trusted_certificates(environ: Mapping[str, str], variables: Iterable[str]) -> bytes:
     """Bundle the user's CA certificates with the system's. Copy only certificates, as a file may hold a key too."""
-    paths = {environ[name] for name in _BUNDLE_VARIABLES if environ.get(name)}
+    paths = {environ[name] for name in variables if environ.get(name)}
     for folder in filter(None, environ.get("SSL_CERT_DIR", "").split(":")):
         paths.update(f"{folder}/{name}" for name in names_in(folder))
     if not paths:

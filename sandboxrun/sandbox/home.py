@@ -24,6 +24,10 @@ class Home(Struct, frozen=True):
     mounts: tuple[Mount, ...] = ()
     notes: tuple[str, ...] = ()  # for the summary
 
+    @property
+    def is_mounted(self) -> bool:
+        return self.inside != self.folder
+
 
 def home_inside(folder: str, environ: Mapping[str, str], moves: Mapping[str, str]) -> str:
     """Return the home's path inside. With mounts that is the user's own, so tools installed there keep working."""

@@ -4,22 +4,35 @@ import os
 from collections.abc import Iterable, Iterator
 
 from sandboxrun.fs.paths import is_within
-from sandboxrun.linux.mounts import MARKER, SYSTEM_FOLDERS, Bind, Link, Mount, Text, Tmpfs, windows_folders
+from sandboxrun.linux.mounts import (
+    MARKER,
+    RUNTIME_FOLDER,
+    SYSTEM_FOLDERS,
+    Bind,
+    Link,
+    Mount,
+    Text,
+    Tmpfs,
+    windows_folders,
+)
 
 _ETC = (
     "alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "mime.types", "terminfo",
     "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted",
-    "ca-certificates/extracted", "crypto-policies", "fonts", "debian_version", "maven/m2.conf",
-    "maven/logging/simplelogger.properties",
+    "ca-certificates/extracted", "crypto-policies", "fonts", "debian_version",
 )  # fmt: skip
+_PROCESSORS = "/sys/devices/system/cpu"  # lscpu, and libraries that size their thread pools, read it
+TEMPORARY = f"{RUNTIME_FOLDER}/tmp"  # stands for TMPDIR in variables, until a back end without mounts has made it
 _COPIED_BYTES = 1 << 17  # copying a small file is cheaper than mounting it
 
 
-def system_mounts(user: str, home: str) -> list[Mount]:
+def system_mounts(user: str, home: str, etc: Iterable[str] = ()) -> list[Mount]:
+    """Return the mounts of the system's own files, with these further paths below /etc."""
+    paths = (*SYSTEM_FOLDERS, _PROCESSORS, *(f"/etc/{name}" for name in (*_ETC, *etc)))
     uid, gid = os.getuid(), os.getgid()
     accounts = f"{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
     return [
-        *(mount for path in (*SYSTEM_FOLDERS, *(f"/etc/{name}" for name in _ETC)) for mount in _as_on_host(path)),
+        *(mount for path in paths for mount in _as_on_host(path)),
         *_java_settings(),
         *(Tmpfs(folder) for folder in windows_folders() if is_within(folder, "/usr")),
         Text(os.fsencode(accounts), "/etc/passwd"),

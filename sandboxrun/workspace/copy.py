@@ -10,9 +10,10 @@ from functools import partial
 
 from sandboxrun.fs import clock
 from sandboxrun.fs.copying import copy_file
-from sandboxrun.fs.paths import ancestors, join, parent_of, relative_to, relocated
+from sandboxrun.fs.paths import ancestors, is_within, join, parent_of, relative_to, relocated
 from sandboxrun.fs.tree import Tree
 from sandboxrun.repo.git import nearest_checkout
+from sandboxrun.workspace.editables import ORIGIN, local_installs, updated_records
 from sandboxrun.workspace.overlay import Workspace, copy_folder_modes
 from sandboxrun.workspace.placeholders import show_masked
 from sandboxrun.workspace.repository import Repository
@@ -22,7 +23,7 @@ from sandboxrun.workspace.survey import Survey
 
 _FOLDERS_PER_BATCH = 32
 _THREADS = 2  # more would only queue for the interpreter lock
-_MAX_SCRIPT_BYTES = 1 << 20
+_MAX_SCRIPT_BYTES, _MAX_RECORD_BYTES = 1 << 20, 1 << 25
 
 
 def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> Workspace:
@@ -50,11 +51,31 @@ def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> W
             parent, name = target.at(path)
             os.symlink(text, name, dir_fd=parent)
         show_masked(survey, target)
-        altered = _relocate(repository, target, place, absolute) if place != survey.repo else {}
+        altered: dict[str, str] = {}
+        if place != survey.repo:
+            altered |= _relocate_links(repository, target, place, absolute)
+            altered |= relocate_files(
+                repository, files, _virtualenv_files(survey), {survey.repo: place}, _MAX_SCRIPT_BYTES
+            )
+        for path, content, _ in updated_records(survey, files, is_copy=True):
+            altered |= _rewrite(repository, target, path, content)
         digests = {} if clock.notices_mapped_writes(files) else _digests(target, folders)
         copy_folder_modes(survey, target, set(copied) - {""})
     ready = clock.stamp(files)
     return Workspace("copy", files, files, (), sharing.mounts, sharing.stores, copied, ready, links | altered, digests)
+
+
+def relocate_files(
+    repository: Repository, files: str, paths: Iterable[str], moves: Mapping[str, str], limit: int = _MAX_RECORD_BYTES
+) -> dict[str, str]:
+    """Rewrite the paths in these text files of a copy. Return the new digest of each file that was altered."""
+    altered: dict[str, str] = {}
+    with Tree(files) as copy:
+        for path in paths:
+            text = os.fsdecode(copy.read(path, limit) or b"")
+            if "\0" not in text and (new := relocated(text, moves)) != text:
+                altered |= _rewrite(repository, copy, path, os.fsencode(new))
+    return altered
 
 
 def _make_folders(survey: Survey, target: Tree, links: Mapping[str, str]) -> dict[str, int]:
@@ -67,7 +88,7 @@ def _make_folders(survey: Survey, target: Tree, links: Mapping[str, str]) -> dic
 
 
 def _copy_files(survey: Survey, files: str, umask: int, folders: list[str]) -> list[str]:
-    """Copy the files and links in these folders, and return the paths of the absolute links."""
+    """Copy the files and links in these folders, and return the paths of the links that may not survive a move."""
     absolute = []
     with Tree(survey.repo) as source, Tree(files) as target:
         for folder in folders:
@@ -85,7 +106,7 @@ def _copy_files(survey: Survey, files: str, umask: int, folders: list[str]) -> l
                     text = ""
                 if text is not None:
                     missing.remove(name)
-                if text and text.startswith("/"):
+                if text and (text.startswith("/") or name == "node_modules"):
                     absolute.append(join(folder, name))
             if missing or inode not in (0, survey.folders[folder][0]):
                 survey.correct(folder, inode or survey.folders[folder][0], missing)
@@ -120,35 +141,38 @@ def _may_alter(repository: Repository, path: str) -> bool:
     return not is_tracked and not repository.rules.names_exactly(path)
 
 
-def _relocate(repository: Repository, copy: Tree, place: str, links: Iterable[str]) -> dict[str, str]:
-    """Make absolute links and virtualenvs name `place`, where the command finds the copy, instead of the repository.
-
-    Return the new link text or the new digest of each path that was altered.
-    """
-    survey = repository.survey
-    moves, altered = {survey.repo: place}, {}
+def _relocate_links(repository: Repository, copy: Tree, place: str, links: Iterable[str]) -> dict[str, str]:
+    """Make links lead from `place`, where the command finds the copy, to what they led to. Return their new texts."""
+    repo, altered = repository.path, {}
     for path in links:
-        old = copy.readlink(path)
-        if (old + "/").startswith(survey.repo + "/") and _may_alter(repository, path):
+        old = new = copy.readlink(path)
+        if is_within(old, repo):
+            new = place + old.removeprefix(repo)
+        elif not is_within(target := os.path.normpath(os.path.join(repo, parent_of(path), old)), repo):
+            new = old if old.startswith("/") else target
+        if new != old and _may_alter(repository, path):
             parent, name = copy.at(path)
-            altered[path] = place + old.removeprefix(survey.repo)
+            altered[path] = new
             os.unlink(name, dir_fd=parent)
-            os.symlink(altered[path], name, dir_fd=parent)
-    for path in _virtualenv_files(survey):
-        text = os.fsdecode(copy.read(path, _MAX_SCRIPT_BYTES) or b"")
-        if "\0" not in text and (new := relocated(text, moves)) != text and _may_alter(repository, path):
-            parent, name = copy.at(path)
-            mode = stat.S_IMODE(os.stat(name, dir_fd=parent).st_mode)
-            os.unlink(name, dir_fd=parent)
-            with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
-                file.write(os.fsencode(new))
-                os.fchmod(file.fileno(), mode)
-            altered[path] = copy.digest(path)
+            os.symlink(new, name, dir_fd=parent)
     return altered
+
+
+def _rewrite(repository: Repository, copy: Tree, path: str, content: bytes) -> dict[str, str]:
+    """Replace a file's content if we may, and return its new digest by its path."""
+    if path in repository.survey.masked or not (status := copy.stat(path)) or not _may_alter(repository, path):
+        return {}
+    parent, name = copy.at(path)
+    os.unlink(name, dir_fd=parent)
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
+        file.write(content)
+        os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
+    return {path: copy.digest(path)}
 
 
 def _virtualenv_files(survey: Survey) -> Iterator[str]:
     """Yield the files of virtualenvs that hold absolute paths: scripts, and the files of editable installs."""
+    yield from (f"{install}/{ORIGIN}" for install in local_installs(survey))
     for virtualenv in survey.virtualenvs:
         yield from (f"{virtualenv}/bin/{name}" for name in survey.names(f"{virtualenv}/bin"))
     for folder in survey.folders:

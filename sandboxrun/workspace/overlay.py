@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun.errors import OverlayRefused
-from sandboxrun.fs import stored
+from sandboxrun.fs import durable, stored
 from sandboxrun.fs.paths import ancestors, join, parent_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge import builtin
@@ -63,6 +63,8 @@ def make_overlay(survey: Survey, rules: Rules, run: RunFolder) -> Workspace:
         _make_top_layer(survey, masks, survey.private | _likely_secrets(survey, rules), union_files(survey, rules))
     except PermissionError:  # as on overlayfs, which takes no whiteouts
         raise OverlayRefused("the state folder's filesystem cannot hold an overlay") from None
+    if survey.virtualenvs:
+        _update_uv_records(survey, files, masks)
     # The overlay is mounted over its own top layer, in a namespace of the run's, so it needs no further folder.
     return Workspace("overlay", files, masks, (Overlay((masks, survey.repo), files, work, masks),))
 
@@ -71,6 +73,18 @@ def copy_folder_modes(survey: Survey, tree: Tree, folders: set[str]) -> None:
     """Give folders the modes that they have in the repository. An overlay shows those of its topmost layer."""
     for folder in sorted(folders, reverse=True):
         os.fchmod(tree.folder(folder), survey.folders[folder][2])
+
+
+def _update_uv_records(survey: Survey, files: str, masks: str) -> None:
+    from sandboxrun.workspace.editables import updated_records
+
+    with Tree(files) as upper, Tree(masks) as top:
+        for path, content, folders in updated_records(survey, files, is_copy=False):
+            if folders:
+                parent, name = top.at(path, create=True)
+                durable.replace(name, content, sync=False, dir_fd=parent)
+                copy_folder_modes(survey, top, set(ancestors(path)))
+                copy_folder_modes(survey, upper, {*folders, *(step for each in folders for step in ancestors(each))})
 
 
 def _likely_secrets(survey: Survey, rules: Rules) -> set[str]:

@@ -10,6 +10,7 @@ from sandboxrun.fs.paths import ancestors, is_within, is_within_any, join, name_
 from sandboxrun.fs.tree import Tree
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Mount, Tmpfs
 from sandboxrun.repo.git import nearest_checkout
+from sandboxrun.workspace.editables import local_installs
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey
 
@@ -45,7 +46,7 @@ def plan_sharing(repository: Repository) -> Sharing:
         if needs_a_copied_one or not can_mask or not _is_disposable(repository, store):
             copied.append(store)
             continue
-        holders = {*private, *(folder for path in private for folder in ancestors(path))}
+        holders = {*private, *(folder for path in private for folder in ancestors(path)), *local_installs(survey)}
         packages += _self_contained(survey, store, [p for p in _packages(survey, store) if p not in holders])
         mounts.append(Bind(f"{survey.repo}/{store}", f"{SHARED}/{store}"))
         for path in private:

@@ -1,6 +1,7 @@
 """Toolchains and caches in scratch homes: what runs inside, and what stays out of sight."""
 
 import os
+import re
 import shutil
 import socket
 import time
@@ -8,8 +9,7 @@ import time
 import pytest
 
 from sandboxrun.sandbox.toolchains import listings
-from sandboxrun.sandbox.toolchains.credentials import find_credentials
-from sandboxrun.sandbox.toolchains.installs import NPM_CACHE
+from sandboxrun.sandbox.toolchains.credentials import NPM_CACHE, find_credentials
 from sandboxrun.sandbox.toolchains.view import VisibleTools, mounts_hint
 from tests.support.box import NARROW, SECRET, snapshot
 
@@ -226,8 +226,9 @@ def test_the_hint_names_a_mounts_line_that_is_enough(box):
     box.write({"script": f"#!{box.home}/lone\n"})
     view = VisibleTools(str(box.home), str(box.repo), str(box.state))
     assert mounts_hint(view, ["/usr/bin/env", f"{box.home}/gone", f"{box.home}/.ssh/rc", "/a\0", "/" * 9000]) is None
-    line = mounts_hint(view, [f"{box.home}/sdk/bin/tool", f"{box.repo}/script"]).partition("policy: ")[2]
-    assert line == 'mounts: ["~/sdk", "~/lone"]'
+    hint = mounts_hint(view, [f"{box.home}/sdk/bin/tool", f"{box.repo}/script"])
+    assert re.findall(r"sandboxrun allow mount ([^;]+)", hint) == [f"{box.home}/sdk", f"{box.home}/lone"]
+    line = "mounts: [~/sdk, ~/lone]"
     assert output(box, "~/sdk/bin/tool; ~/lone", f"{NARROW}{line}\n") == "ran\nran\n"
 
 

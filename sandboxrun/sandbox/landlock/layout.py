@@ -14,6 +14,7 @@ from sandboxrun.linux.libc import closing_fd, write_all
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Link, Mount, Text, Tmpfs
 from sandboxrun.repo.state import home_folder
 from sandboxrun.sandbox.backends import HostView, SandboxPlan
+from sandboxrun.sandbox.root import TEMPORARY
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")  # tty is the command's own pty, or nothing
 _PROC_FILES = ("cpuinfo", "meminfo", "stat", "uptime", "loadavg", "version", "filesystems", "sys/vm", "sys/fs")
@@ -33,7 +34,8 @@ def lay_out(plan: SandboxPlan, host: HostView, temporary: str, shared_memory: st
             if target.startswith(top + "/") and not _is_mask(mount):
                 with suppress(NotADirectoryError), Tree(top) as tree:  # a link further up already shows it
                     _emulate_mount(mount, *tree.at(target[len(top) + 1 :], create=True), is_read_only=top == own)
-    environment = {name: relocated(value, host.moves) for name, value in plan.environment.items()}
+    moves = host.moves | {TEMPORARY: temporary}
+    environment = {name: relocated(value, moves) for name, value in plan.environment.items()}
     return replace(
         plan,
         cwd=relocated(plan.cwd, host.moves),

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from os.path import basename
 
 from sandboxrun.fs.host import head, names_in
-from sandboxrun.sandbox.toolchains.installs import GO_SETTINGS, NIX_STORE, NPM_CACHE
+from sandboxrun.sandbox.toolchains.installs import GO_SETTINGS, NIX_STORE
 from sandboxrun.sandbox.toolchains.listings import Cache, search, stamp_of
 from sandboxrun.sandbox.toolchains.view import VisibleTools
 from sandboxrun.secrets import files, table
 from sandboxrun.secrets.detectors import find_shapes
 from sandboxrun.secrets.variables import credentials_in, is_secret_variable
 
+NPM_CACHE = ".npm/_cacache"
 MAX_FOLDERS = 2000  # for each install
 _MAX_BYTES = 1 << 20
 # Installed packages and tests ship sample keys, which they may need.
@@ -32,7 +33,7 @@ _ASSIGNMENT = (
 
 def find_credentials(view: VisibleTools, caches: Mapping[str, str]) -> Iterator[str]:
     """Yield the paths to hide in what the view shows and in the caches, which are keyed by their place in a home."""
-    rules = str([os.stat(source).st_ctime_ns for source in (files.__file__, table.__file__, __file__)])
+    rules = _rules()
     elsewhere = view.hidden | view.shown | {view.repo, view.state}  # each folder that is shown has its own search
 
     def enters(folder: str) -> bool:
@@ -44,6 +45,17 @@ def find_credentials(view: VisibleTools, caches: Mapping[str, str]) -> Iterator[
             yield from filter(_holds_credentials, found)
     if NPM_CACHE in caches:
         yield from _npm_entries(caches[NPM_CACHE], view.state, rules)
+
+
+def holds_credentials(view: VisibleTools, top: str) -> bool:
+    """Tell whether the search that a tool's folder gets finds anything in this one."""
+    cache = Cache(view.state, top, _rules())
+    found = search(top, cache, _is_candidate, lambda folder: basename(folder) not in _SKIPPED, MAX_FOLDERS)
+    return any(map(_holds_credentials, found))
+
+
+def _rules() -> str:
+    return str([os.stat(source).st_ctime_ns for source in (files.__file__, table.__file__, __file__)])
 
 
 def _is_candidate(entry: os.DirEntry[str]) -> bool:

@@ -1,4 +1,4 @@
-"""The search for the installs behind the command, PATH and the repository's virtualenvs, and for package caches."""
+"""The search for the installs behind the command, PATH, the repository's virtualenvs and the profiles."""
 
 import os
 import re
@@ -7,6 +7,8 @@ from os.path import basename, dirname, exists
 
 from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
 from sandboxrun.judge.builtin import VIRTUALENV_MARK
+from sandboxrun.policy.patterns import matches_wildcards
+from sandboxrun.sandbox.toolchains.places import locate, matching
 from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
 from sandboxrun.secrets.files import USUAL_SECRETS, may_hold_credentials
 
@@ -14,36 +16,8 @@ NIX_STORE = "/nix/store"
 GO_SETTINGS = "go.env"  # Go ships its defaults under this name, which looks like that of a secret
 _CODE = frozenset({"bin", "sbin", "lib", "lib64", "libexec"})
 _PREFIX = _CODE | {"include", "share"}
-# Each key is a path that marks a kind of install. Its value is what that kind needs besides the usual folders.
-_KINDS = {
-    VIRTUALENV_MARK: {VIRTUALENV_MARK},
-    "conda-meta": {"conda-meta", "condabin", "compiler_compat", "ssl", "go", f"{os.uname().machine}-conda-linux-gnu"},
-    "Cellar": {"Cellar", "opt", "Homebrew", "etc"},
-    "pkg/tool": {"pkg", "src", "api", "misc", GO_SETTINGS, "VERSION"},
-    "lib/modules": {"conf", "jmods", "release"},
-    "jre/lib": {"jre", "release"},
-    "bin/m2.conf": {"boot"},
-    "include/node": set(),
-    "lib/node_modules": set(),
-    "lib/rustlib": set(),
-}
 _MANAGER = _CODE | {"shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d", "nodenv.d"}
 _HEAD_BYTES = 4096
-GO_MODULES, NPM_CACHE = "go/pkg/mod", ".npm/_cacache"
-# Each key is a cache's default path in a home. Its value maps the variables that move it to the path below them.
-# Build caches are left out: they hold what other projects embedded and printed.
-_CACHES = {
-    ".cache/pip": {"PIP_CACHE_DIR": "", "XDG_CACHE_HOME": "pip"},
-    ".cache/uv": {"UV_CACHE_DIR": "", "XDG_CACHE_HOME": "uv"},
-    NPM_CACHE: {"npm_config_cache": "_cacache", "NPM_CONFIG_CACHE": "_cacache"},
-    ".npm/_npx": {"npm_config_cache": "_npx", "NPM_CONFIG_CACHE": "_npx"},
-    ".cache/yarn": {"YARN_CACHE_FOLDER": "", "XDG_CACHE_HOME": "yarn"},
-    ".cache/node/corepack": {"COREPACK_HOME": "", "XDG_CACHE_HOME": "node/corepack"},
-    ".local/share/pnpm/store": {"PNPM_HOME": "store", "XDG_DATA_HOME": "pnpm/store"},
-    GO_MODULES: {"GOMODCACHE": "", "GOPATH": "pkg/mod"},
-    ".cargo/registry": {"CARGO_HOME": "registry"},
-    ".m2/repository": {},
-}
 
 
 def show_toolchains(view: VisibleTools, command: str, environ: Mapping[str, str]) -> None:
@@ -54,15 +28,26 @@ def show_toolchains(view: VisibleTools, command: str, environ: Mapping[str, str]
     if real := view.follow(command):
         view.show(real)
         _show_named_program(view, command)
-    for name in ("JAVA_HOME", "GOROOT"):
+    for name in (name for toolchain in view.toolchains for name in toolchain.install_variables):
         if environ.get(name, "").startswith("/") and (prefix := view.follow(environ[name])):
             _show_prefix(view, prefix)
-    if rustup := view.follow(os.path.join(view.home, environ.get("RUSTUP_HOME") or ".rustup")):
-        # These are shown one by one, because rustup creates folders beside them.
-        _show_all(view, (f"{rustup}/{name}" for name in ("toolchains", "settings.toml", "update-hashes")))
-    data = os.path.join(view.home, environ.get("XDG_DATA_HOME") or ".local/share")
-    if pythons := view.follow(os.path.join(data, environ.get("UV_PYTHON_INSTALL_DIR") or "uv/python")):
-        _show_versions(view, pythons)
+
+
+def show_profile_folders(view: VisibleTools, environ: Mapping[str, str]) -> dict[str, str]:
+    """Show the folders that profiles name. Return those that variables have moved, by their usual place in a home."""
+    moved = {}
+    for toolchain in view.toolchains:
+        for pattern in (*toolchain.folders, *toolchain.versions):
+            for place, path in locate(toolchain, pattern, view.home, environ):
+                if not (real := view.follow(path)):
+                    continue
+                if pattern in toolchain.versions:
+                    _show_versions(view, real)
+                elif not os.path.islink(path) or not may_hold_credentials(basename(real)):
+                    view.show(real, bool)
+                if real in view.shown and path != f"{view.home}/{place}":
+                    moved[place] = real
+    return moved
 
 
 def show_base_interpreter(view: VisibleTools, virtualenv: str) -> None:
@@ -80,22 +65,6 @@ def show_base_interpreter(view: VisibleTools, virtualenv: str) -> None:
                 if not _show_prefix(view, prefix):
                     _show_all(view, [real, *_standard_libraries(prefix)])
                 break
-
-
-def find_caches(view: VisibleTools, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the host folder of each package cache, keyed by its path in the private home."""
-    found = {}
-    for place, moves in _CACHES.items():
-        moved = (f"{environ[name].partition(':')[0]}/{rest}" for name, rest in moves.items() if environ.get(name))
-        path = next(moved, f"{view.home}/{place}")
-        if path.startswith("/") and os.path.isdir(path):
-            real = view.follow(path)
-            if real and view.may_show(real) and not is_system(real) and os.access(real, os.R_OK | os.X_OK):
-                found[place] = real
-                # Clones are kept with their remote's URL, which can hold a token.
-                view.hidden.update(f"{real}/{name}" for name in names_in(real) if name.startswith("git-v"))
-                view.hidden.update([f"{real}/cache/vcs"] if place == GO_MODULES else [])
-    return found
 
 
 def _show_path_entry(view: VisibleTools, folder: str) -> None:
@@ -133,16 +102,18 @@ def _show_install(view: VisibleTools, folder: str) -> bool:
 def _show_prefix(view: VisibleTools, prefix: str) -> bool:
     if is_system(prefix) or ("prefix", prefix) in view.searched:
         return True
-    kinds = [mark for mark in _KINDS if exists(f"{prefix}/{mark}")]
+    installs = (each for toolchain in view.toolchains for each in toolchain.installs.items())
+    kinds = {mark: install for mark, install in installs if exists(f"{prefix}/{mark}")}
     if not view.may_show(prefix) or not (kinds or _standard_libraries(prefix)):
         return False
     view.searched.add(("prefix", prefix))
-    view.show(prefix, _PREFIX.union(*(_KINDS[mark] for mark in kinds)).__contains__)
+    needed = [name.partition("/")[0] for install in kinds.values() for name in install.folders]
+    view.show(prefix, lambda name: name in _PREFIX or any(matches_wildcards(each, name) for each in needed))
     view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if may_hold_credentials(name))
-    if "pkg/tool" in kinds:
-        view.hidden.discard(f"{prefix}/{GO_SETTINGS}")
-    if "conda-meta" in kinds:  # the environment's variables, and command lines with channel tokens
-        view.hidden.update((f"{prefix}/conda-meta/state", f"{prefix}/conda-meta/history"))
+    view.hidden.difference_update(f"{prefix}/{name}" for name in needed)  # such as go.env, which looks like a secret
+    for install in kinds.values():
+        view.hidden.update(f"{prefix}/{name}" for name in install.secrets if "*" not in name)
+        view.hidden.update(matching(prefix, install.secrets))
     if "Cellar" in kinds:
         view.show(f"{prefix}/etc", lambda name: name.startswith(("openssl", "ca-certificates")))
     if VIRTUALENV_MARK in kinds:

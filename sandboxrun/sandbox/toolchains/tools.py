@@ -2,89 +2,143 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import is_within, is_within_any, outermost
-from sandboxrun.linux.mounts import RUNTIME_FOLDER, Link, Mount, Overlay
+from sandboxrun.judge.findings import Finding
+from sandboxrun.linux.mounts import Link, Mount, Overlay
 from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.policy.hosts import parse_destination
 from sandboxrun.policy.schema import Policy
-from sandboxrun.repo.state import RunFolder, home_folder
+from sandboxrun.repo.state import RunFolder, config_folder, home_folder
+from sandboxrun.sandbox.home import Home
 from sandboxrun.sandbox.job import Job
-from sandboxrun.sandbox.toolchains.installs import GO_MODULES, find_caches, show_base_interpreter, show_toolchains
+from sandboxrun.sandbox.toolchains.caches import READ_ONLY_CACHES, HostCache, find_caches, link_files
+from sandboxrun.sandbox.toolchains.installs import show_base_interpreter, show_profile_folders, show_toolchains
+from sandboxrun.sandbox.toolchains.places import secret_paths
+from sandboxrun.sandbox.toolchains.profile import load_toolchains
+from sandboxrun.sandbox.toolchains.settings import expanded, is_in_use, toolchain_variables, write_settings
 from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
-from sandboxrun.secrets.files import is_secret_name, may_hold_credentials
+from sandboxrun.secrets.files import credential_files, is_secret_name, may_hold_credentials
+from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
 
-# These say which install to use, or where it is.
-_INSTALL_VARIABLES = (
-    "JAVA_HOME", "GOROOT", "GOTOOLCHAIN", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "PYENV_ROOT", "PYENV_VERSION",
-    "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON_INSTALL_DIR", "ASDF_DATA_DIR",
-)  # fmt: skip
+if TYPE_CHECKING:
+    from sandboxrun.sandbox.toolchains.mounting import Mounter
+
 # npm never frees a connection that the proxy refused, so it would hang once its pool is used up.
 _NPM_WITHOUT_REGISTRY = {
     "npm_config_maxsockets": "9999",
     "npm_config_audit": "false",
     "npm_config_update_notifier": "false",
 }
-_GO_DOWNLOADS = f"{RUNTIME_FOLDER}/go-modules"
 
 
-class Tools(Struct, frozen=True):
-    mounts: list[Mount]
-    variables: dict[str, str]
+class Tools(Struct):
+    """What shows the host's tools to one run."""
+
+    view: VisibleTools
+    job: Job
+    repository: Repository
+    home: Home
+    values: Mapping[str, str]  # of the placeholders in profiles
+    mounts: list[Mount] = []
+    variables: dict[str, str] = {}
     overlays: tuple[Overlay, ...] = ()
 
+    def gather(self, run: RunFolder, workspace: Workspace, private: Iterable[str]) -> None:
+        """Collect the mounts and variables, and write settings into the home. No mount shows a `private` real path."""
+        view, job, survey, home = self.view, self.job, self.repository.survey, self.home.inside
+        show_toolchains(view, job.program, job.environ)
+        moved = show_profile_folders(view, job.environ)
+        for folder in survey.virtualenvs:
+            show_base_interpreter(view, f"{view.repo}/{folder}")
+        caches = list(find_caches(view, job.environ))
+        listed = dict(_listed_mounts(self.repository, view, job.environ))
+        self.variables |= toolchain_variables(view.toolchains, job.environ, self.values)
+        if not _reaches_npm(self.repository.policy, job.network):
+            self.variables |= _NPM_WITHOUT_REGISTRY
+        write_settings(view, job, survey, self.home.folder, self.values)
+        for path, text in view.links.items():
+            is_shown = is_system(path) or is_within_any(path, "/etc/alternatives", *view.shown)
+            if not (is_shown or is_within(home, path) or path == "/tmp"):
+                self.mounts += (Link(text, target) for target in _paths_inside(path, view, home))
+        self.mounts += (Link(real, f"{home}/{place}") for place, real in moved.items())
+        if view.shown or caches or listed:
+            self._mount(caches, listed, set(private), run.scratch if workspace.overlays else None)
+        if caches and workspace.kind == "copy":
+            self._rename_caches(caches, workspace)
+        self._explain_linked_packages(listed.values())
 
-def gather_tools(
-    job: Job, repository: Repository, run: RunFolder, home: str, private: Iterable[str], *, use_overlays: bool
-) -> Tools:
-    """Return what shows the host's tools, given the home's path inside. No mount shows a `private` real path."""
-    environ, view = job.environ, empty_view(job, repository.path, run)
-    show_toolchains(view, job.program, environ)
-    for folder in repository.survey.virtualenvs:
-        show_base_interpreter(view, f"{view.repo}/{folder}")
-    caches = find_caches(view, environ)
-    listed = dict(_listed_mounts(repository, view, environ))
-    variables = {name: environ[name] for name in _INSTALL_VARIABLES if environ.get(name)}
-    variables["UV_LINK_MODE"] = "copy"  # its cache and the workspace are different mounts
-    if not _reaches_npm(repository.policy, job.network):
-        variables |= _NPM_WITHOUT_REGISTRY
-    mounts: list[Mount] = []
-    for path, text in view.links.items():
-        is_shown = is_system(path) or is_within_any(path, "/etc/alternatives", *view.shown)
-        if not (is_shown or is_within(home, path) or path == "/tmp"):
-            mounts += (Link(text, target) for target in _paths_inside(path, view, home))
-    if not (view.shown or caches or listed):
-        return Tools(mounts, variables)
+    def _mount(self, caches: list[HostCache], listed: dict[str, str], private: set[str], scratch: str | None) -> None:
+        from sandboxrun.sandbox.toolchains.credentials import find_credentials
+        from sandboxrun.sandbox.toolchains.mounting import Mounter
 
-    from sandboxrun.sandbox.toolchains.credentials import find_credentials
-    from sandboxrun.sandbox.toolchains.mounting import Mounter
+        view, home = self.view, self.home.inside
+        caches = [cache for cache in caches if not is_within_any(cache.real, *private)]
+        places = {cache.place: cache.real for cache in caches}
+        _keep_private(view, listed.values(), places.values(), private)
+        view.hidden |= set(find_credentials(view, places))
+        mounter = Mounter(view, [*listed.values(), *places.values()], scratch)
+        shown = {target: real for real in outermost(view.shown) for target in _paths_inside(real, view, home)}
+        for target, real in (shown | listed).items():
+            self.mounts += mounter.read_only(real, target)
+        for cache in caches:
+            target = f"{home}/{cache.place}"
+            if is_within_any(target, *shown, *listed) and not os.path.isdir(target):
+                continue
+            if bind := mounter.writable(cache.real, target):
+                self.mounts.append(bind)
+            else:
+                self._share_read_only(cache, mounter)
+        self.overlays = tuple(mounter.overlays.values())
 
-    _keep_private(view, listed.values(), caches.values(), set(private))
-    view.hidden |= set(find_credentials(view, caches))
-    mounter = Mounter(view, [*listed.values(), *caches.values()], run.scratch if use_overlays else None)
-    shown = {target: real for real in outermost(view.shown) for target in _paths_inside(real, view, home)}
-    for target, real in (shown | listed).items():
-        mounts += mounter.read_only(real, target)
-    for place, real in caches.items():
-        target = f"{home}/{place}"
-        if is_within_any(target, *shown, *listed) and not os.path.isdir(target):
-            continue
-        if bind := mounter.writable(real, target):
-            mounts.append(bind)
-        elif place == GO_MODULES and os.path.isdir(f"{real}/cache/download"):
-            mounts += mounter.read_only(f"{real}/cache/download", _GO_DOWNLOADS)
-            variables["GOPROXY"] = f"file://{_GO_DOWNLOADS},https://proxy.golang.org,direct"
-    return Tools(mounts, variables, tuple(mounter.overlays.values()))
+    def _share_read_only(self, cache: HostCache, mounter: "Mounter") -> None:
+        rules, target = cache.rules.without_overlay, f"{READ_ONLY_CACHES}/{cache.place}"
+        if not (rules and is_in_use(cache.toolchain, self.job, self.repository.survey)):
+            return
+        for part in [f"/{folder}" for folder in rules.folders] or [""]:
+            if os.path.isdir(real := cache.real + part) and os.path.realpath(real) == real:
+                self.mounts += mounter.read_only(real, target + part)
+                self.variables |= expanded(rules.env, self.values)
+                if rules.link:
+                    shown_at = target if self.home.is_mounted else cache.real
+                    link_files(cache, part, shown_at, self.home.folder, self.view.hidden)
+
+    def _rename_caches(self, caches: list[HostCache], workspace: Workspace) -> None:
+        """Make the files of a copy that record where a cache is, by a full or a relative path, name the private one."""
+        from sandboxrun.workspace.copy import relocate_files
+
+        repo = self.repository.path
+        for cache in caches:
+            target, start = f"{self.home.inside}/{cache.place}", repo if self.home.is_mounted else workspace.view
+            moves = {cache.real: target, os.path.relpath(cache.real, repo): os.path.relpath(target, start)}
+            workspace.altered.update(relocate_files(self.repository, workspace.files, cache.rules.named_in, moves))
+
+    def _explain_linked_packages(self, listed: Iterable[str]) -> None:
+        link = f"{self.view.repo}/node_modules"
+        if self.job.is_throwaway or not os.path.islink(link) or self.repository.survey.is_hidden("node_modules"):
+            return
+        real = os.path.realpath(link)
+        if os.path.isdir(real) and not (
+            is_system(real) or is_within_any(real, self.view.repo, *self.view.shown, *listed)
+        ):
+            from sandboxrun.sandbox.toolchains.hints import linked_packages_hint
+
+            self.repository.caller.notify(Finding("node_modules", "warn", linked_packages_hint(self.view, real)))
 
 
 def empty_view(job: Job, repo: str, run: RunFolder) -> VisibleTools:
-    return VisibleTools(os.path.realpath(home_folder(job.environ)), repo, os.path.realpath(run.state))
+    home, state = os.path.realpath(home_folder(job.environ)), os.path.realpath(run.state)
+    toolchains = load_toolchains(job.environ, state)
+    private = (*credential_files(home), *secret_paths(toolchains, home, job.environ))
+    config = os.path.realpath(config_folder(job.environ))
+    return VisibleTools(home, repo, state, toolchains, frozenset(private), config, job.policy_file)
 
 
 def _reaches_npm(policy: Policy, network: NetworkPlan | None) -> bool:

@@ -1,21 +1,18 @@
-"""Which host paths are shown outside the repository, and the `mounts` line that would show a missing program."""
+"""Which host paths are shown outside the repository."""
 
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator
-from os.path import basename, dirname
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, field
 
-from sandboxrun.fs import stored
-from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
+from sandboxrun.fs.host import names_in, real_path_and_links
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.linux.mounts import SYSTEM_FOLDERS, windows_folders
+from sandboxrun.sandbox.toolchains.profile import Toolchain
 from sandboxrun.secrets.files import may_hold_credentials
 
 _SHARED = ("/tmp", "/var/tmp", "/var/lib", "/opt", "/srv", "/mnt", "/media", "/run", "/etc", "/home")
 _SHARED_AT_HOME = (".local/share", ".local/state", ".config", ".cache", "Desktop", "Documents", "Downloads")
-_MAX_PATHS, _MAX_NAMED = 1000, 3
 
 
 class VisibleTools(Struct):
@@ -24,6 +21,10 @@ class VisibleTools(Struct):
     home: str
     repo: str
     state: str
+    toolchains: tuple[Toolchain, ...] = ()
+    private: frozenset[str] = frozenset()  # the user's credentials
+    config: str = "/etc/sandboxrun"  # our own settings, which no hint may offer
+    policy_file: str | None = None  # for hints
     shown: set[str] = set()
     hidden: set[str] = set()
     links: dict[str, str] = {}  # the text of each link, by its path
@@ -77,31 +78,7 @@ def is_system(path: str) -> bool:
 
 
 def mounts_hint(view: VisibleTools, failed: Iterable[str]) -> str | None:
-    """Suggest a `mounts` line for the paths that could not be started. The command chose them, so distrust them."""
-    paths = [path for path in dict.fromkeys(failed) if path.startswith("/") and "\0" not in path][:_MAX_PATHS]
-    absent = list(dict.fromkeys(program for path in paths for program in _missing_programs(view, path)))[:_MAX_NAMED]
-    if not absent:
-        return None
-    needed = dict.fromkeys(_path_to_mount(view, program) for program in absent)
-    listed = ", ".join(stored.to_json(re.sub(f"^{re.escape(view.home)}/", "~/", path)) for path in needed)
-    names = ", ".join(absent)
-    return f"not in the sandbox: {names}. If the command should have it, add to the policy: mounts: [{listed}]"
+    """Say which of the programs that could not be started are on the host, and how to show them."""
+    from sandboxrun.sandbox.toolchains.hints import missing_programs_hint
 
-
-def _missing_programs(view: VisibleTools, path: str) -> Iterator[str]:
-    real, links = real_path_and_links(path)
-    if real and view.is_off_limits(real) and (line := re.match(rb"#! *(/[^\s\0]+)", head(real, 256))):
-        real, links = real_path_and_links(os.fsdecode(line[1]))  # a script of the repository lacks its interpreter
-    if real and is_program(real):
-        for step in (real, *filter(os.path.isfile, links)):
-            is_standard = is_system(step) or step.startswith("/etc/")
-            if view.may_show(step) and not is_standard and not may_hold_credentials(basename(step)):
-                yield step
-
-
-def _path_to_mount(view: VisibleTools, program: str) -> str:
-    """Return the narrowest path that is likely to be enough to run the program."""
-    folder = dirname(program)
-    prefix = dirname(folder)
-    is_prefix = basename(folder) == "bin" and os.path.isdir(f"{prefix}/lib")
-    return prefix if is_prefix and view.may_show(prefix) else program
+    return missing_programs_hint(view, failed)

@@ -1,0 +1,153 @@
+"""Profiles, which say what a toolchain needs in the sandbox. They come from profiles/ and the user's config folder."""
+
+import marshal
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from sandboxrun import log
+from sandboxrun.errors import PolicyError
+from sandboxrun.fs import durable
+from sandboxrun.fs.host import names_in
+from sandboxrun.policy.document import read_document, suggest
+from sandboxrun.policy.load import read_file
+from sandboxrun.policy.values import Variable
+from sandboxrun.repo.state import config_folder
+
+PLACEHOLDERS = ("home", "repo", "tmp", "caches", "proxy_host", "proxy_port", "certificates")
+_SHIPPED = f"{os.path.dirname(__file__)}/profiles"
+
+
+def _check_relative(path: str) -> None:
+    if {"", ".", "..", "~"} & set(path.split("/")) or "$" in path or "\\" in path:
+        raise ValueError("write a plain relative path such as .cache/tool, with no ~/, variable or final slash")
+
+
+def _check_exact(path: str) -> None:
+    _check_relative(path)
+    if "*" in path:
+        raise ValueError("this key takes exact paths; list each one")
+
+
+def _check_template(text: str) -> None:
+    for name, end in re.findall(r"\$\{([^}]*)(\}?)", text):
+        if not end:
+            raise ValueError("a placeholder lacks its closing brace")
+        if name not in PLACEHOLDERS:
+            raise ValueError(f"${{{name}}} is not a placeholder; {suggest(name, list(PLACEHOLDERS))}")
+
+
+def _check_toml(path: str) -> None:
+    _check_relative(path)
+    if not path.endswith(".toml"):
+        raise ValueError("only TOML files can be copied in part; put another kind under `files` or `folders`")
+
+
+Path = Annotated[str, _check_exact]
+Paths = tuple[Annotated[str, _check_relative], ...]  # * stands for any part of one name
+Template = Annotated[str, _check_template]
+
+
+class Install(Struct, frozen=True, omit_defaults=True):
+    folders: Paths = ()  # what it needs beside bin, lib and the like
+    secrets: Paths = ()
+
+
+class ReadOnlyCache(Struct, frozen=True, omit_defaults=True):
+    """How to use a cache whose writes no overlay can absorb. It is shown read-only, below ${caches}."""
+
+    folders: tuple[Path, ...] = ()  # only these parts of it, if any are listed
+    env: dict[Variable, Template] = {}
+    link: bool = False  # fill the private cache with a link to each file
+    copy: tuple[str, ...] = ()  # the files that the tool rewrites, which are copied instead
+
+
+class PackageCache(Struct, frozen=True, omit_defaults=True):
+    secrets: Paths = ()
+    named_in: tuple[Path, ...] = ()  # files of the repository that record where the cache is
+    without_overlay: ReadOnlyCache | None = None
+
+
+class ToolchainEnv(Struct, frozen=True, omit_defaults=True):
+    pass_: tuple[Variable, ...] = field(default=(), name="pass")
+    set: dict[Variable, Template] = {}
+    prepend: dict[Variable, tuple[Template, ...]] = {}  # options that go before the user's own, which then win
+    certificates: tuple[Variable, ...] = ()  # each names a file of CA certificates
+
+
+class Toolchain(Struct, frozen=True, omit_defaults=True):
+    """One profile. Its paths are relative to the home folder, unless a comment says otherwise."""
+
+    version: Literal[1]
+    programs: tuple[Path, ...] = ()  # on PATH
+    project_files: tuple[Path, ...] = ()  # at the top of the repository, or in the working folder
+    installs: dict[Path, Install] = {}  # by the path that marks such an install, wherever it is
+    install_variables: tuple[Variable, ...] = ()  # each names an install
+    folders: Paths = ()
+    versions: Paths = ()  # folders of installs
+    etc: tuple[Path, ...] = ()  # below /etc
+    caches: dict[Path, PackageCache] = {}
+    secrets: Paths = ()
+    moved_by: dict[Path, tuple[Variable, ...]] = {}
+    settings: dict[Annotated[str, _check_toml], tuple[str, ...]] = {}  # files to copy, with only these keys
+    files: dict[Path, Template] = {}
+    env: ToolchainEnv = ToolchainEnv()
+
+
+def load_toolchains(environ: Mapping[str, str], state: str) -> tuple[Toolchain, ...]:
+    """Return every profile. They are parsed only when one has changed, and otherwise come from one cached file."""
+    shipped, own = _files_in(_SHIPPED), _files_in(f"{config_folder(environ)}/toolchains")
+    stamps = [(status.st_ino, status.st_ctime_ns) for status in map(os.stat, (__file__, *shipped.values()))]
+    key, cache = (stamps, {name: read_file(path) for name, path in own.items()}), f"{state}/toolchains.cache"
+    with log.best_effort("use the cached toolchains", OSError, EOFError, ValueError, TypeError), open(cache, "rb") as f:
+        cached_key, plain = marshal.loads(f.read())
+        if cached_key == key:
+            return msgspec.convert(plain, tuple[Toolchain, ...])
+    found = {name: _read(path) for name, path in shipped.items()}
+    for name, path in own.items():
+        toolchain = _read(path)  # it replaces ours of the same name, but what that one hides stays hidden
+        found[name] = _with_secrets_of(found[name], toolchain) if name in found else toolchain
+    with log.best_effort("cache the toolchains"):
+        durable.replace(cache, marshal.dumps((key, msgspec.to_builtins(list(found.values())))), sync=False)
+    return tuple(found.values())
+
+
+def expand(template: str, values: Mapping[str, str]) -> str | None:
+    """Fill in the placeholders. Return None if this run has no value for one of them."""
+    start, *parts = template.split("${")
+    for part in parts:
+        name, _, rest = part.partition("}")
+        if name not in values:
+            return None
+        start += values[name] + rest
+    return start
+
+
+def _files_in(folder: str) -> dict[str, str]:
+    names = sorted(name for name in names_in(folder) if not name.startswith("."))
+    if misnamed := [name for name in names if name.endswith(".yml")]:
+        raise PolicyError(f"{folder}/{misnamed[0]} would not be read", "rename it so that it ends in .yaml")
+    return {name: f"{folder}/{name}" for name in names if name.endswith(".yaml")}
+
+
+def _read(path: str) -> Toolchain:
+    toolchain: Toolchain = read_document(read_file(path), path, Toolchain)[0]
+    return toolchain
+
+
+def _with_secrets_of(old: Toolchain, new: Toolchain) -> Toolchain:
+    caches = {
+        path: replace(cache, secrets=cache.secrets + old.caches.get(path, PackageCache()).secrets)
+        for path, cache in new.caches.items()
+    }
+    installs = {
+        mark: replace(install, secrets=install.secrets + old.installs.get(mark, Install()).secrets)
+        for mark, install in new.installs.items()
+    }
+    secrets, moved_by = old.secrets + new.secrets, old.moved_by | new.moved_by
+    return replace(new, secrets=secrets, moved_by=moved_by, caches=caches, installs=installs)

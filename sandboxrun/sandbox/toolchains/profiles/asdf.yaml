@@ -1,0 +1,3 @@
+version: 1
+env:
+  pass: [ASDF_DATA_DIR]

@@ -1,0 +1,3 @@
+version: 1
+installs:
+  Cellar: {folders: [Cellar, opt, Homebrew, etc]}

@@ -1,0 +1,13 @@
+version: 1
+programs: [pnpm]
+project_files: [pnpm-lock.yaml, pnpm-workspace.yaml]
+caches:
+  .local/share/pnpm/store: {named_in: [node_modules/.modules.yaml]}
+secrets: [.config/pnpm/rc, .config/pnpm/auth.ini]
+moved_by: {.local/share/pnpm: PNPM_HOME}
+# Left alone, pnpm starts a new store on the workspace's mount. npm would warn of npm_config_store_dir.
+files:
+  .config/pnpm/rc: |
+    store-dir=~/.local/share/pnpm/store
+env:
+  set: {pnpm_config_store_dir: '${home}/.local/share/pnpm/store'}

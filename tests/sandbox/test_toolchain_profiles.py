@@ -1,0 +1,98 @@
+"""Toolchains as data: a user's own profile, mistakes in one, and the hints for what no profile shows."""
+
+import pytest
+
+from sandboxrun.errors import PolicyError
+from sandboxrun.sandbox.toolchains import profile
+from sandboxrun.sandbox.toolchains.view import VisibleTools, mounts_hint
+from tests.support.box import NARROW, SECRET, snapshot
+
+OWN = ".config/sandboxrun/toolchains/zig.yaml"
+ZIG = """version: 1
+folders: [.zig/sdk-*]
+caches:
+  .cache/zig: {secrets: [log*], without_overlay: {link: true, copy: [index]}}
+secrets: [.zig/sdk-1/licence]
+moved_by: {.zig: ZIG_HOME}
+settings: {.zig/zig.toml: [tools, more.kept]}
+files: {.zigrc: 'port ${proxy_port}'}
+env:
+  pass: [ZIG_TARGET]
+  set: {ZIG_CA: '${certificates}', ZIG_TMP: '${tmp}'}
+  prepend: {ZIG_FLAGS: [-ours]}
+"""
+
+
+def test_a_users_profile_needs_no_code(each):
+    settings = f"tools = 1\nnote = '{SECRET}'\n[more]\nkept = 2\nother = '{SECRET}'\n"
+    files = {"moved/sdk-1/a": "sdk\n", ".cache/zig/a/b": "warm\n", ".cache/zig/index": "", "moved/zig.toml": settings}
+    files |= dict.fromkeys(["moved/sdk-1/licence", "moved/other", ".cache/zig/logins"], SECRET)
+    each.write(files | {OWN: ZIG}, each.home)
+    before = snapshot(each.home)
+    script = f"""cd; cat .zig/sdk-1/a .cache/zig/a/b; echo new | tee .cache/zig/index .cache/zig/a/c $ZIG_TMP/a
+        echo $ZIG_TARGET $ZIG_FLAGS ${{ZIG_CA-none}}; grep -c 'port [0-9]' .zigrc; grep = .zig/zig.toml
+        cat {each.home}/moved/other .zig/sdk-1/licence .cache/zig/logins || grep -Rsl {SECRET} . || true"""
+    env = {"ZIG_HOME": f"{each.home}/moved", "ZIG_TARGET": "arm"}
+    result = each.lands(script, NARROW + "env: {set: {ZIG_FLAGS: -mine}}\n", env=env)
+    assert result.out == "sdk\nwarm\nnew\narm -ours -mine none\n1\ntools = 1\nkept = 2\n"
+    assert snapshot(each.home) == before
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("folder: [a]", "did you mean 'folders'"),
+        ("folders: [~/a]", "plain relative path"),
+        ("caches: {../a: {}}", "plain relative path"),
+        ("env: {set: {A: '${HOME}'}}", "did you mean 'home'"),
+        ("env: {set: {A: '${home'}}", "closing"),
+        ("settings: {a.json: [b]}", "TOML"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(tmp_path, line, advice):
+    (tmp_path / OWN).parent.mkdir(parents=True)
+    (tmp_path / OWN).write_text(f"version: 1\n{line}\n")
+    with pytest.raises(PolicyError) as caught:
+        profile.load_toolchains({"HOME": str(tmp_path)}, str(tmp_path))
+    assert "zig.yaml:2" in caught.value.message and advice in caught.value.message + caught.value.hint
+
+
+def test_profiles_are_parsed_again_only_after_a_change(tmp_path, monkeypatch):
+    environ, own = {"HOME": str(tmp_path)}, (tmp_path / OWN).with_name("maven.yaml")
+    first = profile.load_toolchains(environ, str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(profile, "read_document", None)
+        assert profile.load_toolchains(environ, str(tmp_path)) == first
+    own.parent.mkdir(parents=True)
+    own.write_text("version: 1\n")
+    [changed] = [each for each in profile.load_toolchains(environ, str(tmp_path)) if each not in first]
+    assert not changed.caches and ".m2/settings.xml" in changed.secrets
+
+
+def test_processors_and_browsers_are_visible_but_a_browsers_profile_is_not(each):
+    each.write({"chromium-1/chrome": "browser\n", "mcp-chrome/Cookies": SECRET}, each.home / ".cache/ms-playwright")
+    script = "cat /sys/devices/system/cpu/possible >&2; cat ~/.cache/ms-playwright/*/*"
+    assert each.lands(script).out == "browser\n"
+
+
+def test_a_linked_node_modules_is_explained_and_the_hint_lifts_the_block(each):
+    each.write({"other/node_modules/pad/index.js": "7\n"}, each.root)
+    each.sh("ln -s ../other/node_modules .")
+    result = each.run("cat node_modules/pad/index.js", None)
+    assert result.code and f"sandboxrun allow mount {each.root}/other/node_modules\n" in result.err
+    result = each.lands("cat node_modules/pad/index.js", NARROW + f"mounts: [{each.root}/other/node_modules]\n")
+    assert result.out == "7\n" and "links to" not in result.err
+
+
+def test_no_hint_offers_secrets_or_settings(box):
+    programs = ["sdk/bin/tool", "config/tool", "keys/tool"]
+    box.write(dict.fromkeys([*programs, "sdk/lib/a", "sdk/etc/deep/.env"], "#!/bin/sh\n"), box.home)
+    box.sh("chmod -R +x ~; ln -s ~/keys node_modules")
+    places = {"private": frozenset({f"{box.home}/keys"}), "config": f"{box.home}/config"}
+    view = VisibleTools(str(box.home), str(box.repo), str(box.state), **places)
+    hint = mounts_hint(view, [f"{box.home}/{program}" for program in programs])
+    assert [part.split(";")[0] for part in hint.split("allow mount ")[1:]] == [
+        f"{box.home}/sdk/bin/tool",
+        f"{box.home}/sdk/lib",
+    ]
+    assert "install the packages" in box.lands("true", None).err
