@@ -52,7 +52,7 @@ def plan_sandbox(
     tools.gather(run, workspace, private)
     inside = tools.variables | _environment(job, repository, run, home)
     files, environment = _client_settings(job.environ, inside, bundle, trusting)
-    environment = with_options(view.toolchains, environment, tools.values)
+    environment = with_options(view.toolchains, home, environment, tools.values)
     etc = (name for toolchain in view.toolchains for name in toolchain.etc)
     shown = [*root.system_mounts(login_name(), home.inside, etc), *home.mounts]
     masks = root.masks(shown, [repository.path, *private])

@@ -102,6 +102,8 @@ def test_maven_downloads_through_the_proxy_and_starts_with_its_cache(each, serve
 
 
 def test_gradle_downloads_through_the_proxy_and_starts_with_its_cache(each, served, use):
+    if "landlock" in each.flags:
+        pytest.skip("Gradle needs a UDP socket, which a run under Landlock cannot have")
     use("gradle")
     (served / "base-1.pom").write_text(POM.format("", "base").replace(">pom<", ">jar<"))
     zipfile.ZipFile(served / "base-1.jar", "w").close()
@@ -121,7 +123,7 @@ def test_yarn_downloads_through_the_proxy_and_starts_with_its_cache(each, served
     each.write({"package.json": json.dumps({"name": "a", "dependencies": {"pad": f"http://{HOST}/pad.tgz"}})})
     each.write({".yarnrc.yml": f"enableTelemetry: false\nhttpRetry: 0\nunsafeHttpWhitelist: [{HOST}]\n"})
     each.write({"yarn.lock": "", ".gitignore": ".env\n.pnp.*\n.yarn\n"})
-    assert "Done" in each.run("yarn install; git status", ONLINE, flags=["--dry-run"]).out
+    each.lands("yarn install; rm -r .pnp.* .yarn", ONLINE)
     each.sh("YARN_HTTP_PROXY=$HTTP_PROXY yarn install")
     assert each.lands("""yarn node -p 'require("pad")'""", WIDE).out == "7\n"
 
@@ -170,7 +172,9 @@ def test_uv_runs_an_edited_project_without_building_it_again(each, use):
 def test_playwright_starts_a_headless_chromium(each, tool):
     library = os.path.realpath(f"{tool('playwright-core')}/../playwright-core")
     shutil.copytree(library, each.repo / "node_modules/playwright-core")
-    script = """require("playwright-core").chromium.launch({executablePath: "/usr/bin/chromium"}).then(async browser => {
+    options = {"executablePath": "/usr/bin/chromium", "args": ["--no-zygote"] * ("landlock" in each.flags)}
+    script = f"const options = {json.dumps(options)};"
+    script += """require("playwright-core").chromium.launch(options).then(async browser => {
         const page = await browser.newPage(); await page.setContent("<p>drawn</p>"); await page.screenshot();
         console.log(await page.textContent("p")); await browser.close() })"""
     assert each.lands(["node", "-e", script], WIDE).out == "drawn\n"

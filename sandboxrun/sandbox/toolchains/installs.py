@@ -107,8 +107,9 @@ def _show_prefix(view: VisibleTools, prefix: str) -> bool:
     if not view.may_show(prefix) or not (kinds or _standard_libraries(prefix)):
         return False
     view.searched.add(("prefix", prefix))
-    needed = [name.partition("/")[0] for install in kinds.values() for name in install.folders]
+    needed = [name for install in kinds.values() for name in install.folders]
     view.show(prefix, lambda name: name in _PREFIX or any(matches_wildcards(each, name) for each in needed))
+    _show_all(view, matching(prefix, (name for name in needed if "/" in name)))
     view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if may_hold_credentials(name))
     view.hidden.difference_update(f"{prefix}/{name}" for name in needed)  # such as go.env, which looks like a secret
     for install in kinds.values():

@@ -80,6 +80,13 @@ class ToolchainEnv(Struct, frozen=True, omit_defaults=True):
     certificates: tuple[Variable, ...] = ()  # each names a file of CA certificates
 
 
+class LandlockExtras(Struct, frozen=True, omit_defaults=True):
+    """What a tool needs besides under Landlock, where a hidden file is not missing but cannot be opened."""
+
+    files: dict[Path, Template] = {}
+    prepend: dict[Variable, tuple[Template, ...]] = {}
+
+
 class Toolchain(Struct, frozen=True, omit_defaults=True):
     """One profile. Its paths are relative to the home folder, unless a comment says otherwise."""
 
@@ -97,6 +104,7 @@ class Toolchain(Struct, frozen=True, omit_defaults=True):
     settings: dict[Annotated[str, _check_toml], tuple[str, ...]] = {}  # files to copy, with only these keys
     files: dict[Path, Template] = {}
     env: ToolchainEnv = ToolchainEnv()
+    landlock: LandlockExtras = LandlockExtras()
 
 
 def load_toolchains(environ: Mapping[str, str], state: str) -> tuple[Toolchain, ...]:

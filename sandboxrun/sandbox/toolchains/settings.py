@@ -7,7 +7,7 @@ from typing import Any
 from sandboxrun import log
 from sandboxrun.fs.host import head, on_path
 from sandboxrun.fs.paths import relative_to
-from sandboxrun.sandbox.home import get_file, put_file
+from sandboxrun.sandbox.home import Home, get_file, put_file
 from sandboxrun.sandbox.job import Job
 from sandboxrun.sandbox.toolchains.places import locate
 from sandboxrun.sandbox.toolchains.profile import Toolchain, expand
@@ -42,27 +42,31 @@ def toolchain_variables(
     return variables
 
 
-def with_options(toolchains: Iterable[Toolchain], inside: dict[str, str], values: Mapping[str, str]) -> dict[str, str]:
+def with_options(
+    toolchains: Iterable[Toolchain], home: Home, inside: dict[str, str], values: Mapping[str, str]
+) -> dict[str, str]:
     """Return the command's variables, with the toolchains' options before those that the user has put in them."""
     result = dict(inside)
     for toolchain in toolchains:
-        for name, options in toolchain.env.prepend.items():
+        extras = {} if home.is_mounted else toolchain.landlock.prepend
+        for name, options in (*toolchain.env.prepend.items(), *extras.items()):
             result[name] = " ".join(filter(None, [*(expand(option, values) for option in options), result.get(name)]))
     return result
 
 
-def write_settings(view: VisibleTools, job: Job, survey: Survey, home: str, values: Mapping[str, str]) -> None:
+def write_settings(view: VisibleTools, job: Job, survey: Survey, home: Home, values: Mapping[str, str]) -> None:
+    files: dict[str, str] = {}
     for toolchain in view.toolchains:
         if (toolchain.files or toolchain.settings) and is_in_use(toolchain, job, survey):
-            files = {place: text.encode() for place, text in expanded(toolchain.files, values).items()}
-            for place, content in (*files.items(), *_copied_settings(toolchain, view, job.environ)):
-                if get_file(home, place) != content:
-                    put_file(home, place, content)
+            files |= expanded(toolchain.files, values) | dict(_copied_settings(toolchain, view, job.environ))
+        if not home.is_mounted:
+            files |= expanded(toolchain.landlock.files, values)
+    for place, text in files.items():
+        if get_file(home.folder, place) != (content := os.fsencode(text)):
+            put_file(home.folder, place, content)
 
 
-def _copied_settings(
-    toolchain: Toolchain, view: VisibleTools, environ: Mapping[str, str]
-) -> Iterator[tuple[str, bytes]]:
+def _copied_settings(toolchain: Toolchain, view: VisibleTools, environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     for pattern, keys in toolchain.settings.items():
         for place, path in locate(toolchain, pattern, view.home, environ):
             import tomllib
@@ -74,7 +78,7 @@ def _copied_settings(
             if not view.is_off_limits(os.path.realpath(path)):
                 with log.best_effort(f"copy the settings in {path}", ValueError):
                     kept = _only(tomllib.loads(head(path, _MAX_BYTES).decode()), keys)
-                    yield place, masked(place, tomli_w.dumps(kept).encode())
+                    yield place, masked(place, tomli_w.dumps(kept).encode()).decode()
 
 
 def _only(table: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:

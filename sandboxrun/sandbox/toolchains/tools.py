@@ -63,7 +63,7 @@ class Tools(Struct):
         self.variables |= toolchain_variables(view.toolchains, job.environ, self.values)
         if not _reaches_npm(self.repository.policy, job.network):
             self.variables |= _NPM_WITHOUT_REGISTRY
-        write_settings(view, job, survey, self.home.folder, self.values)
+        write_settings(view, job, survey, self.home, self.values)
         for path, text in view.links.items():
             is_shown = is_system(path) or is_within_any(path, "/etc/alternatives", *view.shown)
             if not (is_shown or is_within(home, path) or path == "/tmp"):
