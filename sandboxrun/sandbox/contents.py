@@ -17,9 +17,8 @@ from sandboxrun.sandbox.home import Home, clear_mount_points
 from sandboxrun.sandbox.job import Job
 from sandboxrun.sandbox.outside import parent_mount
 from sandboxrun.sandbox.programs import EXEC_CALLS
-from sandboxrun.sandbox.toolchains.caches import READ_ONLY_CACHES
 from sandboxrun.sandbox.toolchains.settings import with_options
-from sandboxrun.sandbox.toolchains.tools import Tools, empty_view
+from sandboxrun.sandbox.toolchains.tools import READ_ONLY_CACHES, Tools, empty_view
 from sandboxrun.secrets.variables import is_secret_variable
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository

@@ -172,7 +172,8 @@ def test_uv_runs_an_edited_project_without_building_it_again(each, use):
 def test_playwright_starts_a_headless_chromium(each, tool):
     library = os.path.realpath(f"{tool('playwright-core')}/../playwright-core")
     shutil.copytree(library, each.repo / "node_modules/playwright-core")
-    options = {"executablePath": "/usr/bin/chromium", "args": ["--no-zygote"] * ("landlock" in each.flags)}
+    flags = ["--no-zygote", "--in-process-gpu"] if "landlock" in each.flags else []
+    options = {"executablePath": "/usr/bin/chromium", "args": flags}
     script = f"const options = {json.dumps(options)};"
     script += """require("playwright-core").chromium.launch(options).then(async browser => {
         const page = await browser.newPage(); await page.setContent("<p>drawn</p>"); await page.screenshot();

@@ -5,7 +5,7 @@ import pytest
 from sandboxrun.errors import PolicyError
 from sandboxrun.sandbox.toolchains import profile
 from sandboxrun.sandbox.toolchains.view import VisibleTools, mounts_hint
-from tests.support.box import NARROW, SECRET, snapshot
+from tests.support.box import NARROW, ROOT, SECRET, snapshot
 
 OWN = ".config/sandboxrun/toolchains/zig.yaml"
 ZIG = """version: 1
@@ -55,6 +55,11 @@ def test_a_mistake_is_named_with_its_line(tmp_path, line, advice):
     with pytest.raises(PolicyError) as caught:
         profile.load_toolchains({"HOME": str(tmp_path)}, str(tmp_path))
     assert "zig.yaml:2" in caught.value.message and advice in caught.value.message + caught.value.hint
+
+
+def test_the_manuals_example_loads():
+    example = (ROOT / "docs/toolchains.md").read_text().partition("```yml\n")[2].partition("```")[0]
+    assert profile.read_document(example.encode(), "zig.yaml", profile.Toolchain)[0].caches
 
 
 def test_profiles_are_parsed_again_only_after_a_change(tmp_path, monkeypatch):

@@ -292,3 +292,10 @@ def test_a_new_npm_entry_is_found_in_a_folder_that_was_searched_before(box, monk
     box.write({"tmp/b": "", "index-v5/a/b/private": "https://u:p@npm.test/a"}, cache)
     for _ in range(2):
         assert list(find_credentials(view, {NPM_CACHE: str(cache)})) == [f"{cache}/index-v5/a/b/private"]
+
+
+def test_a_program_that_links_out_of_an_install_is_not_replaced_by_the_systems(box):
+    files = {"env/conda-meta/a": "", "env/sdk/bin/id": SAYS_RAN, "env/sdk/notes": SECRET, "pkgs/a/uname": SAYS_RAN}
+    install(box, files, "env/bin")
+    box.sh("mkdir ~/env/bin; ln -s ../sdk/bin/id ~/pkgs/a/uname ~/env/bin")
+    assert output(box, "id; uname") == "ran\nran\n"

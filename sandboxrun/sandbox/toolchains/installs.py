@@ -1,23 +1,32 @@
-"""The search for the installs behind the command, PATH, the repository's virtualenvs and the profiles."""
+"""The search for the installs behind the command, PATH, the repository's virtualenvs and profiles, and for caches."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from os.path import basename, dirname, exists
 
+from msgspec import Struct
+
+from sandboxrun import log
 from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
 from sandboxrun.judge.builtin import VIRTUALENV_MARK
 from sandboxrun.policy.patterns import matches_wildcards
-from sandboxrun.sandbox.toolchains.places import locate, matching
+from sandboxrun.sandbox.toolchains.profile import PackageCache, Toolchain, locate, matching
 from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
 from sandboxrun.secrets.files import USUAL_SECRETS, may_hold_credentials
 
 NIX_STORE = "/nix/store"
-GO_SETTINGS = "go.env"  # Go ships its defaults under this name, which looks like that of a secret
 _CODE = frozenset({"bin", "sbin", "lib", "lib64", "libexec"})
 _PREFIX = _CODE | {"include", "share"}
 _MANAGER = _CODE | {"shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d", "nodenv.d"}
 _HEAD_BYTES = 4096
+
+
+class HostCache(Struct, frozen=True):
+    place: str  # in the private home
+    real: str
+    rules: PackageCache
+    toolchain: Toolchain
 
 
 def show_toolchains(view: VisibleTools, command: str, environ: Mapping[str, str]) -> None:
@@ -67,6 +76,17 @@ def show_base_interpreter(view: VisibleTools, virtualenv: str) -> None:
                 break
 
 
+def find_caches(view: VisibleTools, environ: Mapping[str, str]) -> Iterator[HostCache]:
+    for toolchain in view.toolchains:
+        for place, rules in toolchain.caches.items():
+            for _, path in locate(toolchain, place, view.home, environ):
+                real = view.follow(path) if os.path.isdir(path) else None
+                if real and view.may_show(real) and not is_system(real) and os.access(real, os.R_OK | os.X_OK):
+                    view.hidden.update(f"{real}/{name}" for name in rules.secrets if "*" not in name)
+                    view.hidden.update(matching(real, rules.secrets))
+                    yield HostCache(place, real, rules, toolchain)
+
+
 def _show_path_entry(view: VisibleTools, folder: str) -> None:
     parent = dirname(folder)
     if is_system(folder):
@@ -84,6 +104,19 @@ def _show_path_entry(view: VisibleTools, folder: str) -> None:
             _show_program(view, f"{folder}/{shim}")
     elif view.may_show(folder) and not _show_install(view, folder):
         _show_loose_programs(view, folder)
+    elif parent in view.shown:
+        _show_linked_programs(view, folder)
+
+
+def _show_linked_programs(view: VisibleTools, folder: str) -> None:
+    """Show what an install's programs link to. Were a link to dangle, a later folder on PATH would silently win."""
+    prefix = dirname(folder)
+    with log.best_effort(f"list {folder}"), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink() and "/" in (text := os.readlink(entry.path)):
+                top = f"{prefix}/{text.split('/')[1]}"
+                if not text.startswith("../") or text.startswith("../../") or top in view.hidden:
+                    _show_named_program(view, entry.path)
 
 
 def _show_install(view: VisibleTools, folder: str) -> bool:

@@ -9,8 +9,7 @@ from sandboxrun.fs.host import head, on_path
 from sandboxrun.fs.paths import relative_to
 from sandboxrun.sandbox.home import Home, get_file, put_file
 from sandboxrun.sandbox.job import Job
-from sandboxrun.sandbox.toolchains.places import locate
-from sandboxrun.sandbox.toolchains.profile import Toolchain, expand
+from sandboxrun.sandbox.toolchains.profile import Toolchain, expand, locate
 from sandboxrun.sandbox.toolchains.view import VisibleTools
 from sandboxrun.workspace.survey import Survey
 

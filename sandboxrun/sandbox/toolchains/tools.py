@@ -10,7 +10,7 @@ from sandboxrun.errors import PolicyError
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import is_within, is_within_any, outermost
 from sandboxrun.judge.findings import Finding
-from sandboxrun.linux.mounts import Link, Mount, Overlay
+from sandboxrun.linux.mounts import RUNTIME_FOLDER, Link, Mount, Overlay
 from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.policy.hosts import parse_destination
@@ -18,12 +18,16 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import RunFolder, config_folder, home_folder
 from sandboxrun.sandbox.home import Home
 from sandboxrun.sandbox.job import Job
-from sandboxrun.sandbox.toolchains.caches import READ_ONLY_CACHES, HostCache, find_caches, link_files
-from sandboxrun.sandbox.toolchains.installs import show_base_interpreter, show_profile_folders, show_toolchains
-from sandboxrun.sandbox.toolchains.places import secret_paths
-from sandboxrun.sandbox.toolchains.profile import load_toolchains
+from sandboxrun.sandbox.toolchains.installs import (
+    HostCache,
+    find_caches,
+    show_base_interpreter,
+    show_profile_folders,
+    show_toolchains,
+)
+from sandboxrun.sandbox.toolchains.profile import load_toolchains, secret_paths
 from sandboxrun.sandbox.toolchains.settings import expanded, is_in_use, toolchain_variables, write_settings
-from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
+from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system, linked_packages_hint
 from sandboxrun.secrets.files import credential_files, is_secret_name, may_hold_credentials
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
@@ -31,6 +35,7 @@ from sandboxrun.workspace.repository import Repository
 if TYPE_CHECKING:
     from sandboxrun.sandbox.toolchains.mounting import Mounter
 
+READ_ONLY_CACHES = f"{RUNTIME_FOLDER}/caches"
 # npm never frees a connection that the proxy refused, so it would hang once its pool is used up.
 _NPM_WITHOUT_REGISTRY = {
     "npm_config_maxsockets": "9999",
@@ -99,6 +104,8 @@ class Tools(Struct):
         self.overlays = tuple(mounter.overlays.values())
 
     def _share_read_only(self, cache: HostCache, mounter: "Mounter") -> None:
+        from sandboxrun.sandbox.toolchains.linking import link_files
+
         rules, target = cache.rules.without_overlay, f"{READ_ONLY_CACHES}/{cache.place}"
         if not (rules and is_in_use(cache.toolchain, self.job, self.repository.survey)):
             return
@@ -128,8 +135,6 @@ class Tools(Struct):
         if os.path.isdir(real) and not (
             is_system(real) or is_within_any(real, self.view.repo, *self.view.shown, *listed)
         ):
-            from sandboxrun.sandbox.toolchains.hints import linked_packages_hint
-
             self.repository.caller.notify(Finding("node_modules", "warn", linked_packages_hint(self.view, real)))
 
 

@@ -1,43 +1,16 @@
-"""The host's package caches: finding them, and letting a run start with their content."""
+"""Starting a run with the content of a package cache where there is no overlay."""
 
 import os
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from msgspec import Struct
-
+from sandboxrun.fs.copying import copy_file
 from sandboxrun.fs.tree import Tree
-from sandboxrun.linux.mounts import RUNTIME_FOLDER
 from sandboxrun.policy.patterns import matches_wildcards
-from sandboxrun.sandbox.toolchains.places import locate, matching
-from sandboxrun.sandbox.toolchains.profile import PackageCache, Toolchain
-from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
-
-READ_ONLY_CACHES = f"{RUNTIME_FOLDER}/caches"
-
-
-class HostCache(Struct, frozen=True):
-    place: str  # in the private home
-    real: str
-    rules: PackageCache
-    toolchain: Toolchain
-
-
-def find_caches(view: VisibleTools, environ: Mapping[str, str]) -> Iterator[HostCache]:
-    for toolchain in view.toolchains:
-        for place, rules in toolchain.caches.items():
-            for _, path in locate(toolchain, place, view.home, environ):
-                real = view.follow(path) if os.path.isdir(path) else None
-                if real and view.may_show(real) and not is_system(real) and os.access(real, os.R_OK | os.X_OK):
-                    view.hidden.update(f"{real}/{name}" for name in rules.secrets if "*" not in name)
-                    view.hidden.update(matching(real, rules.secrets))
-                    yield HostCache(place, real, rules, toolchain)
+from sandboxrun.sandbox.toolchains.installs import HostCache
 
 
 def link_files(cache: HostCache, part: str, shown_at: str, home: str, hidden: set[str]) -> None:
     """Give the private home a link to each file in a part of a cache, which the command finds at `shown_at`."""
-    from sandboxrun.fs.copying import copy_file
-
     copied = cache.rules.without_overlay.copy if cache.rules.without_overlay else ()
     with Tree(home) as tree:
         for folder, subfolders, names in os.walk(cache.real + part):
