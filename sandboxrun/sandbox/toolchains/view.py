@@ -1,4 +1,4 @@
-"""Which host paths are shown outside the repository, and the `mounts` line that would show a missing program."""
+"""Which host paths are shown outside the repository, and the hints that would show what is missing."""
 
 import os
 import re
@@ -7,10 +7,11 @@ from os.path import basename, dirname
 
 from msgspec import Struct, field
 
-from sandboxrun.fs import stored
 from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.linux.mounts import SYSTEM_FOLDERS, windows_folders
+from sandboxrun.policy.hints import grant_hint
+from sandboxrun.sandbox.toolchains.profile import Toolchain
 from sandboxrun.secrets.files import may_hold_credentials
 
 _SHARED = ("/tmp", "/var/tmp", "/var/lib", "/opt", "/srv", "/mnt", "/media", "/run", "/etc", "/home")
@@ -24,6 +25,10 @@ class VisibleTools(Struct):
     home: str
     repo: str
     state: str
+    toolchains: tuple[Toolchain, ...] = ()
+    private: frozenset[str] = frozenset()  # the user's credentials
+    config: str = "/etc/sandboxrun"  # our own settings, which no hint may offer
+    policy_file: str | None = None  # for hints
     shown: set[str] = set()
     hidden: set[str] = set()
     links: dict[str, str] = {}  # the text of each link, by its path
@@ -77,31 +82,51 @@ def is_system(path: str) -> bool:
 
 
 def mounts_hint(view: VisibleTools, failed: Iterable[str]) -> str | None:
-    """Suggest a `mounts` line for the paths that could not be started. The command chose them, so distrust them."""
+    """Say how to show the programs that could not be started. The command chose the paths, so distrust them."""
     paths = [path for path in dict.fromkeys(failed) if path.startswith("/") and "\0" not in path][:_MAX_PATHS]
     absent = list(dict.fromkeys(program for path in paths for program in _missing_programs(view, path)))[:_MAX_NAMED]
     if not absent:
         return None
-    needed = dict.fromkeys(_path_to_mount(view, program) for program in absent)
-    listed = ", ".join(stored.to_json(re.sub(f"^{re.escape(view.home)}/", "~/", path)) for path in needed)
-    names = ", ".join(absent)
-    return f"not in the sandbox: {names}. If the command should have it, add to the policy: mounts: [{listed}]"
+    needed = dict.fromkeys(path for program in absent for path in _paths_to_mount(view, program))
+    hints = (grant_hint("mount", path, view.policy_file) for path in needed)
+    return f"not in the sandbox: {', '.join(absent)}; {'; and '.join(hints)}"
+
+
+def linked_packages_hint(view: VisibleTools, real: str) -> str:
+    problem = f"node_modules links to {real}, which is not in the sandbox"
+    if basename(real) == "node_modules" and _may_offer(view, real):
+        return f"{problem}; {grant_hint('mount', real, view.policy_file)}"
+    return f"{problem} and may hold secrets; install the packages in this checkout instead"
 
 
 def _missing_programs(view: VisibleTools, path: str) -> Iterator[str]:
     real, links = real_path_and_links(path)
     if real and view.is_off_limits(real) and (line := re.match(rb"#! *(/[^\s\0]+)", head(real, 256))):
         real, links = real_path_and_links(os.fsdecode(line[1]))  # a script of the repository lacks its interpreter
-    if real and is_program(real):
+    if real and is_program(real) and not may_hold_credentials(basename(real)) and not _is_private(view, real):
         for step in (real, *filter(os.path.isfile, links)):
-            is_standard = is_system(step) or step.startswith("/etc/")
-            if view.may_show(step) and not is_standard and not may_hold_credentials(basename(step)):
+            if not (is_system(step) or step.startswith("/etc/")) and _may_offer(view, step):
                 yield step
 
 
-def _path_to_mount(view: VisibleTools, program: str) -> str:
-    """Return the narrowest path that is likely to be enough to run the program."""
+def _paths_to_mount(view: VisibleTools, program: str) -> list[str]:
+    """Return the narrowest paths that are likely to be enough to run the program."""
     folder = dirname(program)
     prefix = dirname(folder)
-    is_prefix = basename(folder) == "bin" and os.path.isdir(f"{prefix}/lib")
-    return prefix if is_prefix and view.may_show(prefix) else program
+    if basename(folder) != "bin" or not os.path.isdir(f"{prefix}/lib") or not view.may_show(prefix):
+        return [program]
+    if _may_offer(view, prefix):
+        return [prefix]
+    return [program, *[f"{prefix}/lib"] * _may_offer(view, os.path.realpath(f"{prefix}/lib"))]
+
+
+def _may_offer(view: VisibleTools, path: str) -> bool:
+    from sandboxrun.sandbox.toolchains.candidates import holds_credentials
+
+    if not view.may_show(path) or _is_private(view, path) or may_hold_credentials(basename(path)):
+        return False
+    return not (os.path.isdir(path) and holds_credentials(path, view.state))
+
+
+def _is_private(view: VisibleTools, path: str) -> bool:
+    return any(is_within(path, each) or is_within(each, path) for each in (*view.private, view.config))
