@@ -44,6 +44,7 @@ class Caller:
         self.interrupts: Interrupts | None = None
         self._agent_secrets = agent_secrets
         self._env_file: dict[str, str] = {}
+        self._keys: list[Secret] = []
         self._sources: list[Callable[[], Iterable[Secret]]] = []
         self._known: KnownSecrets | None = None
 
@@ -55,6 +56,7 @@ class Caller:
         """Return a copy for work beside a running command. It takes no signals, and draws nothing on the screen."""
         other = Caller(cwd or self.cwd, self.environ, self._agent_secrets, self.repo)
         other._env_file, other._sources, other._known = self._env_file, list(self._sources), self._known
+        other._keys = self._keys
         return other
 
     def allow_signals(self) -> None:
@@ -84,7 +86,13 @@ class Caller:
     def own_secrets(self, declared: Container[str] = ()) -> Iterator[Secret]:
         """Yield the secrets in the environment and in stored logins. `declared` variables are known to hold a key."""
         yield from secrets_in_environment(self.environ, declared, self._env_file)
+        yield from self._keys
         yield from self._agent_secrets(self.environ, self.state)
+
+    def add_key(self, secret: Secret) -> None:
+        """Count a value that was fetched during the run among our own secrets."""
+        self._keys.append(secret)
+        self._known = None
 
     def add_secrets(self, source: Callable[[], Iterable[Secret]]) -> None:
         """Redact these from now on too. The source is called only once there is something to redact."""

@@ -29,6 +29,7 @@ from sandboxrun.policy.load import (
     REPOSITORY_FILE,
     Source,
     generated_layer,
+    grants_in,
     literal_layer,
     parse_policy,
     read_sources,
@@ -131,7 +132,8 @@ class Grant(Struct, frozen=True, kw_only=True):
         if self.policy_file:
             return allowlist(self.policy)
         hosts = (*load_grants(repo, caller.environ).host, *self.request.grants.host)
-        return _hosts_under(with_grants(self.sources, UserGrants(host=hosts)), self.location.policy_cache)
+        sources = with_grants(self.sources, replace(grants_in(self.sources), host=hosts))
+        return _hosts_under(sources, self.location.policy_cache)
 
     def start_record(self) -> Start:
         """Return what is stored with the run, so that it can be evaluated again."""
@@ -259,6 +261,11 @@ def _grant_under(request: Request, location: Location, parents: tuple[str, ...],
     if request.bundle is not None:
         return grant
     program = find_command(request.argv[0], environ, cwd)
+    for rule in policy.credentials:
+        if rule.value.from_command and not environ.get(rule.value.env, "").strip():
+            from sandboxrun.admission.commands import fetch_credential
+
+            fetch_credential(request.caller, rule, location.repo)
     access = find_access(agent, policy, request.argv, environ, location.state)
     return replace(grant, program=program, agent=agent, access=access)
 

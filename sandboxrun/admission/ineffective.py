@@ -21,6 +21,8 @@ def ineffective_lines(policy: Policy, repo: str, cwd: str) -> Iterator[tuple[Rul
             value, kind = rule.value, kinds.get(rule.key) if layer.name == REPOSITORY_FILE else None
             if rule.key == "env.set" and layer.name == REPOSITORY_FILE:
                 value, kind = f"{value}={layer.values['env']['set'][value]}", "env"
+            elif not isinstance(value, str):  # no grant has keys of its own
+                kind = None
             elif kind == "reveal":
                 value = os.path.relpath(f"{repo}/{value}", cwd if is_within(cwd, repo) else repo)
             advice = grant_hint(kind, value, None) if kind else f"grant it in {first.name}"

@@ -25,7 +25,7 @@ class Access(Struct, frozen=True):
 def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapping[str, str], state: str) -> Access:
     granted = list(credential_gateways(policy, environ))
     # A key that the policy ties to an upstream goes nowhere else.
-    tied = {name for gateway in granted for name in (*gateway.keys, *gateway.url_variables)}
+    tied = {name for rule in policy.credentials for name in (rule.value.env, rule.value.url_env)}
     free = {name: value for name, value in environ.items() if name not in tied and value.strip()}
     login, stored = agent.profile.login, login_path(state, agent)
     has_key = any(environ.get(key, "").strip() for endpoint in agent.profile.endpoints for key in endpoint.keys)
@@ -43,7 +43,7 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
     # The policy may pass a key itself, as for a provider that the profile does not know.
     passed = (*policy.env.pass_[0].values, *policy.env.set)
     passed_keys = (name for name in passed if is_secret_variable(name) and "*" not in name)
-    if (agent.profile.endpoints or login) and not (own or granted or any(passed_keys) or needs_no_model(argv)):
+    if (agent.profile.endpoints or login) and not (own or tied or any(passed_keys) or needs_no_model(argv)):
         raise _no_access(agent)
     return Access((*own, *granted))
 

@@ -18,7 +18,8 @@ from sandboxrun.linux.mounts import Bind, Mount
 from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan
 from sandboxrun.policy.hints import GrantKind, grant_hint
-from sandboxrun.policy.hosts import DEFAULT_PORTS, PRESETS, Destination, is_internal, parse_destination
+from sandboxrun.policy.hosts import DEFAULT_PORTS, Destination, is_internal, parse_destination
+from sandboxrun.policy.presets import PRESETS
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import home_folder
 from sandboxrun.secrets.files import may_hold_credentials

@@ -21,16 +21,19 @@ from sandboxrun.judge.paths import Facts, PathJudge
 from sandboxrun.judge.rules import Rules
 from sandboxrun.judge.verdict import judge
 from sandboxrun.network.destinations import permit_for
+from sandboxrun.network.keys import with_keys
 from sandboxrun.network.plan import Route, plan_network
+from sandboxrun.network.routes import RequestLine, rules_fault
 from sandboxrun.policy import hosts
 from sandboxrun.policy.items import Check
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Limits, Policy
 from sandboxrun.sandbox.contents import passes_variable
+from sandboxrun.workspace.survey import Survey
 
 SubjectKind = Literal["path", "host", "variable"]
 _Ruling = tuple[str, str, str | None, str]  # the last four fields of an Answer
-_HOST = r"\w+://.*|[^/]+:\d+|[\d.]{7,}|localhost|[\w.-]+\.(com|org|net|io|dev|ai|co|edu|gov|test|example|internal)"
+_HOST = r"([A-Z]+ )?\w+://.*|[^/]+:\d+|[\d.]{7,}|localhost|[\w.-]+\.(com|org|net|io|dev|ai|co|edu|gov|test|example|internal)"
 _FILES = ("README", "LICENSE", "LICENCE", "COPYING", "NOTICE", "AUTHORS", "CHANGELOG", "CODEOWNERS", "VERSION", "BUILD")
 _DISCARD_REASONS = {
     "git": ("builtin.git", ".git is never promoted"),
@@ -150,33 +153,45 @@ def _explain_path(rules: Rules, facts: Facts, path: str, is_dir: bool) -> _Rulin
 
 
 def _explain_host(policy: Policy, subject: str) -> _Ruling:
-    authority = re.split("[/?#]", subject.split("://", 1)[-1])[0]
+    """Explain a host or a URL, before which a method may stand."""
+    method, _, address = subject.rpartition(" ")
+    authority, target = re.findall(r"(?s)([^/?#]*)(.*)", address.split("://", 1)[-1])[0]
     try:
-        to = hosts.parse_destination(authority, 80 if subject.startswith("http://") else 443)
+        to = hosts.parse_destination(authority, 80 if address.startswith("http://") else 443)
     except ValueError as error:
         raise UsageError(str(error), "write host, host:port or a URL") from None
     upstreams = [Route(0, rule.value.upstream, {}) for rule in policy.credentials]
-    plan = replace(plan_network(policy, {}), routes=tuple(upstreams))
+    plan = with_keys(replace(plan_network(policy, {}), routes=tuple(upstreams)), policy, {}, Survey("", 0))
+    layers = list(zip(policy.network.allow, plan.allow, strict=True))
     if not (permit := permit_for(plan, to)):
-        for allow, rules in zip(policy.network.allow, plan.allow, strict=True):
-            if not hosts.permits((rules,), to):
-                reason = f"{to} is not in network.allow; only a run's model adds to that"
-                return "refused", "network.allow", allow.source, reason
+        for allow in (allow for allow, rules in layers if not hosts.permits((rules,), to)):
+            reason = f"{to} is not in network.allow; only a run's model adds to that"
+            return "refused", "network.allow", allow.source, reason
         reason = "a private address needs its exact host:port"
         return "refused", "network.allow", policy.network.allow[-1].source, reason
     if permit.key == "network.forward":
         source = next(rule.source for rule in policy.network.forward if rule.value == to.port)
         return "allowed", permit.key, source, "a forwarded port"
-    if permit.key == "credentials":
-        return "allowed", permit.key, policy.credentials[0].source, "the upstream of a credential"
-    rule = next(rule for rule in policy.network.allow[-1].rules if hosts.permits((hosts.parse_rules(rule.value),), to))
-    return "allowed", permit.key, rule.source, f"matches '{rule.value}'"
+    request = RequestLine(method.upper() or "GET", "/" + target.partition("#")[0].removeprefix("/"))
+    for allow, rules in layers if permit.is_limited and (method or target) else ():
+        if fault := rules_fault(rules, to, request):
+            return "refused", "network.allow", allow.source, fault
+    listed = [rule for rule in policy.network.allow[-1].rules if hosts.permits((hosts.parse_rules(rule.value),), to)]
+    if permit.key == "credentials" or not listed:
+        return "allowed", "credentials", policy.credentials[0].source, "the upstream of a credential"
+    how = "opaque" if permit.is_opaque else "inspected" + ", for some requests only" * permit.is_limited
+    return "allowed", permit.key, listed[0].source, f"matches '{listed[0].value}'; {how}"
 
 
 def _explain_variable(policy: Policy, name: str, is_passed: bool) -> _Ruling:
     for credential in policy.credentials:
         if name in (credential.value.env, credential.value.url_env):
-            return "replaced", credential.key, credential.source, "the command gets a placeholder and a local URL"
+            return (
+                "replaced",
+                credential.key,
+                credential.source,
+                f"the command gets a placeholder{' and a local URL' * bool(credential.value.url_env)}",
+            )
     if name in policy.env.set:
         return "set", "env.set", policy.env.set[name].source, "the policy gives its value"
     if name in ("HOME", "USER", "LOGNAME", "SHELL") and not is_passed:
@@ -192,7 +207,7 @@ def _explain_variable(policy: Policy, name: str, is_passed: bool) -> _Ruling:
     return "withheld", "env.pass", match.source, "it may be a secret, which no wildcard passes; spell the name out"
 
 
-def _listed(items: Iterable[str]) -> str:
+def _listed(items: Iterable[object]) -> str:
     return ", ".join(f"`{item}`" for item in items) or "nothing"
 
 

@@ -25,6 +25,7 @@ from sandboxrun.judge.paths import PathJudge
 from sandboxrun.network.plan import allowlist
 from sandboxrun.policy import hosts
 from sandboxrun.policy.grants import subject_of
+from sandboxrun.policy.hosts import HostEntry
 from sandboxrun.policy.load import EMPTY_POLICY, MAX_FILE_BYTES, Source, grants_in, parse_policy, with_grants
 from sandboxrun.policy.patterns import check_pattern
 from sandboxrun.policy.schema import Policy
@@ -136,8 +137,8 @@ def learned_policy(request: Request, report: Report, output: str) -> tuple[str, 
     if any(finding.rule == "write.max_deletes" for finding in report.findings):
         write["max_deletes"] = sum(change.op == "delete" and change.kind != "dir" for change in report.changes)
     document.get("network", {}).pop("allow", None)
-    if reached := sorted(set(_reached_hosts(policy, report))):
-        document.setdefault("network", {})["allow"] = reached
+    if reached := sorted(set(_reached_hosts(policy, report)), key=str):
+        document.setdefault("network", {})["allow"] = _as_written(tuple(reached))
 
     rules = rules_for(request.caller, [Source(output, _dump(document).encode())])
     findings = judge_paths(repository_for(request.caller, rules), Proposal(change_set, "")).findings
@@ -225,13 +226,23 @@ def _changed_patterns(report: Report) -> Iterator[str]:
             yield path + "/"
 
 
-def _reached_hosts(policy: Policy, report: Report) -> Iterator[str]:
-    allow = allowlist(policy)
+def _reached_hosts(policy: Policy, report: Report) -> Iterator[str | HostEntry]:
+    """Yield an entry for each host, which permits no more than the run's own did and only the methods that it used."""
+    allow, entries = allowlist(policy), policy.network.allow[0].values
     for contact in report.network:
         to = hosts.Destination(contact["host"], contact["port"])
-        if contact["allowed"] and hosts.permits(allow, to):  # the others are implied
-            is_plain = to.port in hosts.DEFAULT_PORTS and not hosts.lists_exactly(allow, to)
-            yield hosts.bracketed(to.host) if is_plain else str(to)
+        listed = [entry for entry in entries if hosts.permits((hosts.parse_rules(entry),), to)]
+        if not (contact["allowed"] and listed and hosts.permits(allow, to)):  # the others are implied
+            continue
+        name = hosts.bracketed(to.host) if to.port in hosts.DEFAULT_PORTS else str(to)
+        if not hosts.permits_anything(allow, to):
+            yield from listed
+        elif hosts.lists_exactly(allow, to):
+            yield str(to)
+        elif contact["mode"] == "inspected" and contact["methods"]:
+            yield HostEntry(name, tuple(sorted(contact["methods"])))
+        else:
+            yield name
 
 
 def _remarks(report: Report, remaining: list[Finding]) -> Iterator[str]:

@@ -22,6 +22,8 @@ def _describe(kind: Any, definitions: _Schema) -> _Schema:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated or (origin in (Union, UnionType) and NoneType in arguments):
         return _describe(arguments[0], definitions)
+    if origin in (Union, UnionType):
+        return {"anyOf": [_describe(argument, definitions) for argument in arguments]}
     if origin is Literal:
         return {"enum": [*arguments, *[False] * ("off" in arguments)]}  # YAML 1.1 reads a bare `off` as false
     if origin is tuple:

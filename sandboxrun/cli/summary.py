@@ -13,6 +13,7 @@ from sandboxrun.git.refs import RefUpdate, short_name
 from sandboxrun.judge.changes import NewCommit, Op
 from sandboxrun.judge.findings import Finding, refused_paths
 from sandboxrun.merging.result import OVERLAP
+from sandboxrun.network.plan import Usage
 from sandboxrun.policy.load import REPOSITORY_FILE, shipped_folder
 from sandboxrun.store.runs import WITHDRAWN, ChangedPath, Report
 
@@ -86,6 +87,8 @@ def summary(
     commits = [_commit_line(commit) for commit in report.commits[:limit]]
     yield from _shortened(commits, len(report.commits), report)
     yield from _shortened([_ref_line(each) for each in report.refs[:limit]], len(report.refs), report)
+    if report.usage != Usage():
+        yield f"  tokens: {report.usage.input_tokens:,} in, {report.usage.output_tokens:,} out"
     yield from (f"  note: {escape(note)}" for note in report.notes)
     gaps = (gap for gap in report.not_checked if whole or not _NEEDS_NO_ACTION.search(gap))
     yield from (f"  not checked: {escape(gap)}" for gap in gaps)

@@ -10,6 +10,7 @@ from http import HTTPStatus
 import h11
 from msgspec import Struct, field
 
+from sandboxrun.network.channel import Channel
 from sandboxrun.network.destinations import cause, malformed, unreachable
 from sandboxrun.network.sockets import CHUNK, is_readable_by, ready, shut
 from sandboxrun.network.traffic_log import TrafficLog
@@ -24,7 +25,7 @@ HANG_UP_CHECK_SECONDS = 0.5
 
 class Client:
     def __init__(self, sock: socket.socket) -> None:
-        self.sock = sock
+        self.sock, self.channel = sock, Channel(sock)
         self.restart(b"")
 
     def restart(self, received: bytes) -> None:
@@ -55,16 +56,16 @@ class Client:
 
     def send(self, event: h11.Event) -> None:
         if data := self._http.send(event):
-            self.sock.sendall(data)
+            self.channel.send(data)
 
     def refuse(self, status: int) -> None:
         """Answer with the status alone. If a reply has already begun, leave it visibly unfinished instead."""
         if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            self.sock.sendall(bare_reply(status))
+            self.channel.send(bare_reply(status))
 
     def finish(self) -> None:
         """Stop sending and discard unread input. Closing on unread bytes sends a reset, which could lose the reply."""
-        shut(self.sock, socket.SHUT_WR)
+        self.channel.end()
         deadline = time.monotonic() + _LINGER_SECONDS
         with suppress(OSError):  # the command has closed its end already
             while is_readable_by(self.sock, deadline) and self.sock.recv(CHUNK):
@@ -76,7 +77,8 @@ class Client:
                 if deadline and not is_readable_by(self.sock, deadline):
                     raise malformed("its head came too slowly", 408)
                 # h11 bounds only a head that is unfinished, so a large read could let an oversized one through.
-                self._http.receive_data(self.sock.recv(_MAX_HEAD // 4 if deadline else CHUNK))
+                if (data := self.channel.receive(_MAX_HEAD // 4 if deadline else CHUNK)) is not None:
+                    self._http.receive_data(data)
         except h11.RemoteProtocolError as error:
             if self._http.trailing_data[1]:
                 raise ConnectionAbortedError from None  # the command hung up, so there is nothing to report
@@ -88,30 +90,44 @@ class Client:
 class Upstream(Struct):
     """The connection to a server."""
 
-    sock: socket.socket
+    channel: Channel
     to: Destination
     _traffic: TrafficLog
     _client: Client
     _http: h11.Connection = field(default_factory=lambda: h11.Connection(h11.CLIENT, max_incomplete_event_size=CHUNK))
     _may_be_stale: bool = False  # it was reused, and the server has sent nothing since
+    _head: object = None  # the event with which the reply to the latest request began
+
+    @property
+    def sock(self) -> socket.socket:
+        return self.channel.sock
 
     def reuse(self) -> bool:
         """Prepare for another request. Return False if the server has closed or has sent something unasked."""
         if self._http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
             self._http.start_next_cycle()
             self._may_be_stale = True
-        return self._http.our_state is h11.IDLE and not self.unread() and not ready(self.sock, timeout=0)
+        return self._http.our_state is h11.IDLE and not self.unread() and self._is_quiet()
+
+    def _is_quiet(self) -> bool:
+        """Tell whether the server has sent no more than TLS's own messages, such as tickets for resuming."""
+        with suppress(OSError):
+            while ready(self.sock, timeout=0):
+                if self.channel.receive() is not None:
+                    return False
+            return not (self.channel.tls and self.channel.tls.has_ended)
+        return False
 
     def send_request(self, request: h11.Request, body: Iterator[bytes]) -> h11.Response | h11.InformationalResponse:
         """Send the request, and return the head of the final reply or of a 101 (Switching Protocols)."""
-        self._traffic.count(self.to, requests=1)
-        self.sock.settimeout(None)
+        self._traffic.count(self.to, requests=1, mode="inspected", method=request.method.decode())
+        self.sock.settimeout(HANG_UP_CHECK_SECONDS)
+        self._head = None
         # A server may answer early and stop reading; its answer is still worth having.
         if self._send(request) and all(self._send(h11.Data(data=chunk)) for chunk in body):
             self._send(h11.EndOfMessage())
-        self.sock.settimeout(HANG_UP_CHECK_SECONDS)
-        while isinstance(head := self._next_event(), h11.InformationalResponse) and head.status_code != 101:
-            pass
+        while not (head := self._head):
+            self._take_head(self._next_event())
         if not isinstance(head, h11.Response | h11.InformationalResponse):
             raise unreachable(self.to, "it closed the connection without a reply")
         return head
@@ -124,18 +140,33 @@ class Upstream(Struct):
         return self._http.trailing_data[0]
 
     def _send(self, event: h11.Event) -> bool:
+        """Send an event, and tell whether the server still wants more. It may have hung up, or refused the request."""
         data = self._http.send(event) or b""
         self._traffic.count(self.to, sent=len(data))
-        try:
-            self.sock.sendall(data)
-        except OSError:
-            return False
+        rest, poller = memoryview(self.channel.encoded(data)), select.poll()
+        poller.register(self.sock, select.POLLOUT | select.POLLIN)
+        while rest:
+            if poller.poll()[0][1] & select.POLLIN and not self._head:
+                self._take_head(self._next_event(waiting=False))
+                if self._head and not (isinstance(self._head, h11.Response) and self._head.status_code < 300):
+                    return False
+                poller.modify(self.sock, select.POLLOUT | (0 if self._head else select.POLLIN))
+                continue
+            try:
+                rest = rest[self.sock.send(rest) :]
+            except OSError:
+                return False
         return True
 
-    def _next_event(self) -> object:
+    def _take_head(self, event: object) -> None:
+        is_interim = isinstance(event, h11.InformationalResponse) and event.status_code != 101
+        self._head = None if is_interim or event is h11.NEED_DATA else event
+
+    def _next_event(self, *, waiting: bool = True) -> object:
         try:
-            while (event := self._http.next_event()) is h11.NEED_DATA:
-                self._http.receive_data(self._receive())
+            while (event := self._http.next_event()) is h11.NEED_DATA and (waiting or ready(self.sock, timeout=0)):
+                if (data := self._receive()) is not None:
+                    self._http.receive_data(data)
         except (OSError, h11.RemoteProtocolError) as error:
             if self._may_be_stale or self._client.has_hung_up():
                 # Clients retry when a reused connection closes, and a 502 would prevent that.
@@ -145,10 +176,10 @@ class Upstream(Struct):
             raise unreachable(self.to, reason) from None
         return event
 
-    def _receive(self) -> bytes:
+    def _receive(self) -> bytes | None:
         while True:
             try:
-                data = self.sock.recv(CHUNK)
+                data = self.channel.receive()
             except TimeoutError as error:
                 if error.errno:  # ETIMEDOUT from the kernel; our own timeout has no errno
                     raise
@@ -156,7 +187,7 @@ class Upstream(Struct):
                     shut(self.sock, socket.SHUT_WR)
             else:
                 self._may_be_stale = self._may_be_stale and not data
-                self._traffic.count(self.to, received=len(data))
+                self._traffic.count(self.to, received=len(data or b""))
                 return data
 
 

@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from sandboxrun.judge.findings import Action
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route, parse_url
+from sandboxrun.network.routes import RequestLine, rules_fault
 from sandboxrun.policy import hosts
-from sandboxrun.policy.hints import grant_hint
+from sandboxrun.policy.hints import grant_command, grant_hint
 from sandboxrun.policy.hosts import Destination, is_internal
 
 
@@ -38,6 +39,8 @@ class Permit(Struct, frozen=True):
     any_address: bool = False
     any_protocol: bool = False
     key: str = "network.allow"  # the policy key that permits it
+    is_opaque: bool = False  # TLS to it is relayed without being read
+    is_limited: bool = False  # only some methods or paths are permitted
 
 
 def denied(to: Destination, reason: str) -> Refusal:
@@ -59,17 +62,41 @@ def cause(error: OSError) -> str:
 def admit_destination(plan: NetworkPlan, to: Destination) -> Permit:
     """Decide by the destination's name and port. This raises a Refusal for one that the command may not reach."""
     if to.host in LOOPBACK and to.port in plan.forwards:
-        return Permit(to, any_address=True, any_protocol=True, key="network.forward")
+        return Permit(to, any_address=True, any_protocol=True, key="network.forward", is_opaque=True)
+    keys = [key for key in plan.keys if hosts.permits((key.rules,), to)]
+    is_limited = not hosts.permits_anything(plan.allow, to)
+    is_opaque = not is_limited and hosts.permits((plan.opaque,), to) and not any(key.is_required for key in keys)
     if hosts.lists_exactly(plan.allow, to):
-        return Permit(to, any_address=True, any_protocol=True)
+        is_raw = is_opaque or not (is_limited or keys)
+        return Permit(to, any_address=True, any_protocol=is_raw, is_opaque=is_raw, is_limited=is_limited)
     if to in _upstreams(plan):
-        return Permit(to, any_address=True, key="credentials")
+        return Permit(to, any_address=True, key="credentials", is_limited=is_limited and hosts.permits(plan.allow, to))
     if hosts.permits(plan.allow, to) and not is_internal(to.host):
-        return Permit(to)
+        return Permit(to, is_opaque=is_opaque, is_limited=is_limited)
     if to.port == 22:
         raise denied(to, "not in network.allow; ssh has no keys inside, so use an https remote for git")
     needs_port = to.port not in hosts.DEFAULT_PORTS or is_internal(to.host)
     raise denied(to, f"not in network.allow; {_advice(plan, to, needs_port=needs_port)}")
+
+
+def check_request(plan: NetworkPlan, permit: Permit, request: RequestLine) -> None:
+    """Refuse a method or a path that some layer does not permit."""
+    for number, rules in enumerate(plan.allow if permit.is_limited else ()):
+        if fault := rules_fault(rules, permit.to, request):
+            file = plan.narrowed_by[number - 1] if number else plan.policy_file
+            entry = hosts.bracketed(permit.to.host) if permit.to.port in hosts.DEFAULT_PORTS else str(permit.to)
+            advice = grant_hint("host", entry, file)
+            raise Refusal(403, f"refused a request to {permit.to}: {fault}; {advice}", rule="network.allow")
+
+
+def untrusted(plan: NetworkPlan, to: Destination) -> str:
+    """Word the hint for a client that cannot work while its TLS is read."""
+    entry = hosts.bracketed(to.host) if to.port == 443 else str(to)
+    problem = f"a client gave up on TLS to {to}, perhaps because it pins a certificate or needs HTTP/2"
+    line = f"list the host by name under network.allow, and add `opaque: [{entry!r}]` under network in"
+    if plan.policy_file:
+        return f"{problem}; to let it through unread, {line} {plan.policy_file}"
+    return f"{problem}; to let it through unread, {line} a policy, or run: {grant_command('host', str(to))}"
 
 
 def permit_for(plan: NetworkPlan, to: Destination) -> Permit | None:
@@ -91,7 +118,7 @@ def check_addresses(plan: NetworkPlan, permit: Permit, addresses: Sequence[str])
 
 def check_server_name(permit: Permit, name: str | None) -> None:
     """Refuse TLS for another host. A shared front end picks the site by the server name, not by the address."""
-    if name is None and not (hosts.is_address(permit.to.host) or permit.any_protocol):
+    if name is None and not (hosts.is_address(permit.to.host) or permit.any_address):
         raise denied(permit.to, "its tunnel carries TLS with no server name")
     if name not in (None, permit.to.host):
         raise denied(permit.to, f"its tunnel carries TLS for another host, {name}")

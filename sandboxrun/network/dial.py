@@ -2,15 +2,15 @@
 
 import re
 import socket
+import threading
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from ipaddress import ip_address, ip_network
 from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
 
 import h11
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sandboxrun import log
 from sandboxrun.network.destinations import Permit, cause, check_addresses, unreachable
@@ -21,10 +21,11 @@ from sandboxrun.policy.hosts import Destination, is_address, is_internal
 if TYPE_CHECKING:
     import ssl
 
+    from sandboxrun.network.tls import Tls
+
 Resolve = Callable[[str], Sequence[str]]  # returns the addresses of a name
 Connect = Callable[[socket.socket, tuple[str, int]], None]  # connects the socket to an address and port
 
-_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _CONNECT_SECONDS = 20.0
 _FALLBACK_SECONDS = 3.0  # while there is another address to try
 
@@ -46,22 +47,21 @@ class ParentProxy(Struct, frozen=True):
         return f"ParentProxy(at={self.at})"
 
 
-class Dialer(Struct, dict=True):  # cached_property needs a __dict__
+class Dialer(Struct):
     _plan: NetworkPlan
     _sockets: OpenSockets
     _resolve: Resolve
     _connect: Connect
+    _context: "ssl.SSLContext | None" = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def dial(self, permit: Permit, proxy: ParentProxy | None, *, tunnel: bool, tls: bool = False) -> socket.socket:
+    def dial(self, permit: Permit, proxy: ParentProxy | None, *, tunnel: bool) -> socket.socket:
         """Connect to the destination, or to the proxy if no `tunnel` is wanted. The caller releases the socket."""
         sock = None
         try:
             sock = self._connect_checked(permit, proxy)
             if proxy and tunnel:
                 _ask_for_tunnel(sock, proxy, permit.to)
-            if tls:
-                sock = self._sockets.wrap_in_tls(sock, self._tls_context, permit.to.host)
-                sock.do_handshake()
         except BaseException as error:
             if sock:
                 self._sockets.release(sock)
@@ -70,6 +70,18 @@ class Dialer(Struct, dict=True):  # cached_property needs a __dict__
                 raise unreachable(permit.to, cause(error) + via) from None
             raise
         return sock
+
+    def start_tls(self, sock: socket.socket, to: Destination) -> "Tls":
+        """Begin TLS on a connection, and verify that the server is the host that was asked for."""
+        from sandboxrun.network.tls import Tls, upstream_context  # slow to load, and a tunnel does not need it
+
+        with self._lock:  # loading the authorities is slow, and many connections may open at once
+            self._context = self._context or upstream_context(self._plan.environ)
+        try:
+            (tls := Tls(self._context, to.host)).shake_hands(sock)
+        except OSError as error:
+            raise unreachable(to, cause(error)) from None
+        return tls
 
     def _connect_checked(self, permit: Permit, proxy: ParentProxy | None) -> socket.socket:
         if proxy is None:
@@ -106,20 +118,6 @@ class Dialer(Struct, dict=True):  # cached_property needs a __dict__
             raise
         sock.settimeout(_CONNECT_SECONDS)
         return sock
-
-    @cached_property
-    def _tls_context(self) -> "ssl.SSLContext":
-        import ssl  # slow to load, and a tunnel does not need it
-
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.load_default_certs()
-        environ = self._plan.environ
-        for file in {environ.get(name) for name in _CA_VARIABLES} - {None, ""}:
-            with log.best_effort(f"load the certificates in {file}"):  # a failure can only mean less trust
-                context.load_verify_locations(cafile=file)
-        for folder in filter(None, environ.get("SSL_CERT_DIR", "").split(":")):
-            context.load_verify_locations(capath=folder)
-        return context
 
 
 def parent_proxy(environ: Mapping[str, str], to: Destination, *, plain_http: bool) -> ParentProxy | None:

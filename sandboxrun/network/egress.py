@@ -19,6 +19,7 @@ from sandboxrun.network.plan import Contact, NetworkPlan
 from sandboxrun.network.session import Session
 from sandboxrun.network.sockets import MAX_CONNECTIONS, OpenSockets
 from sandboxrun.network.traffic_log import TrafficLog
+from sandboxrun.network.usage import Meter
 from sandboxrun.threads import start_thread
 
 _CLOSE_SECONDS = 1.0
@@ -38,6 +39,7 @@ class Egress:
         self._plan = plan
         self._traffic = TrafficLog(notify, plan.quiet)
         self._guard = Guard(plan, self._traffic)
+        self.meter = Meter(plan.guard)
         self._sessions: set[Session] = set()
         self._sockets = OpenSockets()
         self._dialer = Dialer(plan, self._sockets, resolve, connect)
@@ -90,7 +92,8 @@ class Egress:
     def _handle(self, connection: socket.socket, port: int) -> None:
         with log.best_effort("read the user's grants", OSError, SandboxrunError):
             self._plan = self._plan.refreshed()
-        session = Session(Client(connection), self._plan, self._dialer, self._sockets, self._traffic, self._guard)
+        shared = self._dialer, self._sockets, self._traffic, self._guard, self.meter
+        session = Session(Client(connection), self._plan, *shared)
         self._sessions.add(session)
         try:
             connection.settimeout(None)

@@ -1,5 +1,6 @@
 """The guard, which inspects what leaves the sandbox and what comes back. A run's connections share one guard."""
 
+import re
 import threading
 import time
 import zlib
@@ -10,10 +11,12 @@ from itertools import count
 from tempfile import SpooledTemporaryFile
 
 import h11
+from msgspec import Struct
 
 from sandboxrun.judge.findings import Finding, limit_reached
 from sandboxrun.network import bodies
 from sandboxrun.network.destinations import Refusal, malformed
+from sandboxrun.network.masking import mask, spellings_to_mask
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan
 from sandboxrun.network.rewriting import INFLATABLE, Body, content_encodings, header_values, header_words
 from sandboxrun.network.targets import Target
@@ -25,12 +28,23 @@ from sandboxrun.secrets.detectors import find_shapes
 from sandboxrun.secrets.scan import find_instructions
 
 _MAX_BODY = 1 << 28  # the limit on a body that must be searched, where `max_body` sets none
-_MAX_INFLATED = 1 << 25
 _PASSIVE_BYTES = 1 << 20  # how much of a reply is searched in passive mode
 _MAX_IN_MEMORY = 1 << 21
 _ADDRESS_HEADERS = (b"host", b"origin", b"referer")  # they may name a local port, so only secrets count in them
 _RULE = "network.guard."
-_BINARY_TYPES = (b"image/", b"audio/", b"video/", b"font/", b"application/zip", b"application/octet-stream")
+_BINARY_TYPE = re.compile(rb"(image|audio|video|font)/|[^;]*(zip|octet-stream|x-tar|archive|x-git-.*-result)")
+_LOGIN = re.compile(
+    rb"(?im)^(?:authorization|cookie|[\w-]*(?:token|api-?key)): .*"
+    rb"|(?<=[?&])(?:x-(?:amz|goog)-[\w-]+|awsaccesskeyid|jwt|sig|signature|token)=[^&\s]*"
+)
+
+
+class _Peer(Struct, frozen=True):
+    """What a search must know about the other end."""
+
+    to: Destination
+    is_model: bool = False
+    is_tls: bool = False  # then the command may send what the policy has handed to it
 
 
 class Guard:
@@ -54,7 +68,7 @@ class Guard:
     def check_connection(self, to: Destination) -> None:
         """Check a tunnel or a forwarded port before it opens. A host name can leak a secret to its DNS server."""
         self._admit(to)
-        self._search(to, [to.host.encode()], ("secrets",))
+        self._search(_Peer(to), [to.host.encode()], ("secrets",))
 
     def uncount_connection(self) -> None:
         """Take a tunnel out of the rate limit once it turns out to carry HTTP, whose requests count one by one."""
@@ -69,14 +83,19 @@ class Guard:
             self._rules.stop(Finding(limit.key, "hold", message, None, limit.source))
 
     def outbound(self, target: Target, request: h11.Request, body: Body) -> Body:
-        to, is_model = target.url.to, bool(target.route and target.route.is_model)
+        to, peer = target.url.to, _peer_of(target)
         self._admit(to)
         self._count_turn(target, request)
         names = [name for name, mode in self._modes.items() if mode != "off"]
-        headers = [b"%s: %s" % pair for pair in request.headers if pair[0] not in _ADDRESS_HEADERS]
-        self._search(to, [b" \n".join((target.url.path.encode(), *headers))], names, is_model)
+        headers = (b"%s: %s" % pair for pair in request.headers if pair[0] not in _ADDRESS_HEADERS)
+        head = b" \n".join((target.url.path.encode(), *headers))
+        if peer.is_tls and _LOGIN.search(head):
+            # A server's own tokens and signed URLs look like keys, so only known values count in those places.
+            self._search(peer, [head], ("secrets",), shapes=False)
+            head = _LOGIN.sub(b"", head)
+        self._search(peer, [head], names)
         address = (request.method, to.host.encode(), *header_values(request, *_ADDRESS_HEADERS))
-        self._search(to, [b" ".join(address)], ("secrets",), is_model)
+        self._search(peer, [b" ".join(address)], ("secrets",))
         length = int(next(iter(header_words(request, b"content-length")), 0))
         if not (length or header_words(request, b"transfer-encoding")):
             return body
@@ -87,23 +106,29 @@ class Guard:
         try:
             if length > limit.value:
                 raise bodies.TooLarge
-            return self._search_whole(to, request, body, names, limit.value, is_model)
+            return self._search_whole(peer, request, body, names, limit.value)
         except bodies.TooLarge:
-            problem = f"a body larger than {limit.text}, or one that inflates too far"
+            problem = f"a body larger than {limit.text}, or one that inflates to more; {limit.key} sets this limit"
             raise _refusal(413, to, problem, limit.key) from None
+
+    def check_message(self, target: Target, message: bytes, *, is_outbound: bool) -> None:
+        """Search a message of a WebSocket."""
+        if is_outbound and (limit := self._settings.max_body) and len(message) > limit.value:
+            raise _refusal(413, target.url.to, f"a message larger than {limit.text}", limit.key)
+        self._search(_peer_of(target), bodies.windows([message]), self._modes if is_outbound else ("injection",))
 
     def inbound(self, target: Target, reply: h11.Response, body: Body) -> Body:
         """Search a reply for prompt injection. A model's reply is searched only if it comes back as a tool's result."""
         to, mode = target.url.to, self._modes["injection"]
         kind = b"".join(header_words(reply, b"content-type"))
-        if mode == "off" or (target.route and target.route.is_model):
+        if mode == "off" or target.is_model:
             return body
         if mode == "passive":
-            return body if kind.startswith(_BINARY_TYPES) else self._search_afterwards(to, body)
+            return body if _BINARY_TYPE.match(kind) else self._search_afterwards(to, body)
         if kind.startswith(b"text/event-stream") and not header_words(reply, b"content-encoding"):
             return self._search_each_chunk(to, body)
         try:
-            return self._search_whole(to, reply, body, ["injection"], _MAX_BODY)
+            return self._search_whole(_Peer(to), reply, body, ["injection"], _MAX_BODY)
         except bodies.TooLarge:
             raise Refusal(403, f"refused a reply from {to}: it is too large to read", to, _RULE + "injection") from None
 
@@ -123,7 +148,7 @@ class Guard:
         to, limit = target.url.to, self._rules.turns
         path = target.url.path.partition("?")[0].lower()
         is_free = request.method in (b"HEAD", b"OPTIONS") or path.endswith(("count_tokens", "counttokens", "/models"))
-        if limit and target.route and target.route.has_turns and not is_free and next(self._turns) > limit.value:
+        if limit and target.has_turns and not is_free and next(self._turns) > limit.value:
             self._rules.stop(limit_reached(limit))
             raise _refusal(403, to, "no turn is left", limit.key)
 
@@ -135,16 +160,10 @@ class Guard:
                     raise _refusal(415, to, "its content type is not listed", _RULE + "content_types")
 
     def _search_whole(
-        self,
-        to: Destination,
-        head: h11.Request | h11.Response,
-        body: Body,
-        names: list[str],
-        max_size: float,
-        is_model: bool = False,
+        self, peer: _Peer, head: h11.Request | h11.Response, body: Body, names: list[str], max_size: float
     ) -> Body:
         """Buffer the whole body and search it, both raw and decompressed, before any of it is passed on."""
-        encodings = content_encodings(head)
+        to, encodings = peer.to, content_encodings(head)
         enforced = [name for name in names if self._modes[name] == "enforce"]
         with ExitStack() as on_failure:
             file = on_failure.enter_context(SpooledTemporaryFile(_MAX_IN_MEMORY))
@@ -152,12 +171,12 @@ class Guard:
                 file.write(chunk)
             if enforced and encodings and encodings not in INFLATABLE:
                 raise Refusal(403, f"refused a body for {to}: its encoding cannot be read", to, _RULE + enforced[0])
-            self._search(to, bodies.windows(bodies.read_from_start(file)), names, is_model)
+            self._search(peer, bodies.windows(bodies.read_from_start(file)), names)
             # A body may be compressed without saying so.
             inflate = bodies.inflate if enforced and encodings else bodies.inflate_leniently
-            inflated = bodies.at_most(inflate(bodies.read_from_start(file)), min(max_size, _MAX_INFLATED))
+            inflated = bodies.at_most(inflate(bodies.read_from_start(file)), max_size)
             try:
-                self._search(to, bodies.windows(inflated), names, is_model)
+                self._search(peer, bodies.windows(inflated), names)
             except zlib.error:
                 raise malformed("its compressed body is damaged") from None
             on_failure.pop_all()
@@ -172,37 +191,41 @@ class Guard:
                 yield chunk
         finally:
             inflated = next(bodies.windows(bodies.inflate_leniently([bytes(seen)])), b"")
-            self._search(to, [bytes(seen), inflated], ("injection",))
+            self._search(_Peer(to), filter(None, [bytes(seen), inflated]), ("injection",))
 
     def _search_each_chunk(self, to: Destination, body: Body) -> Body:
         tail = b""
         for chunk in body:
-            self._search(to, [tail + chunk], ("injection",))
+            self._search(_Peer(to), [tail + chunk], ("injection",))
             tail = (tail + chunk)[-1024:]
             yield chunk
 
-    def _search(self, to: Destination, pieces: Iterable[bytes], names: Iterable[str], is_model: bool = False) -> None:
-        active = [name for name in names if self._modes[name] != "off"]
+    def _search(self, peer: _Peer, pieces: Iterable[bytes], names: Iterable[str], *, shapes: bool = True) -> None:
+        to, active = peer.to, [name for name in names if self._modes[name] != "off"]
         for piece in pieces:
             with self._searches:
-                hits = list(self._hits(piece, active, is_model))
+                hits = list(self._hits(peer, piece, active, shapes))
             for name, what, may_pass in hits:
                 if self._modes[name] == "enforce" and not may_pass:
                     raise Refusal(403, f"blocked traffic with {to}: it holds {what}", to, _RULE + name, "hold")
                 message = f"would have blocked traffic with {to}: it holds {what}"
                 self._traffic.report(_RULE + name, (to, what), message)
 
-    def _hits(self, piece: bytes, names: list[str], is_model: bool) -> Iterator[tuple[str, str, bool]]:
+    def _hits(self, peer: _Peer, piece: bytes, names: list[str], shapes: bool) -> Iterator[tuple[str, str, bool]]:
         """Yield each detector's name, what it found, and whether that may pass even when the detector is enforced."""
-        views = list(bodies.decodings(piece))
+        views, is_model = list(self._views(peer, piece)), peer.is_model
         for view in views if "secrets" in names else ():
             yield from (("secrets", what, False) for what in self._rules.find_known(view))
-            yield from (("secrets", what, is_model) for what in {hit.what for hit in find_shapes(view)})
+            yield from (("secrets", what, is_model) for what in {hit.what for hit in find_shapes(view)} if shapes)
         if is_model:  # a prompt is full of instructions, so only the tool results in it count
             if not self._injection_and_ssrf(views, names, is_model):
                 return
             views = list(bodies.decodings(bodies.tool_results(piece)))
         yield from ((name, what, False) for name, what in self._injection_and_ssrf(views, names, is_model))
+
+    def _views(self, peer: _Peer, piece: bytes) -> Iterator[bytes]:
+        given = spellings_to_mask(self._rules.given) if peer.is_tls else []
+        return (mask(view, given) for view in bodies.decodings(mask(piece, given)))
 
     def _injection_and_ssrf(self, views: list[bytes], names: list[str], is_model: bool) -> list[tuple[str, str]]:
         def is_harmless(to: Destination) -> bool:
@@ -220,6 +243,10 @@ class Guard:
     def _is_listed(self, to: Destination) -> bool:
         own_ports = (self._plan.proxy_port, *self._plan.forwards, *(route.port for route in self._plan.routes))
         return lists_exactly(self._plan.allow, to) or (to.host in LOOPBACK and to.port in own_ports)
+
+
+def _peer_of(target: Target) -> _Peer:
+    return _Peer(target.url.to, target.is_model, target.url.tls and not target.route)
 
 
 def _is_own_host(host: str) -> bool:

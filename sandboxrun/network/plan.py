@@ -19,6 +19,7 @@ from sandboxrun.policy.schema import GuardSettings, Policy
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 LOCKDOWN_SECONDS = 0.25  # how often open connections are checked against lockdown
 _FIRST_PORT = 61808  # above the kernel's ephemeral port range
+CERTIFICATE, KEY = "certificate.pem", "key.pem"  # the files of an authority
 
 
 class Route(Struct, frozen=True):
@@ -35,11 +36,31 @@ class Route(Struct, frozen=True):
         return f"Route(port={self.port}, ...)"  # keeps keys out of tracebacks and logs
 
 
+class HostKey(Struct, frozen=True):
+    """Keys that the proxy adds on the way to some hosts."""
+
+    rules: tuple[HostRule, ...]
+    secrets: Mapping[str, str]  # the real value of each placeholder
+    is_model: bool = False
+    has_turns: bool = False  # its requests count for `limits.turns` and `limits.tokens`
+    is_required: bool = True  # without it, a host that is listed as opaque just gets no key
+
+    def __repr__(self) -> str:
+        return f"HostKey(rules={self.rules}, ...)"
+
+
+class Usage(Struct, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
 class GuardPlan(Struct, frozen=True):
     """What the guard enforces. The functions are called from the threads of the connections."""
 
     settings: GuardSettings = field(default_factory=lambda: GuardSettings([Layer("", "", {}, {})]))
     turns: Limit | None = None
+    tokens: Limit | None = None
+    given: tuple[bytes, ...] = ()  # the values that the policy hands to the command, which it may send over TLS
     find_known: Callable[[bytes], Iterable[str]] = lambda data: ()  # describes each known secret in the data
     lockdown: Callable[[], tuple[HostRule, ...] | None] = lambda: None  # the exempt hosts, while lockdown is on
     stop: Callable[[Finding], None] = lambda finding: None
@@ -61,6 +82,15 @@ class NetworkPlan(Struct, frozen=True):
     implied: tuple[HostRule, ...] = ()  # what every list in `allow` permits, whether its file says so or not
     current_hosts: Callable[[], Allowlist] | None = None  # the lists of the files, if they can change during the run
 
+    keys: tuple[HostKey, ...] = ()
+    opaque: tuple[HostRule, ...] = ()
+    authority: str = ""  # the folder of the certificate authority that the sandbox trusts
+
+    @property
+    def reaches_hosts(self) -> bool:
+        """Whether the proxy can come to permit any host, so that the command may need to trust our certificates."""
+        return self.policy_file is None or bool(self.allow[0] or self.routes)
+
     def refreshed(self) -> "NetworkPlan":
         if not self.current_hosts:
             return self
@@ -77,13 +107,15 @@ class NetworkPlan(Struct, frozen=True):
         return f"NetworkPlan(proxy_port={self.proxy_port}, allow={self.allow}, routes={self.routes}, ...)"
 
 
-class Contact(Struct, frozen=True):
+class Contact(Struct):
     host: str
     port: int
     allowed: bool
-    requests: int  # a tunnel that cannot be read counts as one
-    bytes_sent: int
-    bytes_received: int
+    requests: int = 0  # a tunnel that is not read counts as one
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    mode: str = ""  # `inspected`, or `opaque` if any connection was not read; empty if none was made
+    methods: tuple[str, ...] = ()
 
 
 class Url(Struct, frozen=True):
@@ -129,6 +161,8 @@ def credential_gateways(policy: Policy, environ: Mapping[str, str]) -> Iterator[
         credential, where = rule.value, f"{rule.source}: credentials"
         if not environ.get(credential.env, "").strip():
             raise UsageError(f"{where}: {credential.env} is not set", "set it in sandboxrun's own environment")
+        if not credential.url_env:
+            continue
         placeholders[credential.env] = placeholder_for(credential.env)
         group = by_url.setdefault(credential.url_env, [])
         group.append(rule)
@@ -141,7 +175,12 @@ def credential_gateways(policy: Policy, environ: Mapping[str, str]) -> Iterator[
 
 
 def allowlist(policy: Policy) -> Allowlist:
-    return tuple(tuple(rule for entry in allow.values for rule in parse_rules(entry)) for allow in policy.network.allow)
+    """Parse each layer's `network.allow`. A credential adds its hosts to the first, unless that names them itself."""
+    first, *later = (each.values for each in policy.network.allow)
+    named = [entry for entry in first if not str(entry).startswith("@")]
+    implied = (entry for rule in policy.credentials for entry in rule.value.entries)
+    first += tuple(entry for entry in implied if not any(hosts.share_a_host(entry, other) for other in named))
+    return tuple(tuple(rule for entry in entries for rule in parse_rules(entry)) for entries in (first, *later))
 
 
 def plan_network(
@@ -164,7 +203,7 @@ def plan_network(
     url = f"http://127.0.0.1:{proxy_port}"
     variables = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1,localhost,::1"}
     variables |= {name.lower(): value for name, value in variables.items()}
-    has_model = any(gateway.is_model for gateway in gateways)
+    has_model = bool(login_hosts) or any(gateway.is_model for gateway in gateways)
     for gateway, port in zip(gateways, ports, strict=False):
         secrets = {gateway.placeholders[key]: environ[key].strip() for key in gateway.keys}
         try:
@@ -177,7 +216,9 @@ def plan_network(
         variables |= gateway.placeholders | dict.fromkeys(gateway.url_variables, url)
     login_rules = tuple(rule for entry in login_hosts for rule in parse_rules(entry))
     allow = tuple(rules + login_rules for rules in listed)
-    guard = GuardPlan(policy.network.guard, policy.limits.turns)
+    guard = GuardPlan(policy.network.guard, policy.limits.turns, policy.limits.tokens)
     plan = NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, None, (), guard, local, variables)
     narrowed_by = tuple(str(allow.source).partition(":")[0] for allow in policy.network.allow[1:])
-    return replace(plan, narrowed_by=narrowed_by, implied=login_rules)
+    opaque = tuple(rule for entry in policy.network.opaque for rule in parse_rules(entry.value))
+    keys = (HostKey(login_rules, {}, is_model=True, has_turns=True),) if login_rules else ()
+    return replace(plan, narrowed_by=narrowed_by, implied=login_rules, opaque=opaque, keys=keys)

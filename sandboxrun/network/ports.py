@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.loop import Loop
-from sandboxrun.network.plan import LOCKDOWN_SECONDS, Contact, NetworkPlan
+from sandboxrun.network.plan import LOCKDOWN_SECONDS, Contact, NetworkPlan, Usage
 from sandboxrun.workspace.repository import Repository
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class PortServer(Struct):
     _report: Callable[[Finding], None]
     _stop: Callable[[Finding], None]
     _egress: "Egress | None" = None
+    usage: Usage = Usage()  # is known once the server is closed
 
     def serve(self, listeners: Sequence[socket.socket]) -> None:
         """Take one listening socket for each of the plan's ports, in their order."""
@@ -37,7 +38,10 @@ class PortServer(Struct):
     def close(self) -> tuple[Contact, ...]:
         """Cut every connection, and return the record of the hosts that the command tried."""
         egress, self._egress = self._egress, None
-        return egress.close() if egress else ()
+        if not egress:
+            return ()
+        contacts, self.usage = egress.close(), egress.meter.usage
+        return contacts
 
     def _accept(self, port: int, listener: socket.socket) -> None:
         if self._egress is None:

@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from urllib.parse import quote_from_bytes
 
@@ -12,8 +12,9 @@ import h11
 
 from sandboxrun.network.bodies import inflate
 from sandboxrun.network.destinations import denied, malformed, unreachable
+from sandboxrun.network.masking import mask, mask_stream, spellings_to_mask
+from sandboxrun.network.plan import Route, parse_url
 from sandboxrun.network.targets import Target
-from sandboxrun.secrets.encodings import spellings
 
 Body = Iterator[bytes]
 _Headers = list[tuple[bytes, bytes]]
@@ -24,8 +25,6 @@ _HOP_BY_HOP = (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"ht
 _FORWARDING = re.compile(
     rb"via|(x-)?forwarded.*|x-(original|remote)-.*|x-rewrite-url|x-host|(.*-)?(real|client|connecting|originating)-ip"
 )
-# Local servers take words such as "test" for a key; masking those would corrupt every reply.
-_MIN_MASKED = 8
 
 
 def outbound(target: Target, request: h11.Request) -> h11.Request:
@@ -36,20 +35,38 @@ def outbound(target: Target, request: h11.Request) -> h11.Request:
         for name, value in _without(_end_to_end(request), b"host", b"expect")
         if not _FORWARDING.fullmatch(name.lower().replace(b"_", b"-"))  # many servers read _ as -
     ]
-    if _secrets_to_mask(target):
-        if request.method.upper() in (b"TRACE", b"TRACK"):
-            raise denied(target.url.to, "TRACE would echo a key")
+    if (hidden := secrets_to_mask(target)) and request.method.upper() in (b"TRACE", b"TRACK"):
+        raise denied(target.url.to, "TRACE would echo a key")
+    if hidden or target.has_turns:
         headers = [*_without(headers, b"accept-encoding"), (b"Accept-Encoding", b"identity")]
-    elif target.permit.any_protocol and not target.url.tls and header_words(request, b"upgrade"):
+    elif not target.permit.any_protocol and header_values(request, b"accept-encoding"):  # only these can be searched
+        kinds = [kind for kind in header_words(request, b"accept-encoding") if kind in (b"gzip", b"deflate")]
+        headers = [*_without(headers, b"accept-encoding"), (b"Accept-Encoding", b", ".join(kinds) or b"identity")]
+    if is_websocket(request) and _may_open_websocket(target):
+        headers = _without(headers, b"sec-websocket-extensions") + _upgrade_headers(request)  # they would compress it
+    elif target.permit.any_protocol and not (target.url.tls or hidden) and header_words(request, b"upgrade"):
         headers += _upgrade_headers(request)
     return _with_host_and_keys(target, request.method, headers)
+
+
+def is_websocket(head: _Head) -> bool:
+    return header_words(head, b"upgrade") == [b"websocket"]
+
+
+def _may_open_websocket(target: Target) -> bool:
+    """A WebSocket can carry anything, so it needs a host whose requests are neither limited nor counted."""
+    return not (target.permit.is_limited or target.route or any(key.is_model for key in target.keys)) and not any(
+        rule.is_limited for key in target.keys for rule in key.rules
+    )
 
 
 def inbound(target: Target, reply: h11.Response, body: Body) -> tuple[h11.Response, Body]:
     if reply.status_code == 407 and target.plain_proxy:
         raise unreachable(target.url.to, f"the proxy at {target.plain_proxy.at} answered 407")
     headers = _end_to_end(reply)
-    if hidden := _secrets_to_mask(target):
+    if target.route:
+        headers = [(n, _local_url(target.route, v) if n.lower() == b"location" else v) for n, v in headers]
+    if (hidden := secrets_to_mask(target)) or target.has_turns:
         if encodings := content_encodings(reply):
             if encodings not in INFLATABLE:
                 raise unreachable(target.url.to, "its reply has an encoding that cannot be searched for keys")
@@ -60,10 +77,26 @@ def inbound(target: Target, reply: h11.Response, body: Body) -> tuple[h11.Respon
     return h11.Response(status_code=reply.status_code, reason=mask(reply.reason, hidden), headers=headers), body
 
 
-def switched(reply: h11.InformationalResponse) -> h11.InformationalResponse:
-    return h11.InformationalResponse(
-        status_code=101, reason=reply.reason, headers=_end_to_end(reply) + _upgrade_headers(reply)
-    )
+def _local_url(route: Route, location: bytes) -> bytes:
+    """Turn a URL below a gateway's upstream into the gateway's own, so that a client which follows it gets the key."""
+    base, text = parse_url(route.upstream), location.decode("latin-1")
+    prefix, scheme = base.path.partition("?")[0].rstrip("/"), "https:" if base.tls else "http:"
+    start = scheme if text.startswith("//") else f"{scheme}//{base.authority}" if text.startswith("/") else ""
+    address, mark, fragment = text.partition("#")
+    with suppress(ValueError):  # it is relative, or no URL of ours
+        url = parse_url(start + address)
+        if (url.tls, url.to) == (base.tls, base.to) and re.match(rf"{re.escape(prefix)}([/?]|$)", url.path):
+            rest = url.path.removeprefix(prefix).removeprefix("/")
+            return f"http://127.0.0.1:{route.port}/{rest}{mark}{fragment}".encode("latin-1")
+    return location
+
+
+def switched(target: Target, reply: h11.InformationalResponse) -> h11.InformationalResponse:
+    hidden = secrets_to_mask(target)
+    headers = [
+        (mask(name, hidden), mask(value, hidden)) for name, value in _end_to_end(reply) + _upgrade_headers(reply)
+    ]
+    return h11.InformationalResponse(status_code=101, reason=mask(reply.reason, hidden), headers=headers)
 
 
 def header_values(head: _Head, *names: bytes) -> list[bytes]:
@@ -79,36 +112,9 @@ def content_encodings(head: _Head) -> list[bytes]:
     return [each for each in header_words(head, b"content-encoding") if each != b"identity"]
 
 
-def spellings_to_mask(secrets: Iterable[bytes]) -> list[bytes]:
-    """List how a server might echo each secret, the longest spelling first."""
-    found = {spelling for secret in secrets if len(secret) >= _MIN_MASKED for spelling in spellings(secret)}
-    return sorted(found, key=len, reverse=True)
-
-
-def mask(data: bytes, hidden: list[bytes]) -> bytes:
-    """Replace each secret with as many asterisks, so that Content-Length stays true."""
-    for spelling in hidden:
-        data = data.replace(spelling, b"*" * len(spelling))
-    return data
-
-
-def mask_stream(chunks: Iterable[bytes], hidden: list[bytes]) -> Iterator[bytes]:
-    """Mask each chunk and pass it on at once, except for any last bytes that could be the start of a secret."""
-    held = b""
-    for chunk in chunks:
-        data = mask(held + chunk, hidden)
-        cut = min((_partial_match_start(data, spelling) for spelling in hidden), default=len(data))
-        held = data[cut:]
-        if cut:
-            yield data[:cut]
-    if held:
-        yield held
-
-
 def _with_host_and_keys(target: Target, method: bytes, headers: _Headers) -> h11.Request:
     """Build the request for the server. Keys are added in this last step, so that no earlier step handles them."""
-    secrets = target.route.secrets if target.route else {}
-    host = target.url.authority.encode()
+    secrets, host = target.secrets, target.url.authority.encode()
     path, mark, query = target.url.path.encode().partition(b"?")
     path += mark + _swap(query, secrets, lambda key: quote_from_bytes(key, safe="").encode())
     headers = [(b"Host", host), *((name, _swap_in_header(value, secrets)) for name, value in headers)]
@@ -122,9 +128,10 @@ def _with_host_and_keys(target: Target, method: bytes, headers: _Headers) -> h11
         raise unreachable(target.url.to, reason) from None
 
 
-def _secrets_to_mask(target: Target) -> list[bytes]:
-    keys = map(os.fsencode, target.route.secrets.values() if target.route else ())
-    return spellings_to_mask([*keys, *(target.plain_proxy.secrets if target.plain_proxy else ())])
+def secrets_to_mask(target: Target) -> list[bytes]:
+    return spellings_to_mask(
+        [*map(os.fsencode, target.hidden), *(target.plain_proxy.secrets if target.plain_proxy else ())]
+    )
 
 
 def _inflated(target: Target, body: Body) -> Body:
@@ -173,13 +180,3 @@ def _swap(text: bytes, secrets: Mapping[str, str], encode: Callable[[bytes], byt
         return text
     longest_first = sorted(real, key=len, reverse=True)
     return re.sub(b"|".join(map(re.escape, longest_first)), lambda found: real[found[0]], text)
-
-
-def _partial_match_start(data: bytes, spelling: bytes) -> int:
-    """Return the offset of the longest tail of `data` that could grow into `spelling`."""
-    start = max(len(data) - len(spelling) + 1, 0)
-    while (start := data.find(spelling[:1], start)) >= 0:
-        if spelling.startswith(data[start:]):
-            return start
-        start += 1
-    return len(data)

@@ -1,14 +1,23 @@
-"""The requests that a gateway serves, each written as a method and a path, such as `GET /v1/models/*`."""
+"""Matching a request against a gateway's routes or a host's methods and paths. What is ambiguous never matches."""
 
 import re
 from collections.abc import Sequence
 
+from msgspec import Struct
+
+from sandboxrun.policy.hosts import Destination, HostRule
 from sandboxrun.policy.patterns import matches_wildcards
 
 # Some servers take the method from one of these headers or parameters instead of from the request line.
 _METHOD_OVERRIDES = ("method", "httpmethod", "xhttpmethod", "xhttpmethodoverride", "xmethodoverride")
 _PLAIN_NAME = r"(?!\.+$)[A-Za-z0-9_.:@+=,~\[\]-]+"
 _MAX_SHOWN = 200
+# Dots and spaces alone, a second encoding, a separator of some servers, bytes that are no text, or forms of . / and \\.
+_UNCLEAR_NAME = re.compile(
+    r"^[. ]*$|%[0-9A-Fa-fu]|[;\\?#\x00-\x1f\x7f\ufffd\u2024-\u2026\ufe52\ufe68\uff0e\uff0f\uff3c]"
+)
+_AMBIGUOUS = "has a path that servers could read in different ways"
+_OVERRIDES = "asks the server to use another method"
 
 
 def check_route(text: str) -> None:
@@ -17,19 +26,62 @@ def check_route(text: str) -> None:
         raise ValueError("write a method and a plain path, such as `POST /v1/messages` or `GET /v1/models/*`")
 
 
-def route_fault(routes: Sequence[str], method: str, target: str, header_names: Sequence[str]) -> str | None:
-    """Say why a request is not on one of the routes, or return None if it is. `target` is its path and its query."""
-    path, _, query = target.partition("?")
-    # A long path is left out rather than cut, since half of a secret could not be redacted.
-    request = f"{method} {path}" if len(method + path) <= _MAX_SHOWN else "a long request"
-    if (names := _names(path)) is None or "#" in query:
-        return f"{request} has a path that servers could read in different ways"
-    parameters = [_decoded(pair.partition("=")[0]) for pair in re.split("[&;]", query)]
-    if any(re.sub("[^a-z]", "", name.lower()) in _METHOD_OVERRIDES for name in (*header_names, *parameters)):
-        return f"{request} asks the server to use another method"
-    if not any(_matches(route, method, names) for route in routes):
+class RequestLine(Struct, frozen=True):
+    method: str
+    target: str  # the path and the query
+    header_names: Sequence[str] = ()
+
+    @property
+    def path(self) -> str:
+        return self.target.partition("?")[0]
+
+    def __str__(self) -> str:
+        """A long path is left out rather than cut, since half of a secret could not be redacted."""
+        return f"{self.method} {self.path}" if len(self.method + self.path) <= _MAX_SHOWN else "a long request"
+
+    def overrides_method(self) -> bool:
+        parameters = [_decoded(pair.partition("=")[0]) for pair in re.split("[&;]", self.target.partition("?")[2])]
+        names = (*self.header_names, *parameters)
+        return any(
+            "method" in name.lower() and re.sub("[^a-z]", "", name.lower()) in _METHOD_OVERRIDES for name in names
+        )
+
+
+def route_fault(routes: Sequence[str], request: RequestLine) -> str | None:
+    """Say why a request is not on one of a gateway's routes, such as `GET /v1/models/*`, or return None if it is."""
+    if (names := _names(request.path)) is None or "#" in request.target:
+        return f"{request} {_AMBIGUOUS}"
+    if request.overrides_method():
+        return f"{request} {_OVERRIDES}"
+    listed = (route.partition(" ") for route in routes)
+    if not any(request.method == method and _matches(path, names) for method, _, path in listed):
         return f"{request} is not among the `routes` of the agent's profile, which are those that a conversation needs"
     return None
+
+
+def rules_fault(rules: Sequence[HostRule], to: Destination, request: RequestLine) -> str | None:
+    """Say why none of the rules permits a request, or return None if one does."""
+    rules = [rule for rule in rules if rule.matches(to)]
+    if any(not rule.is_limited for rule in rules):
+        return None
+    if request.overrides_method():
+        return f"{request} {_OVERRIDES}"
+    paths = [rule.paths for rule in rules if rule.methods is None or request.method in rule.methods]
+    if None in paths:
+        return None
+    if not (readings := _readings(request.path)) or "#" in request.target:
+        return f"{request} {_AMBIGUOUS}"
+    patterns = [pattern for listed in paths for pattern in listed or ()]
+    if all(any(_matches(pattern, names) for pattern in patterns) for names in readings):
+        return None
+    return f"{request} is not among the methods and paths that network.allow permits"
+
+
+def _readings(path: str) -> list[list[str]]:
+    """Return the components of a path with and without `%2f` as a slash, or nothing if it is ambiguous otherwise."""
+    whole = [_decoded(name) for name in path.removesuffix("/").split("/")[1:]]
+    split = [part for name in whole for part in name.split("/")]
+    return [whole, split] if path.startswith("/") and not any(map(_UNCLEAR_NAME.search, split)) else []
 
 
 def _names(path: str) -> list[str] | None:
@@ -38,10 +90,15 @@ def _names(path: str) -> list[str] | None:
     return names if path.startswith("/") and all(re.fullmatch(_PLAIN_NAME, name) for name in names) else None
 
 
-def _matches(route: str, method: str, names: list[str]) -> bool:
-    listed_method, _, path = route.partition(" ")
-    patterns = path.removesuffix("/").split("/")[1:]
-    return method == listed_method and len(patterns) == len(names) and all(map(matches_wildcards, patterns, names))
+def _matches(path: str, names: list[str]) -> bool:
+    """Match a pattern in which * is any part of one name, and ** is any number of names."""
+    reached = {0}
+    for pattern in path.removesuffix("/").split("/")[1:]:
+        if pattern == "**":
+            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and matches_wildcards(pattern, names[at])}
+    return len(names) in reached
 
 
 def _decoded(text: str) -> str:

@@ -10,14 +10,18 @@ import h11
 from msgspec import Struct
 
 from sandboxrun.network import destinations, rewriting, targets
+from sandboxrun.network.bodies import TooLarge
+from sandboxrun.network.channel import Channel
 from sandboxrun.network.connections import HEAD_SECONDS, IDLE_SECONDS, Client, Upstream
-from sandboxrun.network.destinations import Permit, Refusal, denied, malformed, route_at
+from sandboxrun.network.destinations import Permit, Refusal, denied, malformed, route_at, unreachable
 from sandboxrun.network.dial import Dialer, parent_proxy
 from sandboxrun.network.guard import Guard
+from sandboxrun.network.masking import mask
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.network.sockets import OpenSockets, is_readable_by, ready, relay, shut
 from sandboxrun.network.targets import MAX_START_BYTES, Target, TunnelStart
 from sandboxrun.network.traffic_log import TrafficLog
+from sandboxrun.network.usage import Meter
 from sandboxrun.policy.hosts import Destination
 
 UNDECIDED_SECONDS = 1.0  # how long to wait on bytes that may be the start of HTTP, where any protocol is allowed
@@ -30,6 +34,7 @@ class Session(Struct, eq=False):
     _sockets: OpenSockets
     _traffic: TrafficLog
     _guard: Guard
+    _meter: Meter
     _to: Destination | None = None
     _upstream: Upstream | None = None
     _reuse_key: object = None  # the upstream is reused for as long as requests have this key
@@ -87,24 +92,59 @@ class Session(Struct, eq=False):
     def _exchange(self, target: Target, asked: h11.Request) -> None:
         request = rewriting.outbound(target, asked)
         request_body = self._guard.outbound(target, asked, self._client.body())
-        url, upstream = target.url, self._upstream
-        self._to = url.to
-        key = (url.to, url.tls, target.plain_proxy)
-        if not (upstream and self._reuse_key == key and upstream.reuse()):
-            sock = self._dialer.dial(target.permit, target.proxy, tunnel=not target.plain_proxy, tls=url.tls)
-            upstream = self._set_upstream(sock, url.to, key)
+        if target.has_turns:
+            self._meter.check(target.url.to)
+            request, request_body = self._meter.asking_for_usage(request, request_body)
+        upstream = self._upstream_for(target)
         head = upstream.send_request(request, request_body)
         if isinstance(head, h11.InformationalResponse):  # h11 accepts 101 only if the request kept its Upgrade header
-            self._client.send(rewriting.switched(head))
-            self._client.sock.sendall(upstream.unread())
-            self._relay(upstream, self._client.unread())
+            self._switch_protocol(target, request, head, upstream)
             return
         reply, body = rewriting.inbound(target, head, upstream.body())
+        if target.has_turns:
+            body = self._meter.counting(request, reply, body)
         body = self._guard.inbound(target, reply, body)
         self._client.send(reply)
         for chunk in body:
             self._client.send(h11.Data(data=chunk))
         self._client.send(h11.EndOfMessage())
+
+    def _upstream_for(self, target: Target) -> Upstream:
+        url, upstream = target.url, self._upstream
+        self._to, key = url.to, (url.to, url.tls, target.plain_proxy)
+        if not (upstream and self._reuse_key == key and upstream.reuse()):
+            sock = self._dialer.dial(target.permit, target.proxy, tunnel=not target.plain_proxy)
+            upstream = self._set_upstream(sock, url.to, key)
+            upstream.channel.tls = self._dialer.start_tls(sock, url.to) if url.tls else None
+        return upstream
+
+    def _switch_protocol(
+        self, target: Target, request: h11.Request, head: h11.InformationalResponse, upstream: Upstream
+    ) -> None:
+        self._client.send(rewriting.switched(target, head))
+        if not rewriting.is_websocket(request):
+            self._client.sock.sendall(upstream.unread())
+            self._relay(upstream, self._client.unread())
+            return
+        from sandboxrun.network.websocket import MAX_MESSAGE, relay_messages
+
+        to, hidden = target.url.to, rewriting.secrets_to_mask(target)
+
+        def outgoing(message: bytes) -> bytes:
+            self._guard.check_message(target, message, is_outbound=True)
+            self._traffic.count(to, sent=len(message))
+            return message
+
+        def incoming(message: bytes) -> bytes:
+            self._guard.check_message(target, message, is_outbound=False)
+            self._traffic.count(to, received=len(message))
+            return mask(message, hidden)
+
+        received = self._client.unread(), upstream.unread()
+        try:
+            relay_messages(self._client.channel, upstream.channel, received, outgoing, incoming)
+        except TooLarge:
+            raise Refusal(413, f"closed a WebSocket to {to}: a message is over {MAX_MESSAGE >> 20} MiB", to) from None
 
     def _serve_connect(self, to: Destination) -> None:
         if any(self._client.body()):
@@ -131,14 +171,41 @@ class Session(Struct, eq=False):
         if start.protocol == "http":
             self._guard.uncount_connection()
             self._client.restart(received)
-            self._serve_http(partial(targets.tunnel_target, permit, proxy))
+            self._serve_http(partial(targets.tunnel_target, self._plan, permit, proxy, False))
             return
         if start.protocol == "tls":
             destinations.check_server_name(permit, start.server_name)
         else:
             destinations.check_other_protocol(self._plan, permit)
-        self._traffic.count(to, requests=1)
-        self._relay(upstream, received)
+        if permit.is_opaque:
+            self._traffic.count(to, requests=1)
+            self._relay(upstream, received)
+        elif self._open_tls(to, received):
+            self._guard.uncount_connection()
+            upstream.channel.tls, self._reuse_key = self._dialer.start_tls(upstream.sock, to), (to, True, None)
+            self._serve_http(partial(targets.tunnel_target, self._plan, permit, proxy, True))
+            if not self._traffic.has_requests(to):  # some clients look at the certificate only after the handshake
+                self._report_untrusted(to)
+
+    def _open_tls(self, to: Destination, hello: bytes) -> bool:
+        """Answer the client's TLS in the host's name, and tell whether the client has accepted that."""
+        from sandboxrun.network.tls import Tls, context_as
+
+        try:
+            tls = Tls(context_as(self._plan.authority, to.host))
+        except (OSError, ValueError) as error:
+            raise unreachable(to, f"no certificate can be made ({error}); delete {self._plan.authority}") from None
+        try:
+            tls.shake_hands(self._client.sock, hello)
+            self._client.restart(tls.decrypt(b""))
+        except OSError:
+            self._report_untrusted(to)
+            return False
+        self._client.channel.tls = tls
+        return True
+
+    def _report_untrusted(self, to: Destination) -> None:
+        self._traffic.report("network.opaque", to, destinations.untrusted(self._plan, to))
 
     def _read_tunnel_start(self, permit: Permit, upstream: Upstream) -> tuple[TunnelStart, bytes]:
         """Read until the first bytes show what the tunnel carries. Nothing goes to the server before that."""
@@ -162,13 +229,13 @@ class Session(Struct, eq=False):
         return start, received
 
     def _relay(self, upstream: Upstream, received: bytes) -> None:
-        self._traffic.count(upstream.to, sent=len(received))
+        self._traffic.count(upstream.to, sent=len(received), mode="opaque")
         upstream.sock.sendall(received)
         relay(self._client.sock, upstream.sock, partial(self._traffic.count, upstream.to))
 
     def _set_upstream(self, sock: socket.socket, to: Destination, reuse_key: object) -> Upstream:
         self._drop_upstream()
-        self._upstream = Upstream(sock, to, self._traffic, self._client)
+        self._upstream = Upstream(Channel(sock), to, self._traffic, self._client)
         self._reuse_key = reuse_key
         return self._upstream
 

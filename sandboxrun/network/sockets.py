@@ -6,12 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from sandboxrun.threads import start_thread
-
-if TYPE_CHECKING:
-    from ssl import SSLContext, SSLSocket
 
 CHUNK = 256 * 1024
 MAX_CONNECTIONS = 400  # two descriptors each, which leaves some free under the usual limit of 1,024
@@ -35,14 +31,6 @@ class OpenSockets:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return sock
 
-    def wrap_in_tls(self, sock: socket.socket, context: "SSLContext", host: str) -> "SSLSocket":
-        """Replace a socket with a TLS socket that takes over its descriptor. The caller does the handshake."""
-        with self._lock:
-            wrapped = context.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False)
-            self._open.discard(sock)
-            self._open.add(wrapped)
-        return wrapped
-
     def release(self, sock: socket.socket) -> None:
         with self._lock:
             self._open.discard(sock)
@@ -57,7 +45,7 @@ class OpenSockets:
 
 def shut(sock: socket.socket, how: int = socket.SHUT_RDWR) -> None:
     with suppress(OSError):  # the socket is not connected, or is closed already
-        socket.socket.shutdown(sock, how)  # SSLSocket's own method would drop TLS under the thread that uses it
+        sock.shutdown(how)
 
 
 def ready(*socks: socket.socket, timeout: float | None, event: int = select.POLLIN) -> list[socket.socket]:

@@ -8,12 +8,21 @@ from urllib.parse import unquote
 
 import h11
 from msgspec import Struct
+from msgspec.structs import replace
 
-from sandboxrun.network.destinations import Permit, Refusal, admit_destination, denied, malformed, route_at
+from sandboxrun.network.destinations import (
+    Permit,
+    Refusal,
+    admit_destination,
+    check_request,
+    denied,
+    malformed,
+    route_at,
+)
 from sandboxrun.network.dial import ParentProxy, parent_proxy
-from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route, Url, parse_url
-from sandboxrun.network.routes import route_fault
-from sandboxrun.policy.hosts import Destination, parse_authority, parse_destination, parse_host
+from sandboxrun.network.plan import LOOPBACK, HostKey, NetworkPlan, Route, Url, parse_url
+from sandboxrun.network.routes import RequestLine, route_fault, rules_fault
+from sandboxrun.policy.hosts import Destination, lists_exactly, parse_authority, parse_destination, parse_host, permits
 
 MAX_START_BYTES = 64 * 1024
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME, _HOST_NAME = b"\x16", b"\x01", b"\0\0", b"\0"
@@ -25,6 +34,25 @@ class Target(Struct, frozen=True):
     proxy: ParentProxy | None
     route: Route | None = None  # set for a request to a gateway
     in_tunnel: bool = False
+    keys: tuple[HostKey, ...] = ()  # those that may be added to this request
+    hidden: tuple[str, ...] = ()  # the values of all keys of this host, which no reply may show
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The real value of each placeholder."""
+        return {name: value for each in reversed(self._sources) for name, value in each.secrets.items()}
+
+    @property
+    def is_model(self) -> bool:
+        return any(each.is_model for each in self._sources)
+
+    @property
+    def has_turns(self) -> bool:
+        return any(each.has_turns for each in self._sources)
+
+    @property
+    def _sources(self) -> tuple[Route | HostKey, ...]:
+        return (self.route,) if self.route else self.keys
 
     @property
     def plain_proxy(self) -> ParentProxy | None:
@@ -49,17 +77,36 @@ def proxy_target(plan: NetworkPlan, request: h11.Request) -> Target:
         raise malformed("the proxy needs an absolute URL")
     if route := route_at(plan, url.to):
         return gateway_target(plan, route, request)
-    return Target(admit_destination(plan, url.to), url, parent_proxy(plan.environ, url.to, plain_http=not url.tls))
+    proxy = parent_proxy(plan.environ, url.to, plain_http=not url.tls)
+    return _permitted(plan, Target(admit_destination(plan, url.to), url, proxy), request)
 
 
-def tunnel_target(permit: Permit, proxy: ParentProxy | None, request: h11.Request) -> Target:
-    url = _absolute_url(request) or Url(False, permit.to, request.target.decode())
+def tunnel_target(
+    plan: NetworkPlan, permit: Permit, proxy: ParentProxy | None, tls: bool, request: h11.Request
+) -> Target:
+    """Return the target of a request in a tunnel. It must name the host that was dialled."""
+    url = _absolute_url(request) or Url(tls, permit.to, request.target.decode())
     with _deny_if_invalid():
         hosts = {parse_authority(value.decode("latin-1"))[0] for name, value in request.headers if name == b"host"}
     names = LOOPBACK if permit.to.host in LOOPBACK else (permit.to.host,)  # one port inside stands for all three
-    if url.tls or url.to != permit.to or hosts.difference(names):
+    if url.tls != tls or url.to != permit.to or hosts.difference(names):
         raise denied(permit.to, "its tunnel carries HTTP for another host")
-    return Target(permit, url, proxy, in_tunnel=True)
+    return _permitted(plan, Target(permit, url, proxy, in_tunnel=True), request)
+
+
+def _permitted(plan: NetworkPlan, target: Target, request: h11.Request) -> Target:
+    """Check the method and the path, and choose the keys by the destination that is dialled."""
+    to, line = target.url.to, _line_of(request, target.url.path)
+    check_request(plan, target.permit, line)
+    keys = [key for key in plan.keys if permits((key.rules,), to)]
+    hidden = tuple(value for key in keys for value in key.secrets.values())
+    is_exact = lists_exactly(plan.allow, to)  # the user has chosen this port, so a key may go there unencrypted
+    safe = (key for key in keys if target.url.tls or (is_exact and lists_exactly((key.rules,), to)))
+    return replace(target, keys=tuple(key for key in safe if not rules_fault(key.rules, to, line)), hidden=hidden)
+
+
+def _line_of(request: h11.Request, target: str) -> RequestLine:
+    return RequestLine(request.method.decode(), target, [name.decode() for name, _ in request.headers])
 
 
 def gateway_target(plan: NetworkPlan, route: Route, request: h11.Request) -> Target:
@@ -72,8 +119,7 @@ def gateway_target(plan: NetworkPlan, route: Route, request: h11.Request) -> Tar
     if asked and route_at(plan, asked.to) != route:
         raise denied(asked.to, "it was asked of the gateway, which serves its own upstream alone")
     target = asked.path if asked else request.target.decode()
-    header_names = [name.decode() for name, _ in request.headers]
-    if route.serves and (fault := route_fault(route.serves, request.method.decode(), target, header_names)):
+    if route.serves and (fault := route_fault(route.serves, _line_of(request, target))):
         raise Refusal(403, f"refused a request to {base.to}: {fault}", rule="builtin.network.route")
     path, _, query = target.partition("?")
     prefix, _, base_query = base.path.partition("?")
@@ -83,7 +129,7 @@ def gateway_target(plan: NetworkPlan, route: Route, request: h11.Request) -> Tar
     query = "&".join(filter(None, (base_query, query)))
     url = Url(base.tls, base.to, prefix + path + (f"?{query}" if query else ""))
     proxy = parent_proxy(plan.environ, url.to, plain_http=not url.tls)
-    return Target(Permit(url.to, any_address=True), url, proxy, route)
+    return Target(Permit(url.to, any_address=True), url, proxy, route, hidden=tuple(route.secrets.values()))
 
 
 def read_tunnel_start(data: bytes) -> TunnelStart | None:

@@ -1,8 +1,9 @@
 """The record of the hosts that a run contacted and the requests that were refused, kept in bounded memory."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Container
+
+from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.judge.findings import Action, Finding
@@ -13,26 +14,45 @@ from sandboxrun.policy.hosts import Destination
 # Each kind has a bound of its own, so that a flood of one cannot hide another.
 MAX_CONTACTS = 1000  # for allowed hosts, and again for denied ones
 MAX_FINDINGS = 50  # for each rule
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")  # those that are recorded
 
 
 class TrafficLog:
     def __init__(self, notify: Callable[[Finding], None], quiet: Container[str] = ()) -> None:
         self._notify, self._quiet = notify, quiet
         self._lock = threading.Lock()
-        self._contacts: dict[bool, dict[Destination, Counter[str]]] = {True: {}, False: {}}
+        self._contacts: dict[bool, dict[Destination, Contact]] = {True: {}, False: {}}
         self._reported: dict[tuple[str, Action], set[object]] = {}
         self._silent = False
 
-    def count(self, to: Destination, sent: int = 0, received: int = 0, requests: int = 0, allowed: bool = True) -> None:
+    def count(
+        self,
+        to: Destination,
+        sent: int = 0,
+        received: int = 0,
+        requests: int = 0,
+        allowed: bool = True,
+        *,
+        mode: str = "",
+        method: str = "",
+    ) -> None:
         with self._lock:
             contacts = self._contacts[allowed]
             if to not in contacts and len(contacts) < MAX_CONTACTS:
-                contacts[to] = Counter()
+                contacts[to] = Contact(to.host, to.port, allowed)
                 log.debug(f"{'allowed' if allowed else 'denied'} a connection to {to}")
-            if to in contacts:
-                contacts[to].update(requests=requests, sent=sent, received=received)
+            if contact := contacts.get(to):
+                contact.requests += requests
+                contact.bytes_sent += sent
+                contact.bytes_received += received
+                contact.mode = max(contact.mode, mode)  # `opaque` sorts last
+                if method in _METHODS and method not in contact.methods:
+                    contact.methods += (method,)
                 return
         self.report("builtin.network.report", "full", f"more than {MAX_CONTACTS} hosts; the report lists the first")
+
+    def has_requests(self, to: Destination) -> bool:
+        return bool((contact := self._contacts[True].get(to)) and contact.requests)
 
     def refuse(self, refusal: Refusal) -> None:
         if refusal.to:
@@ -49,17 +69,17 @@ class TrafficLog:
 
     def contacts(self) -> tuple[Contact, ...]:
         with self._lock:
-            return tuple(
-                Contact(to.host, to.port, allowed, totals["requests"], totals["sent"], totals["received"])
-                for allowed, contacts in self._contacts.items()
-                for to, totals in contacts.items()
-            )
+            return tuple(replace(contact) for contacts in self._contacts.values() for contact in contacts.values())
 
     def report(self, rule: str, subject: object, message: str, action: Action = "warn") -> None:
         """Report a finding, but only once for each rule, action and subject."""
         with self._lock:
             seen = self._reported.setdefault((rule, action), set())
-            if (self._silent and not rule.startswith("network.guard")) or subject in seen or len(seen) > MAX_FINDINGS:
+            if (
+                (self._silent and not rule.startswith(("network.guard", "network.opaque")))
+                or subject in seen
+                or len(seen) > MAX_FINDINGS
+            ):
                 return
             seen.add(subject)
             if len(seen) > MAX_FINDINGS:

@@ -222,5 +222,6 @@ def reporter_for(caller: Caller, kept: KeptRun, event: str, sources: tuple[Sourc
         change_set=waiting,
         programs=report.commands,
         contacts=tuple(Contact(**contact) for contact in report.network),
+        usage=report.usage,
     )
     return Reporter(caller, kept.run.state, event, origin, execution, commits=report.commits)

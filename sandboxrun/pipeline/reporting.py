@@ -123,6 +123,7 @@ class Reporter(Struct, frozen=True):
             findings=tuple(dict.fromkeys((*verdict.findings, *execution.warnings, *decision.findings))),
             commands=execution.programs,
             network=tuple(map(asdict, execution.contacts)),
+            usage=execution.usage,
             checked=verdict.checked,
             not_checked=(*execution.change_set.gaps, *verdict.not_checked),
             notes=(*execution.notes, *decision.notes),

@@ -12,6 +12,7 @@ from sandboxrun.fs.durable import locked
 from sandboxrun.judge.verdict import Verdict
 from sandboxrun.merging.bases import base_of, copy_bases
 from sandboxrun.merging.merge import restore_unmerged
+from sandboxrun.network.plan import Usage
 from sandboxrun.pipeline.kept import open_landings, reporter_for
 from sandboxrun.pipeline.reporting import Decision, Reporter
 from sandboxrun.policy.load import parse_policy
@@ -60,5 +61,8 @@ def _undo_part(caller: Caller, kept: KeptRun, *, is_final: bool) -> Report:
 
 def _reporter(caller: Caller, kept: KeptRun) -> Reporter:
     reporter = reporter_for(caller, kept, "undo", kept.start.sources)
-    execution, git = replace(reporter.execution, programs=(), contacts=()), [each.reversed() for each in kept.git]
+    execution, git = (
+        replace(reporter.execution, programs=(), contacts=(), usage=Usage()),
+        [each.reversed() for each in kept.git],
+    )
     return replace(reporter, execution=execution, verdict=Verdict(kept.landed), git=git)

@@ -102,6 +102,8 @@ class _DocumentReader:
         origin, arguments = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType) and NoneType in arguments:
             return self.read(node, arguments[0], where)
+        if origin in (Union, UnionType):  # text, or else a mapping
+            return self.read(node, arguments[node.shape == "mapping"], where)
         if origin is Annotated:
             return self.checked(node, self.read(node, arguments[0], where), arguments[1], where)
         if origin is tuple:

@@ -13,10 +13,17 @@ from sandboxrun.fs.host import identity_of
 from sandboxrun.fs.paths import is_within, relative_to
 from sandboxrun.policy.hints import GRANT_KEYS, GrantKind
 from sandboxrun.policy.hosts import parse_rules
+from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Layer
 from sandboxrun.policy.schema import Policy
 from sandboxrun.policy.values import check_exact_path, check_variable
 from sandboxrun.repo.state import Location, config_folder, home_folder, path_digest
+
+CREDENTIALS = {
+    "github": Credential(
+        "GH_TOKEN", hosts=("github.com", "api.github.com", "uploads.github.com"), from_command=("gh", "auth", "token")
+    )
+}
 
 
 class UserGrants(Struct, frozen=True, omit_defaults=True):
@@ -24,6 +31,7 @@ class UserGrants(Struct, frozen=True, omit_defaults=True):
     mount: tuple[str, ...] = ()  # absolute paths
     reveal: tuple[str, ...] = ()  # paths from the top of the repository
     env: tuple[str, ...] = ()  # NAME passes a variable on, and NAME=VALUE sets it
+    credential: tuple[str, ...] = ()  # names of CREDENTIALS
 
     def __iter__(self) -> Iterator[tuple[GrantKind, str]]:
         return ((kind, value) for kind in GRANT_KEYS for value in getattr(self, kind))
@@ -112,6 +120,7 @@ def widened(layers: Sequence[Layer], grants: UserGrants) -> list[Layer]:
     settings = dict(each.split("=", 1) for each in grants.env if "=" in each)
     lists = {key: getattr(grants, kind) for kind, key in GRANT_KEYS.items()}
     lists["env.pass"] = tuple(each for each in grants.env if "=" not in each)
+    lists["credentials"] = tuple(CREDENTIALS[name] for name in grants.credential)
     result = list(layers)
     for number, layer in enumerate(layers):
         values = layer.values
@@ -138,6 +147,9 @@ def _check(kind: GrantKind, value: str, location: Location, environ: Mapping[str
         raise ValueError("give a value that is neither empty nor binary")
     if kind == "host":
         parse_rules(value)
+    elif kind == "credential":
+        if value not in CREDENTIALS:
+            raise ValueError(f"choose from {', '.join(CREDENTIALS)}, or write a policy with `credentials`")
     elif kind == "env":
         check_variable(subject_of(kind, value))
     elif kind == "reveal":

@@ -3,8 +3,14 @@
 import shlex
 from typing import Literal
 
-GrantKind = Literal["host", "mount", "reveal", "env"]
-GRANT_KEYS: dict[GrantKind, str] = {"host": "network.allow", "mount": "mounts", "reveal": "reveal", "env": "env.pass"}
+GrantKind = Literal["host", "mount", "reveal", "env", "credential"]
+GRANT_KEYS: dict[GrantKind, str] = {
+    "host": "network.allow",
+    "mount": "mounts",
+    "reveal": "reveal",
+    "env": "env.pass",
+    "credential": "credentials",
+}
 
 
 GRANT_OPTIONS: dict[GrantKind, str] = {kind: f"--{kind}" for kind in GRANT_KEYS} | {"host": "--allow-host"}

@@ -2,26 +2,15 @@
 
 import re
 from itertools import product
+from typing import Annotated
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from sandboxrun.policy.presets import PRESETS, READING_METHODS, READING_POSTS
+from sandboxrun.policy.values import Methods, UrlPaths
 
 DEFAULT_PORTS = (443, 80)
-PRESETS = {
-    "@pypi": ("pypi.org", "files.pythonhosted.org"),
-    "@npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
-    "@go": ("proxy.golang.org", "sum.golang.org"),
-    "@crates": ("crates.io", "index.crates.io", "static.crates.io"),
-    "@maven": ("repo.maven.apache.org", "repo1.maven.org"),
-    "@gradle": (
-        "plugins.gradle.org",
-        "plugins-artifacts.gradle.org",
-        "services.gradle.org",
-        "downloads.gradle.org",
-        "repo.maven.apache.org",
-        "repo1.maven.org",
-    ),
-    "@github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
-}
 
 # These are not public, although some versions of `ipaddress` say that they are. The first is Azure's metadata service.
 _NOT_PUBLIC = ("168.63.129.16/32", "192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
@@ -39,6 +28,15 @@ class HostRule(Struct, frozen=True):
     host: str
     port: int | None = None  # None stands for DEFAULT_PORTS
     wildcard: bool = False  # every name under `host`, but not `host` itself
+    methods: tuple[str, ...] | None = None  # None permits any
+    paths: tuple[str, ...] | None = None
+
+    @property
+    def is_limited(self) -> bool:
+        return self.methods is not None or self.paths is not None
+
+    def names_exactly(self, to: Destination) -> bool:
+        return (self.host, self.port, self.wildcard) == (to.host, to.port, False)
 
     @property
     def ports(self) -> tuple[int, ...]:
@@ -46,6 +44,22 @@ class HostRule(Struct, frozen=True):
 
     def matches(self, to: Destination) -> bool:
         return to.port in self.ports and (to.host.endswith(f".{self.host}") if self.wildcard else to.host == self.host)
+
+
+class HostEntry(Struct, frozen=True):
+    """An entry of `network.allow` that permits only some requests."""
+
+    host: str
+    methods: Methods | None = None
+    paths: UrlPaths | None = None
+
+    def __post_init__(self) -> None:
+        check_single_host(self.host)
+        if () in (self.methods, self.paths):
+            raise ValueError("an empty list would permit nothing; list something, or leave the key out")
+
+    def __str__(self) -> str:
+        return " ".join((*(self.methods or ()), self.host, *(self.paths or ())))
 
 
 Allowlist = tuple[tuple[HostRule, ...], ...]  # one list for each layer of the policy
@@ -56,16 +70,31 @@ def permits(allow: Allowlist, to: Destination) -> bool:
 
 
 def lists_exactly(allow: Allowlist, to: Destination) -> bool:
-    """Tell whether every layer names this exact `host:port`, which permits private addresses and other protocols."""
-    return bool(allow) and all(HostRule(to.host, to.port) in rules for rules in allow)
+    """Tell whether every layer names this exact `host:port`, which permits private addresses."""
+    return bool(allow) and all(any(rule.names_exactly(to) for rule in rules) for rules in allow)
 
 
-def parse_rules(entry: str) -> tuple[HostRule, ...]:
+def permits_anything(allow: Allowlist, to: Destination) -> bool:
+    """Tell whether no layer limits the methods or paths of a destination."""
+    return permits(tuple(tuple(rule for rule in rules if not rule.is_limited) for rules in allow), to)
+
+
+def check_single_host(entry: str) -> None:
+    if entry.startswith("@"):
+        raise ValueError("a preset cannot stand here; name each host")
+    parse_rules(entry)
+
+
+def parse_rules(entry: str | HostEntry) -> tuple[HostRule, ...]:
     """Return the rules for one `network.allow` entry, or raise ValueError with the cause and the fix."""
+    if isinstance(entry, HostEntry):
+        return (replace(parse_rules(entry.host)[0], methods=entry.methods, paths=entry.paths),)
     if entry.startswith("@"):
         if entry not in PRESETS:
             raise ValueError(f"{entry!r} is not a preset; use one of {', '.join(PRESETS)}")
-        return tuple(rule for member in PRESETS[entry] for rule in parse_rules(member))
+        reads = [HostEntry(host, READING_METHODS) for host in PRESETS[entry]]
+        posts = [HostEntry(host, ("POST",), READING_POSTS[host]) for host in PRESETS[entry] if host in READING_POSTS]
+        return tuple(rule for member in (*reads, *posts) for rule in parse_rules(member))
     if "://" in entry:
         authority = re.split("[/?#]", entry.partition("://")[2])[0].rpartition("@")[2]
         raise ValueError(f"a URL is not a host; write only its host, {authority!r}")
@@ -142,7 +171,7 @@ def is_internal(host: str) -> bool:
     )
 
 
-def share_a_host(one: str, other: str) -> bool:
+def share_a_host(one: str | HostEntry, other: str | HostEntry) -> bool:
     """Tell whether any destination matches both of these `network.allow` entries."""
     for first, second in product(parse_rules(one), parse_rules(other)):
         for wide, narrow in ((first, second), (second, first)):
@@ -162,3 +191,6 @@ def _parse_address(text: str) -> str:
         return str(IPv4Address(text))
     except ValueError:
         raise ValueError(f"{text!r} is not an address; write four decimal numbers, or IPv6 in brackets") from None
+
+
+SingleHost = Annotated[str, check_single_host]

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Struct
 
+from sandboxrun.policy.hosts import HostEntry, SingleHost
 from sandboxrun.policy.patterns import check_pattern
-from sandboxrun.policy.values import Count, Pattern, Patterns, Time, Variable, check_exact_path
+from sandboxrun.policy.values import Count, Methods, Pattern, Patterns, Time, UrlPaths, Variable, check_exact_path
 
 
 def _check_regex(text: str) -> None:
@@ -121,7 +122,7 @@ def _check_room(room: str) -> None:
 
 def _check_argv(argv: tuple[str, ...]) -> None:
     if not argv or not re.fullmatch(r"~?/.+|[^/\s]+", argv[0]):
-        raise ValueError("write a list, such as [logger, -t, sandboxrun]; a program's path starts with / or ~/")
+        raise ValueError("write a list, such as [program, argument]; a program's path starts with / or ~/")
 
 
 class Matrix(Struct, frozen=True):
@@ -181,8 +182,22 @@ class Sink(Struct, frozen=True):
 
 class Credential(Struct, frozen=True):
     env: Variable
-    upstream: str
-    url_env: Variable
+    upstream: str = ""  # the API behind a gateway, whose local URL is in `url_env`
+    url_env: Variable | None = None
+    hosts: tuple[SingleHost, ...] = ()  # or else the hosts on the way to which the proxy adds it
+    methods: Methods | None = None
+    paths: UrlPaths | None = None
+    from_command: Annotated[tuple[str, ...], _check_argv] | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.upstream) != bool(self.url_env) or not (self.hosts or self.upstream):
+            raise ValueError("say where it may go: add `hosts`, or both `upstream` and `url_env`")
+        if not self.entries and (self.methods, self.paths) != (None, None):
+            raise ValueError("`methods` and `paths` limit its `hosts`; add those")
+
+    @property
+    def entries(self) -> list[HostEntry]:
+        return [HostEntry(host, self.methods, self.paths) for host in self.hosts]
 
 
 class Users(Struct, frozen=True):

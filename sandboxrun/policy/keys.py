@@ -178,17 +178,17 @@ class FirstLayerMapping(Key[dict[str, Rule[str]]]):
         return (Rule(rule.key, name, rule.source) for name, rule in asked.items() if granted.get(name) != rule.value)
 
 
-class Allowlists(Key[tuple[RuleList[str], ...]]):
+class Allowlists(Key[tuple[RuleList[T], ...]]):
     """A list of patterns. Each layer that has one must permit a thing, and a first layer without one permits nothing.
 
     `overlap` tells whether a later layer's pattern can match anything that one of the first layer's matches.
     """
 
-    def __init__(self, item: Any, overlap: Callable[[str, str], bool]) -> None:
+    def __init__(self, item: Any, overlap: Callable[[T, T], bool]) -> None:
         super().__init__(tuple[item, ...])
         self._overlap = overlap
 
-    def combine(self, written: list[_Written]) -> tuple[RuleList[str], ...]:
+    def combine(self, written: list[_Written]) -> tuple[RuleList[T], ...]:
         lists = (written[0], *(each for each in written[1:] if each.value is not None))
         return tuple(RuleList(each.rules(), each.rule().source) for each in lists)
 

@@ -6,7 +6,7 @@ Loading, the resolved `Policy`, the warnings of `sandboxrun check` and the JSON 
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from sandboxrun.policy.hosts import parse_rules, share_a_host
+from sandboxrun.policy.hosts import HostEntry, SingleHost, parse_rules, share_a_host
 from sandboxrun.policy.items import Check, Credential, Quota, Requirement, Sink, Users
 from sandboxrun.policy.keys import (
     Allowlists,
@@ -39,7 +39,7 @@ from sandboxrun.policy.values import (
 
 
 class Write(Section):
-    allow = Allowlists(Pattern, patterns_overlap)
+    allow = Allowlists[str](Pattern, patterns_overlap)
     deny = Concatenated[str](Pattern)
     review = Concatenated[str](Pattern)
     discard = FirstLayerList[str](Pattern)
@@ -52,7 +52,7 @@ class Write(Section):
 
 
 class Env(Section):
-    pass_ = Allowlists(VariablePattern, lambda later, first: "*" in later or matches_wildcards(first, later))
+    pass_ = Allowlists[str](VariablePattern, lambda later, first: "*" in later or matches_wildcards(first, later))
     set = FirstLayerMapping(dict[Variable, str])
 
 
@@ -67,7 +67,8 @@ class GuardSettings(Section):
 
 
 class Network(Section):
-    allow = Allowlists(Annotated[str, parse_rules], share_a_host)
+    allow = Allowlists[str | HostEntry](Annotated[str, parse_rules] | HostEntry, share_a_host)
+    opaque = Grants[str](SingleHost)
     forward = Grants[int](Port)
     publish = Grants[int](Port)
     guard = Group(GuardSettings)
@@ -80,6 +81,7 @@ class Limits(Section):
     disk = Lowest(Size, parse_size)
     commands = Lowest(Count)
     turns = Lowest(Count)
+    tokens = Lowest(Count)
 
 
 class Commands(Section):

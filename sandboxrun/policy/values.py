@@ -64,12 +64,27 @@ def _check_port(port: int) -> None:
         raise ValueError("such a port is between 1024 and 65535; to reach a lower one, list it under network.allow")
 
 
+def _check_method(method: str) -> None:
+    if not re.fullmatch("[A-Z][A-Z-]*", method):
+        raise ValueError("write an HTTP method in capitals, such as GET")
+
+
+def _check_url_path(path: str) -> None:
+    names = path.removesuffix("/").split("/")[1:]
+    if not path.startswith("/") or re.search(r"[?#%;\\]", path) or {"", ".", ".."} & set(names):
+        raise ValueError("write a plain path such as /repos/**, with no query, escape or dots for a folder")
+    if any("**" in name and name != "**" for name in names):
+        raise ValueError("** stands alone between slashes; * is any part of one name")
+
+
 def _check_command(rule: str) -> None:
     if not rule.split() or rule.split()[0].startswith("-") or re.search(r"[*|;&'\"]", rule):
         raise ValueError("write a program, its subcommand, then flags, such as `git commit --no-verify`; no shell")
 
 
 Command = Annotated[str, _check_command]
+Methods = tuple[Annotated[str, _check_method], ...]
+UrlPaths = tuple[Annotated[str, _check_url_path], ...]
 Count = Annotated[int, _check_count]
 Size = Annotated[str, parse_size]
 Time = Annotated[str, parse_time]

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
 
-from sandboxrun.fs.host import head, login_name, names_in
+from sandboxrun.fs.host import head, login_name
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Mount, Text
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Policy
@@ -19,6 +19,7 @@ from sandboxrun.sandbox.outside import parent_mount
 from sandboxrun.sandbox.programs import EXEC_CALLS
 from sandboxrun.sandbox.toolchains.settings import with_options
 from sandboxrun.sandbox.toolchains.tools import READ_ONLY_CACHES, Tools, empty_view
+from sandboxrun.sandbox.trust import BUNDLE, Trust, plan_trust
 from sandboxrun.secrets.variables import is_secret_variable
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
@@ -30,13 +31,10 @@ _ALWAYS_PASSED = frozenset(
     """.split()  # noqa: SIM905
 )
 _NODE_PRELOAD = f"{RUNTIME_FOLDER}/proxy.cjs"
-_BUNDLE = f"{RUNTIME_FOLDER}/certificates.pem"
-_BUNDLE_VARIABLES = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")  # toolchains add their own
-_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _MAX_BYTES = 1 << 23
 _SSH_HINT = (
-    "sandboxrun: ssh remotes cannot be reached from the sandbox, which has no keys. Use the https:// URL and allow"
-    " its host (--allow-host, or network.allow), or fetch and push outside"
+    "sandboxrun: ssh remotes cannot be reached from the sandbox, which has no keys. For GitHub, run outside:"
+    " sandboxrun allow credential github. Otherwise use the https:// URL and allow its host, or fetch and push outside"
 )
 
 
@@ -45,12 +43,12 @@ def plan_sandbox(
 ) -> SandboxPlan:
     view = empty_view(job, repository.path, run)
     private = [run.state, *repository.survey.outside, *view.private]
-    trusting = [*_BUNDLE_VARIABLES, *(name for toolchain in view.toolchains for name in toolchain.env.certificates)]
-    bundle = _trusted_certificates(job.environ, trusting)
-    tools = Tools(view, job, repository, home, _placeholders(job, repository.path, home, bundle))
+    trusting = (name for toolchain in view.toolchains for name in toolchain.env.certificates)
+    trust = plan_trust(job.environ, trusting, job.network.authority if job.network else "")
+    tools = Tools(view, job, repository, home, _placeholders(job, repository.path, home, trust))
     tools.gather(run, workspace, private)
     inside = tools.variables | _environment(job, repository, run, home)
-    files, environment = _client_settings(job.environ, inside, bundle, trusting)
+    files, environment = _client_settings(job.environ, inside, trust)
     environment = with_options(view.toolchains, home, environment, tools.values)
     etc = (name for toolchain in view.toolchains for name in toolchain.etc)
     shown = [*root.system_mounts(login_name(), home.inside, etc), *home.mounts]
@@ -93,39 +91,25 @@ def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -
     return home.variables | ours | defaults | passed | {name: rule.value for name, rule in policy.env.set.items()}
 
 
-def _placeholders(job: Job, repo: str, home: Home, bundle: bytes) -> dict[str, str]:
+def _placeholders(job: Job, repo: str, home: Home, trust: Trust) -> dict[str, str]:
     """Return this run's values for the placeholders in toolchain profiles. What uses a missing one is left out."""
     values = {"home": home.inside, "repo": repo, "caches": READ_ONLY_CACHES}
     values["tmp"] = "/tmp" if home.is_mounted else root.TEMPORARY
     if job.network:
         values |= {"proxy_host": "127.0.0.1", "proxy_port": str(job.network.proxy_port)}
-    return values | ({"certificates": _BUNDLE} if bundle else {})
+    return values | ({"certificates": BUNDLE} if trust.files else {})
 
 
 def _client_settings(
-    environ: Mapping[str, str], inside: Mapping[str, str], bundle: bytes, trusting: Iterable[str]
+    environ: Mapping[str, str], inside: Mapping[str, str], trust: Trust
 ) -> tuple[list[Text], dict[str, str]]:
     """Return the files that set up network clients such as Node and git, and `inside` with their variables added."""
     files = [Text(head(f"{os.path.dirname(__file__)}/node_proxy.cjs", _MAX_BYTES), _NODE_PRELOAD)]
     variables = {"NODE_USE_ENV_PROXY": "1", "GIT_SSH_COMMAND": f"echo '{_SSH_HINT}' >&2; false"}
     variables["GIT_SSH_VARIANT"] = "ssh"  # or git gives up on a port before it runs the command
-    if bundle:
-        files.append(Text(bundle, _BUNDLE))
-        variables |= dict.fromkeys(trusting, _BUNDLE)
+    files += trust.files
+    variables |= trust.variables
     # Our value replaces one that was merely passed on from the host, since a host path would not exist inside.
     chosen = {name: value for name, value in inside.items() if name not in variables or value != environ.get(name)}
     options = f"--require {_NODE_PRELOAD} {inside.get('NODE_OPTIONS', '')}".strip()
     return files, variables | chosen | {"NODE_OPTIONS": options}
-
-
-def _trusted_certificates(environ: Mapping[str, str], variables: Iterable[str]) -> bytes:
-    """Bundle the user's CA certificates with the system's. Copy only certificates, as a file may hold a key too."""
-    paths = {environ[name] for name in variables if environ.get(name)}
-    for folder in filter(None, environ.get("SSL_CERT_DIR", "").split(":")):
-        paths.update(f"{folder}/{name}" for name in names_in(folder))
-    if not paths:
-        return b""
-    paths.update([path for path in _SYSTEM_BUNDLES if os.path.exists(path)][:1])
-    text = b"\n".join(head(path, _MAX_BYTES) for path in sorted(paths))
-    blocks = re.findall(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", text)
-    return b"".join(block + b"\n" for block in dict.fromkeys(blocks))

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
-from sandboxrun.network.plan import Contact, NetworkPlan
+from sandboxrun.network.plan import Contact, NetworkPlan, Usage
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox.backends import SandboxChoice
 from sandboxrun.sandbox.home import Home, empty_home
@@ -53,5 +53,6 @@ class Execution(Struct, kw_only=True):
     warnings: tuple[Finding, ...] = ()  # the findings that stop a landing are in the change set
     programs: tuple[Program, ...] = ()
     contacts: tuple[Contact, ...] = ()
+    usage: Usage = Usage()
     notes: tuple[str, ...] = ()
     failure: Exception | None = None  # one of our threads died, so the command was killed

@@ -192,8 +192,8 @@ class _Attempt(Struct):
         if ending.exit_code and programs.missing:
             hint = mounts_hint(empty_view(job, repository.path, self.run), programs.missing)
             self.notes += [hint] if hint else []
-        started = tuple(programs.started)
-        return Execution(ending=ending, change_set=change_set, programs=started, contacts=contacts), observers
+        execution = Execution(ending=ending, change_set=change_set, programs=tuple(programs.started), contacts=contacts)
+        return replace(execution, usage=server.usage) if server else execution, observers
 
     def _enforce_limits(self, supervisor: Supervisor, sandbox: Sandbox, stack: ExitStack) -> None:
         policy = self.repository.policy

@@ -64,17 +64,23 @@ def secrets_in_files(repo: str, paths: Iterable[str]) -> Iterator[Secret]:
 
 def masked(path: str, data: bytes) -> bytes:
     """Replace each credential by a placeholder. Every line stays in its place."""
+    text, values = with_placeholders(path, data)
+    return _bytes_like(data, text) if values else data
+
+
+def with_placeholders(path: str, data: bytes) -> tuple[str, dict[str, str]]:
+    """Return a file's text with placeholders, and the credential that each of them stands for."""
     text = _text_of(data)
     raw = text.encode(errors="surrogateescape")
     keys = (line for hit in find_shapes(raw) for line in os.fsdecode(raw[hit.start : hit.end]).splitlines())
     values = sorted({*credentials_in_file(path, data), *filter(str.strip, keys)}, key=len, reverse=True)
     values = [value for value in values if not value.startswith(PLACEHOLDER)]
     if not values:
-        return data
+        return text, {}
     numbers: dict[str, int] = {}
     pattern = "|".join(map(re.escape, values))
     text = re.sub(pattern, lambda found: f"{PLACEHOLDER}{numbers.setdefault(found[0], len(numbers) + 1)}", text)
-    return _bytes_like(data, text)
+    return text, {f"{PLACEHOLDER}{number}": value for value, number in numbers.items()}
 
 
 def unmasked(path: str, real: bytes, edited: bytes) -> bytes:

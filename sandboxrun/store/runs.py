@@ -17,6 +17,7 @@ from sandboxrun.fs.tree import Tree
 from sandboxrun.git.refs import RefUpdate
 from sandboxrun.judge.changes import Change, ChangeSet, Creation, Kind, NewCommit, Op
 from sandboxrun.judge.findings import Finding
+from sandboxrun.network.plan import Usage
 from sandboxrun.policy.load import Source
 from sandboxrun.repo.state import RunFolder, new_id, repository_folders
 from sandboxrun.sandbox.backends import SandboxChoice
@@ -87,6 +88,7 @@ class Report(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
     commands: tuple[Program, ...] = ()
     network: tuple[dict[str, Any], ...] = ()
+    usage: Usage = Usage()  # the tokens of its model
     checked: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

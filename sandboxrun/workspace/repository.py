@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.caller import Caller
-from sandboxrun.errors import SandboxrunError
+from sandboxrun.errors import PolicyError, SandboxrunError
 from sandboxrun.fs import clock
 from sandboxrun.fs.host import resolve_on_host
 from sandboxrun.fs.paths import is_within, join, name_of, parent_of, relative_to
@@ -126,7 +126,17 @@ def compile_rules(policy: Policy, repo: str, agent_litter: Iterable[str] = ()) -
     def is_folder(path: str) -> bool:
         return os.path.isdir(f"{repo}/{path}") and not os.path.islink(f"{repo}/{path}")
 
+    _refuse_commands_from(repo, policy)
     return Rules(policy, is_folder, is_secret_name, agent_litter)
+
+
+def _refuse_commands_from(repo: str, policy: Policy) -> None:
+    """A clone, or a run that has landed, could have written a policy file in the repository."""
+    for layer in policy.layers:
+        for rule in (rule for rule in Policy([layer]).credentials if rule.value.from_command):
+            if any(is_within(path, repo) for path in (os.path.abspath(layer.path), os.path.realpath(layer.path))):
+                problem = f"{rule.source}: credentials: from_command cannot stand in a file of the repository"
+                raise PolicyError(problem, f"move the policy out of it, or set {rule.value.env} instead")
 
 
 def open_repository(caller: Caller, repo: str, rules: Rules, run: RunFolder) -> Repository:

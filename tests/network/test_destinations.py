@@ -28,7 +28,7 @@ def test_upstreams_and_forwards_are_implied():
     model, database = Destination("api.test", 443), Destination("127.0.0.1", 5432)
     assert admit_destination(implied, model) == Permit(model, any_address=True, key="credentials")
     assert admit_destination(implied, database) == Permit(
-        database, any_address=True, any_protocol=True, key="network.forward"
+        database, any_address=True, any_protocol=True, key="network.forward", is_opaque=True
     )
     for other in ("api.test:80", "b.test:5432"):
         with pytest.raises(Refusal):

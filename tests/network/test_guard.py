@@ -112,7 +112,10 @@ def test_loopback_in_a_tool_result_is_the_sandboxs_own(start, serve, hosts, coun
 
 def test_a_bomb_and_an_unreadable_body_are_refused(box):
     with serve() as server:
-        assert post(box, server, gzip.compress(bytes(80 << 20), 1), "-H 'Content-Encoding: gzip'").out == "413 "
+        assert (
+            post(box, server, gzip.compress(bytes(80 << 20), 1), "-H 'Content-Encoding: gzip'", "max_body: 9MB").out
+            == "413 "
+        )
         assert post(box, server, b"x", "-H 'Content-Encoding: br'").out == "403 "
         assert post(box, server, b"x" * 2000, "-H 'Transfer-Encoding: chunked'", "max_body: 1KiB").out == "413 "
         assert post(box, server, b"x", guard="content_types: [text/*]").out == "415 "

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandboxrun.network.bodies import inflate
+from sandboxrun.network.masking import mask, mask_stream, spellings_to_mask
 from sandboxrun.network.plan import parse_url
-from sandboxrun.network.rewriting import mask, mask_stream, spellings_to_mask
 from sandboxrun.network.targets import MAX_START_BYTES, TunnelStart, read_tunnel_start
 from tests.network.rig import KEY
 

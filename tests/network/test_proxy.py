@@ -96,7 +96,7 @@ def test_an_early_answer_to_an_upload_arrives(serve, start):
 
 
 def test_tls_passes_only_under_the_tunnels_own_name(serve, start, certificate):
-    rig = start(plan("api.test", "b.test"), server := serve(tls=certificate[1]))
+    rig = start(plan("api.test:443", "b.test"), server := serve(tls=certificate[1]))
     context = ssl.create_default_context(cafile=certificate[0])
     with context.wrap_socket(rig.tunnel("api.test:443"), server_hostname="api.test") as sock:
         assert rig.get("/", sock=sock).read() == b"pong"
@@ -138,11 +138,11 @@ def test_an_upgrade_needs_an_exact_entry(serve, start, entry, answer):
     def upgrade(handler):
         if not handler.headers["Upgrade"]:
             return reply(handler, b"plain")
-        handler.wfile.write(b"HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+        handler.wfile.write(b"HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: other\r\n\r\n")
         return echo(handler.connection)
 
     sock = start(plan(entry), serve(upgrade)).connect()
-    sock.sendall(GET + b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+    sock.sendall(GET + b"Connection: Upgrade\r\nUpgrade: other\r\n\r\n")
     if b"101" in read_until(sock, b"\r\n"):
         sock.sendall(b"frame")
     assert read_until(sock, answer).endswith(answer)
@@ -151,7 +151,7 @@ def test_an_upgrade_needs_an_exact_entry(serve, start, entry, answer):
 def test_a_forwarded_port_carries_any_bytes_and_half_closes(serve, start):
     rig = start(plan(forwards=(5432,)), serve(raw=lambda sock: sock.sendall(read_all(sock) * 2)))
     assert rig.send(b"\0ab", 5432) == b"\0ab\0ab" and rig.dialled == [("127.0.0.1", 5432)]
-    assert rig.close() == (Contact("localhost", 5432, True, 1, 3, 6),)
+    assert rig.close() == (Contact("localhost", 5432, True, 1, 3, 6, "opaque"),)
 
 
 def test_a_forwarded_port_with_no_server_is_told_and_gets_no_http(start):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from sandboxrun.agents.profile import load_agent, profile_files
 from sandboxrun.network.plan import Route
-from sandboxrun.network.routes import check_route, route_fault
+from sandboxrun.network.routes import RequestLine, check_route, route_fault
 from tests.network.rig import GATEWAY, KEY, PLACEHOLDER, plan
 from tests.support.servers import serve as serve_model
 
@@ -18,7 +18,7 @@ ROUTES = ("POST /v1/messages", "GET /v1/models/*", "POST /v1/models/*:countToken
     ["POST /v1/messages?beta=true", "POST /v1/messages/", "GET /v1/models/a-4.5:8b", "POST /v1/models/a%3AcountTokens"],
 )
 def test_a_listed_route_passes(line):
-    assert route_fault(ROUTES, *line.split(), ["x-stainless-helper-method"]) is None
+    assert route_fault(ROUTES, RequestLine(*line.split(), ["x-stainless-helper-method"])) is None
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_listed_route_passes(line):
     ],
 )  # fmt: skip
 def test_another_or_an_ambiguous_route_does_not(line):
-    assert route_fault(ROUTES, *line.split(), [])
+    assert route_fault(ROUTES, RequestLine(*line.split()))
 
 
 @pytest.mark.parametrize("text", ["/v1/messages", "POST v1", "post /a", "POST /a/../b", "GET /**", "GET /a?b"])

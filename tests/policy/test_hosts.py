@@ -3,7 +3,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandboxrun.policy.hosts import (
-    PRESETS,
     Destination,
     bracketed,
     is_internal,
@@ -13,6 +12,7 @@ from sandboxrun.policy.hosts import (
     parse_rules,
     permits,
 )
+from sandboxrun.policy.presets import PRESETS
 
 
 def layers(*entries):
@@ -56,7 +56,9 @@ def test_a_later_layer_cannot_make_an_entry_exact():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_parses(preset):
-    assert len(parse_rules(preset)) == len(PRESETS[preset])
+    rules = parse_rules(preset)
+    assert len({(rule.host, rule.wildcard) for rule in rules}) == len(PRESETS[preset])
+    assert all(rule.methods == ("GET", "HEAD") or rule.paths for rule in rules)
 
 
 @pytest.mark.parametrize(

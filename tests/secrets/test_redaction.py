@@ -8,7 +8,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from sandboxrun.network.rewriting import mask, spellings_to_mask
+from sandboxrun.network.masking import mask, spellings_to_mask
 from sandboxrun.secrets.detectors import KnownSecrets, Secret
 from tests.support.box import SECRET
 

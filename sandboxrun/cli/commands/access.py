@@ -17,14 +17,14 @@ from sandboxrun.policy.hints import GrantKind
 
 
 def allow(
-    kind: Annotated[GrantKind | None, Argument(metavar="host|mount|reveal|env")] = None,
-    value: Annotated[str | None, Argument(metavar="VALUE", help="A host, a path, or NAME[=VALUE].")] = None,
+    kind: Annotated[GrantKind | None, Argument(metavar="host|mount|reveal|env|credential")] = None,
+    value: Annotated[str | None, Argument(metavar="VALUE", help="A host, a path, NAME[=VALUE], or github.")] = None,
     listing: Annotated[bool, Option("--list", help="Show what is allowed.")] = False,
     remove: Annotated[bool, Option("--remove", help="Take it back.")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> None:
-    """Add a host, a folder, a secret file or a variable to the default policy, for this repository alone."""
+    """Add a host, a folder, a secret file, a variable or a token to the default policy, for this repository alone."""
     caller = this_process(repo)
     if listing and not (kind or remove):
         grants = load_grants(caller.find_repository(), caller.environ).descriptions

@@ -1,0 +1,55 @@
+"""Finding the host for which each placeholder in a file of settings, such as .npmrc, is good."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from sandboxrun.fs.host import head
+from sandboxrun.network.plan import HostKey
+from sandboxrun.policy.hosts import parse_rules
+from sandboxrun.secrets.credentials import PLACEHOLDER, with_placeholders
+from sandboxrun.workspace.survey import Survey
+
+_MAX_BYTES = 1 << 20
+_PLACEHOLDER = re.compile(rf"{PLACEHOLDER}\d+")
+_AUTHORITY = re.compile(r"\s*(?:https?:)?//(?:[^/@\s]*@)?([^/\s?#@]+)")
+_URL_KEYS = ("url", "npmRegistryServer")
+_DEFAULT_REGISTRY = {"npmAuthToken": "//registry.yarnpkg.com", "npmAuthIdent": "//registry.yarnpkg.com"}
+
+
+def keys_in_settings(survey: Survey) -> Iterator[HostKey]:
+    """Read the user's own files, before the command starts. What the command makes of its copies does not count."""
+    for path in sorted(survey.masked):
+        data = head(f"{survey.repo}/{path}", _MAX_BYTES)
+        text, values = with_placeholders(path, data)
+        for url, value in _in_lines(text) if path.endswith("npmrc") else _in_document(text):
+            secrets = {name: values[name] for name in _PLACEHOLDER.findall(value) if name in values}
+            if secrets and (found := _AUTHORITY.match(url)) and "*" not in found[1]:
+                with suppress(ValueError):  # it names no host that a policy could allow
+                    yield HostKey(parse_rules(found[1]), secrets, is_required=False)
+
+
+def _in_lines(text: str) -> Iterator[tuple[str, str]]:
+    """Yield a URL and a value for each line. npm ties a credential to the URL in its key."""
+    for key, _, value in (line.strip().lstrip("\ufeff").partition("=") for line in text.splitlines()):
+        if not key.startswith(("#", ";")):
+            yield (key if key.startswith("//") else value.strip("\"' ")), value
+
+
+def _in_document(text: str) -> Iterator[tuple[str, str]]:
+    """Yield each text in a JSON or YAML document with the URL that it, its mapping or a key above it names."""
+    import yaml
+
+    pending: list[tuple[str, Any]] = []
+    with suppress(yaml.YAMLError, RecursionError):  # then no placeholder of this file is good for anything
+        pending.append(("", yaml.load(text.expandtabs(1), yaml.BaseLoader)))
+    seen = set()  # an alias can lead back to its own mapping
+    for url, node in pending:
+        if isinstance(node, str):
+            yield (node if _AUTHORITY.match(node) else url), node
+        elif isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            own = next((node[key] for key in _URL_KEYS if isinstance(node.get(key), str)), url)
+            for key, value in node.items():
+                pending.append((key if _AUTHORITY.match(key) else own or _DEFAULT_REGISTRY.get(key, ""), value))
