@@ -7,7 +7,7 @@ from sandboxrun import log
 from sandboxrun.errors import PolicyError
 from sandboxrun.evaluation.manifests import MANIFESTS, Manifest, strings_in
 from sandboxrun.evaluation.tool_settings import SETTINGS, commands_in, is_shell
-from sandboxrun.fs.host import head, names_in
+from sandboxrun.fs.host import head, names_in, resolve_on_host
 from sandboxrun.fs.paths import is_within, join, name_of, parent_of, relative_to, resolve
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import link_text
@@ -23,6 +23,7 @@ _MAX_BYTES = 1 << 20
 _TOO_LARGE = "\\"  # stands for such a file's text, and makes a manifest count as one that could hold anything
 _MAX_NAMED = 20
 _YAML = (".yaml", ".yml")
+_OWN_SETTINGS = ("policies", "agents", "toolchains")  # in the config folder
 _SOUGHT = frozenset(name.partition("/")[0] for name in (*SETTINGS, *MANIFESTS))
 
 
@@ -40,6 +41,7 @@ def judge_host_code(
         search.read_settings()
         warnings = search.read_manifests(base)
         search.read_policies()
+        search.read_own_settings()
     search.reasons = {path: why for path, why in repository.earlier.held.items() if path in changed} | search.reasons
     if not search.reasons:
         return warnings
@@ -123,6 +125,17 @@ class _Search:
             changed = [step for step in steps if step in self._changed]
             if changed and ("/" not in path or _is_policy(path, _read_bytes(self._after, target))):
                 self.reasons |= dict.fromkeys(changed, f"`--policy {name_of(path)}` would find this first")
+
+    def read_own_settings(self) -> None:
+        """Hold the user's policies and profiles, and the links to them, as in a repository of dotfiles."""
+        repo, config = self._repository.path, os.path.abspath(config_folder(self._repository.caller.environ))
+        for folder in (f"{config}/{name}" for name in _OWN_SETTINGS):
+            for place in (folder, *(f"{folder}/{name}" for name in names_in(folder))):
+                found = resolve_on_host(place)
+                steps = {relative_to(f"/{step}", repo) for step in found.visited if is_within(f"/{step}", repo)}
+                for path in self._changed if steps or is_within(repo, f"/{found.path}") else ():
+                    if path in steps or (found.path and is_within(f"{repo}/{path}", f"/{found.path}")):
+                        self.reasons[path] = f"later runs obey this unasked, through {place}"
 
     def _follow(self, text: str, cwd: str, own_folder: str, source: str) -> None:
         """Hold the scripts that shell text runs, and those that shell scripts among them run in turn."""

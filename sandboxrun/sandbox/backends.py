@@ -22,7 +22,7 @@ from sandboxrun.repo.state import Location
 if TYPE_CHECKING:
     from sandboxrun.network.ingress import Approaches
 
-MOUNTS_HINT = "if it needs files outside the repository, list their folder under `mounts` in the policy"
+MOUNTS_HINT = "if it needs files outside the repository, use `sandboxrun allow mount PATH`, or `mounts` in a policy"
 
 
 class SandboxPlan(Struct, frozen=True):

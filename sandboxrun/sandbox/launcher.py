@@ -1,6 +1,7 @@
 """The one launcher. It starts every confined command: a run's, a check's, a sign-in and those of `doctor`."""
 
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.errors import HostError, MountGone, NoIsolation, OverlayRefused, UsageError
+from sandboxrun.errors import CommandNotRunnable, HostError, MountGone, NoIsolation, OverlayRefused, UsageError
 from sandboxrun.fs.paths import relative_to, relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.scratch import make_scratch_gits
@@ -27,7 +28,7 @@ from sandboxrun.sandbox.publishing import published
 from sandboxrun.sandbox.streams import safe_streams
 from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.sandbox.toolchains.tools import empty_view
-from sandboxrun.sandbox.toolchains.view import mounts_hint
+from sandboxrun.sandbox.toolchains.view import linked_packages_hint, mounts_hint
 from sandboxrun.threads import thread_group
 from sandboxrun.workspace.host_watch import HostWatch
 from sandboxrun.workspace.overlay import Workspace, make_overlay, save_baseline
@@ -184,16 +185,29 @@ class _Attempt(Struct):
                 )
             snapshot.wait()  # in a large repository it starts later, and the command does not wait
             with job.attend(observers) if job.attend and observers else nullcontext():
-                ending = supervisor.run(self.terminal)
+                try:
+                    ending = supervisor.run(self.terminal)
+                except CommandNotRunnable as error:
+                    error.hint = self._mounts_hint([*programs.missing, job.program]) or error.hint
+                    raise
             repository.catch_up()
             contacts = server.close() if server else ()
             change_set = ChangeSet(touches=watcher.collect() if watcher else ())
         self.gaps += sorted(programs.gaps)
         if ending.exit_code and programs.missing:
-            hint = mounts_hint(empty_view(job, repository.path, self.run), programs.missing)
-            self.notes += [hint] if hint else []
+            self.notes += filter(None, [self._mounts_hint(programs.missing)])
+        self.notes += filter(None, [self._linked_packages_hint(sandbox)])
         started = tuple(programs.started)
         return Execution(ending=ending, change_set=change_set, programs=started, contacts=contacts), observers
+
+    def _mounts_hint(self, failed: Iterable[str]) -> str | None:
+        return mounts_hint(empty_view(self.job, self.repository.path, self.run), failed)
+
+    def _linked_packages_hint(self, sandbox: Sandbox) -> str | None:
+        repo, survey = self.repository.path, self.repository.survey
+        if self.job.is_throwaway or not os.path.islink(f"{repo}/node_modules") or survey.is_hidden("node_modules"):
+            return None
+        return linked_packages_hint(empty_view(self.job, repo, self.run), sandbox.plan.mounts)
 
     def _enforce_limits(self, supervisor: Supervisor, sandbox: Sandbox, stack: ExitStack) -> None:
         policy = self.repository.policy

@@ -31,6 +31,12 @@ function connect({ hostname, protocol, port, servername }, done) {
     .end();
 }
 
+// Node 22 warns at every start that its own support for the proxy is experimental.
+const plainWarning = process.emitWarning;
+process.emitWarning = function emitWarning(...args) {
+  if (args[1]?.code !== "UNDICI-EHPA") return plainWarning.apply(this, args);
+};
+
 if (plainFetch && !process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
   let isPrepared = false;
   globalThis.fetch = function fetch(...args) {

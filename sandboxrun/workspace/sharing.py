@@ -10,7 +10,6 @@ from sandboxrun.fs.paths import ancestors, is_within, is_within_any, join, name_
 from sandboxrun.fs.tree import Tree
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind, Mount, Tmpfs
 from sandboxrun.repo.git import nearest_checkout
-from sandboxrun.workspace.editables import local_installs
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import Survey
 
@@ -43,10 +42,12 @@ def plan_sharing(repository: Repository) -> Sharing:
         # A link cannot be masked, because the mount would land on its target.
         can_mask = len(private) <= _MAX_MASKS and not any(os.path.islink(f"{survey.repo}/{p}") for p in private)
         needs_a_copied_one = any(is_within(store, parent_of(other)) for other in copied)
-        if needs_a_copied_one or not can_mask or not _is_disposable(repository, store):
+        # Even with nothing to do, `pnpm install` rewrites the scripts in packages and sets the modes of their programs.
+        is_rewritten = f"{store}/.pnpm" in survey.folders
+        if needs_a_copied_one or is_rewritten or not can_mask or not _is_disposable(repository, store):
             copied.append(store)
             continue
-        holders = {*private, *(folder for path in private for folder in ancestors(path)), *local_installs(survey)}
+        holders = {*private, *(folder for path in private for folder in ancestors(path))}
         packages += _self_contained(survey, store, [p for p in _packages(survey, store) if p not in holders])
         mounts.append(Bind(f"{survey.repo}/{store}", f"{SHARED}/{store}"))
         for path in private:
@@ -94,8 +95,10 @@ def _packages(survey: Survey, store: str) -> Iterator[str]:
     """Yield the package folders, but not those in which tools keep their state, which must stay writable."""
     for path in _subfolders(survey, store):
         name = name_of(path)
-        if name.startswith("@") or name == ".pnpm":
+        if name.startswith("@"):
             yield from _packages(survey, path)
+        elif name.endswith((".dist-info", ".egg-info")):
+            continue  # uv takes a package for missing if this is a link
         elif not name.startswith(".") and name != "__pycache__":
             yield path
 

@@ -8,9 +8,10 @@ import fcntl
 import os
 import stat
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from sandboxrun.fs.paths import is_within
+from sandboxrun.linux.libc import closing_fd, write_all
 from sandboxrun.linux.seccomp import Call, Handler
 from sandboxrun.sandbox.landlock import processes
 
@@ -20,8 +21,9 @@ _KEPT_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_APPEND
 
 
 class FileBroker:
-    def __init__(self, readable: Iterable[str], shared_memory: str) -> None:
-        """Serve /dev/shm from the folder `shared_memory`, which the command may write to anyway."""
+    def __init__(self, readable: Iterable[str], texts: Mapping[str, bytes], shared_memory: str) -> None:
+        """Serve the `texts` at their paths, and /dev/shm from a folder that the command may write to anyway."""
+        self._texts = texts
         self._readable = tuple(map(os.path.realpath, readable))
         self._memory = os.open(shared_memory, os.O_PATH | os.O_DIRECTORY)
         self._terminals: dict[str, int] = {}  # O_PATH descriptors, which cannot reach a later pty of the same number
@@ -37,10 +39,12 @@ class FileBroker:
     def _open(self, call: Call) -> int | None:
         at = call.name == "openat"
         path, flags = _path(call, at), call.number(at + 1)
-        if path.startswith("/etc/"):  # tools skip a missing settings file, but fail on one that is denied
-            real = os.path.realpath(path)
-            return None if any(is_within(real, top) for top in self._readable) else errno.ENOENT
-        if path.startswith("/proc/"):
+        fd: int | None
+        if path in self._texts and flags & os.O_ACCMODE == os.O_RDONLY and not self._is_readable(path):
+            fd = _open_text(self._texts[path])
+        elif path.startswith("/etc/"):  # tools skip a missing settings file, but fail on one that is denied
+            return None if self._is_readable(path) else errno.ENOENT
+        elif path.startswith("/proc/"):
             fd = processes.open_entry(self.reaper, call.pid, path)
         elif name := _memory_name(path):
             fd = self._open_memory(name, flags, call.number(at + 2))
@@ -53,6 +57,10 @@ class FileBroker:
         finally:
             os.close(fd)
         return 0
+
+    def _is_readable(self, path: str) -> bool:
+        real = os.path.realpath(path)
+        return any(is_within(real, top) for top in self._readable)
 
     def _open_memory(self, name: str, flags: int, mode: int) -> int:
         fd = os.open(name, flags & _KEPT_FLAGS | os.O_NOFOLLOW | os.O_NONBLOCK, mode & 0o666, dir_fd=self._memory)
@@ -91,6 +99,12 @@ class FileBroker:
             return None
         os.unlink(name, dir_fd=self._memory)
         return 0
+
+
+def _open_text(content: bytes) -> int:
+    with closing_fd(os.memfd_create("text")) as fd:
+        write_all(fd, content)
+        return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
 
 
 def _path(call: Call, at: int) -> str:

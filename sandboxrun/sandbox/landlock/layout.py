@@ -49,7 +49,7 @@ def access(plan: SandboxPlan, host: HostView) -> dict[str, int]:
     masks = [mount.target for mount in plan.mounts if _is_mask(mount)]
     rights = {f"/dev/{name}": DEVICE for name in _DEVICES}
     rights |= {f"/proc/{name}": READ for name in _PROC_FILES}
-    rights |= {m.target: READ for m in plan.mounts if isinstance(m, Text) and m.target.startswith("/etc/")}
+    rights |= {path: READ for path in texts(plan) if path.startswith("/etc/") and os.path.exists(path)}
     for bind in binds:
         source = os.path.realpath(bind.source)
         masked = (source + mask.removeprefix(bind.target) for mask in masks if mask.startswith(bind.target + "/"))
@@ -58,6 +58,10 @@ def access(plan: SandboxPlan, host: HostView) -> dict[str, int]:
     for number, fd in enumerate(plan.streams):  # so that /dev/stdout can be opened
         rights[f"/proc/self/fd/{fd}"] = rights.get(f"/proc/self/fd/{fd}", 0) | (OUTPUT if number else READ)
     return rights
+
+
+def texts(plan: SandboxPlan) -> dict[str, bytes]:
+    return {mount.target: mount.content for mount in plan.mounts if isinstance(mount, Text)}
 
 
 def _emulate_mount(mount: Mount, parent: int, name: str, *, is_read_only: bool) -> None:

@@ -66,7 +66,7 @@ class LandlockSandbox(Sandbox):
             ports[port] = server.getsockname()[1]
         self._sockets = sockets = self._stack.enter_context(closing(SocketBroker(ports, writable)))
         access = layout.access(plan, host)
-        files = self._stack.enter_context(closing(FileBroker(access, shared_memory)))
+        files = self._stack.enter_context(closing(FileBroker(access, layout.texts(plan), shared_memory)))
         handlers = sockets.handlers | files.handlers
         handlers |= dict.fromkeys(metadata.CALLS, partial(metadata.change, writable))
         calls = [*plan.intercepted_calls, *handlers, *processes.CALLS]

@@ -20,9 +20,9 @@ _LOWER_FILESYSTEMS = frozenset("ext2 ext3 ext4 xfs btrfs f2fs zfs tmpfs overlay 
 
 
 class Mounter:
-    def __init__(self, view: VisibleTools, others: Iterable[str], scratch: str | None) -> None:
+    def __init__(self, view: VisibleTools, others: Iterable[str], scratch: str | None, *, has_mounts: bool) -> None:
         """Prepare to mount the view and the `others`. Overlays are made in `scratch`; None means they do not work."""
-        self._view, self._scratch = view, scratch
+        self._view, self._scratch, self._has_mounts = view, scratch, has_mounts
         self._filesystems = mounted_filesystems() if scratch else {}
         self._hidden = _hidden_paths(view.hidden, view.shown.union(others))
         self.overlays: dict[str, Overlay] = {}  # by lower folder
@@ -72,7 +72,13 @@ class Mounter:
         return Overlay((lower,), upper, work, target)
 
     def _bind_entries(self, real: str, target: str) -> Iterator[Mount]:
-        if any(path.startswith(real + "/") and os.path.lexists(path) for path in self._hidden):
+        hidden = [path for path in self._hidden if path.startswith(real + "/")]
+        if hidden and not self._has_mounts and all(map(os.path.isfile, hidden)):
+            # Landlock could not list a folder that is shown entry by entry, and its masks outlast a file's replacement.
+            yield Bind(real, target)
+            yield from masks([Bind(real, target)], hidden)
+            yield from self._mask_special_files(real, target)
+        elif any(map(os.path.lexists, hidden)):
             for name in names_in(real):
                 if (path := f"{real}/{name}") in self._hidden or path == self._view.repo:
                     continue

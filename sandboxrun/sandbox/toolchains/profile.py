@@ -87,6 +87,7 @@ class LandlockExtras(Struct, frozen=True, omit_defaults=True):
 
     files: dict[Path, Template] = {}
     prepend: dict[Variable, tuple[Template, ...]] = {}
+    empty_above: tuple[Path, ...] = ()  # files that the tool looks for in every folder above the workspace
 
 
 class Toolchain(Struct, frozen=True, omit_defaults=True):

@@ -6,10 +6,11 @@ from typing import Any
 
 from sandboxrun import log
 from sandboxrun.fs.host import head, on_path
-from sandboxrun.fs.paths import relative_to
+from sandboxrun.fs.paths import ancestors, relative_to
+from sandboxrun.linux.mounts import Text
 from sandboxrun.sandbox.home import Home, get_file, put_file
 from sandboxrun.sandbox.job import Job
-from sandboxrun.sandbox.toolchains.profile import Toolchain, expand, locate
+from sandboxrun.sandbox.toolchains.profile import Toolchain, expand, locate, matching
 from sandboxrun.sandbox.toolchains.view import VisibleTools
 from sandboxrun.workspace.survey import Survey
 
@@ -63,6 +64,13 @@ def write_settings(view: VisibleTools, job: Job, survey: Survey, home: Home, val
     for place, text in files.items():
         if get_file(home.folder, place) != (content := os.fsencode(text)):
             put_file(home.folder, place, content)
+
+
+def emptied_settings(toolchains: Iterable[Toolchain], workspace: str) -> Iterator[Text]:
+    """Yield an empty file for each of the host's that a tool would find above the workspace, and fail to open."""
+    names = [name for toolchain in toolchains for name in toolchain.landlock.empty_above]
+    for folder in ancestors(os.path.realpath(workspace)):
+        yield from (Text(b"", path) for path in matching(folder, names))
 
 
 def _copied_settings(toolchain: Toolchain, view: VisibleTools, environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,6 @@ from msgspec import Struct
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import is_within, is_within_any, outermost
-from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Link, Mount, Overlay
 from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.plan import NetworkPlan
@@ -26,8 +25,14 @@ from sandboxrun.sandbox.toolchains.installs import (
     show_toolchains,
 )
 from sandboxrun.sandbox.toolchains.profile import load_toolchains, secret_paths
-from sandboxrun.sandbox.toolchains.settings import expanded, is_in_use, toolchain_variables, write_settings
-from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system, linked_packages_hint
+from sandboxrun.sandbox.toolchains.settings import (
+    emptied_settings,
+    expanded,
+    is_in_use,
+    toolchain_variables,
+    write_settings,
+)
+from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
 from sandboxrun.secrets.files import credential_files, is_secret_name, may_hold_credentials
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
@@ -78,7 +83,8 @@ class Tools(Struct):
             self._mount(caches, listed, set(private), run.scratch if workspace.overlays else None)
         if caches and workspace.kind == "copy":
             self._rename_caches(caches, workspace)
-        self._explain_linked_packages(listed.values())
+        if not self.home.is_mounted:
+            self.mounts += emptied_settings(view.toolchains, workspace.view)
 
     def _mount(self, caches: list[HostCache], listed: dict[str, str], private: set[str], scratch: str | None) -> None:
         from sandboxrun.sandbox.toolchains.credentials import find_credentials
@@ -89,7 +95,7 @@ class Tools(Struct):
         places = {cache.place: cache.real for cache in caches}
         _keep_private(view, listed.values(), places.values(), private)
         view.hidden |= set(find_credentials(view, places))
-        mounter = Mounter(view, [*listed.values(), *places.values()], scratch)
+        mounter = Mounter(view, [*listed.values(), *places.values()], scratch, has_mounts=self.home.is_mounted)
         shown = {target: real for real in outermost(view.shown) for target in _paths_inside(real, view, home)}
         for target, real in (shown | listed).items():
             self.mounts += mounter.read_only(real, target)
@@ -126,16 +132,6 @@ class Tools(Struct):
             target, start = f"{self.home.inside}/{cache.place}", repo if self.home.is_mounted else workspace.view
             moves = {cache.real: target, os.path.relpath(cache.real, repo): os.path.relpath(target, start)}
             workspace.altered.update(relocate_files(self.repository, workspace.files, cache.rules.named_in, moves))
-
-    def _explain_linked_packages(self, listed: Iterable[str]) -> None:
-        link = f"{self.view.repo}/node_modules"
-        if self.job.is_throwaway or not os.path.islink(link) or self.repository.survey.is_hidden("node_modules"):
-            return
-        real = os.path.realpath(link)
-        if os.path.isdir(real) and not (
-            is_system(real) or is_within_any(real, self.view.repo, *self.view.shown, *listed)
-        ):
-            self.repository.caller.notify(Finding("node_modules", "warn", linked_packages_hint(self.view, real)))
 
 
 def empty_view(job: Job, repo: str, run: RunFolder) -> VisibleTools:

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from sandboxrun.fs.host import head, is_program, names_in, real_path_and_links
 from sandboxrun.fs.paths import is_within, is_within_any
-from sandboxrun.linux.mounts import SYSTEM_FOLDERS, windows_folders
+from sandboxrun.linux.mounts import SYSTEM_FOLDERS, Bind, Mount, windows_folders
 from sandboxrun.policy.hints import grant_hint
 from sandboxrun.sandbox.toolchains.profile import Toolchain
 from sandboxrun.secrets.files import may_hold_credentials
@@ -92,7 +92,12 @@ def mounts_hint(view: VisibleTools, failed: Iterable[str]) -> str | None:
     return f"not in the sandbox: {', '.join(absent)}; {'; and '.join(hints)}"
 
 
-def linked_packages_hint(view: VisibleTools, real: str) -> str:
+def linked_packages_hint(view: VisibleTools, mounts: Iterable[Mount]) -> str | None:
+    """Say how to show what the repository's node_modules links to, unless one of the mounts shows it."""
+    real = os.path.realpath(f"{view.repo}/node_modules")
+    shown = (os.path.realpath(mount.target) for mount in mounts if isinstance(mount, Bind) and not mount.writable)
+    if not os.path.isdir(real) or is_within_any(real, view.repo, *shown):
+        return None
     problem = f"node_modules links to {real}, which is not in the sandbox"
     if basename(real) == "node_modules" and _may_offer(view, real):
         return f"{problem}; {grant_hint('mount', real, view.policy_file)}"

@@ -10,4 +10,6 @@ files:
   .config/pnpm/rc: |
     store-dir=~/.local/share/pnpm/store
 env:
-  set: {pnpm_config_store_dir: '${home}/.local/share/pnpm/store'}
+  set:
+    pnpm_config_store_dir: ${home}/.local/share/pnpm/store
+    npm_config_globalconfig: ${home}/.config/npm/npmrc   # the system's is hidden, and pnpm would warn of that

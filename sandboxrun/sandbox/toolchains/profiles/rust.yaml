@@ -12,3 +12,5 @@ moved_by: {.rustup: RUSTUP_HOME, .cargo: CARGO_HOME}
 env:
   pass: [RUSTUP_HOME, RUSTUP_TOOLCHAIN]
   certificates: [CARGO_HTTP_CAINFO]
+landlock:
+  empty_above: [.cargo/config.toml, .cargo/config]

@@ -13,3 +13,5 @@ env:
   set:
     YARN_HTTP_PROXY: http://${proxy_host}:${proxy_port}
     YARN_HTTPS_PROXY: http://${proxy_host}:${proxy_port}
+landlock:
+  empty_above: [.yarnrc.yml, .yarnrc, .npmrc]
