@@ -118,20 +118,7 @@ def _work_among(paths: PathJudge, dropped: Sequence[Change], statuses: dict[str,
             top = next((kept[p] for p in reversed([*ancestors(change.path)]) if p in kept), change)
             if not any(map(builtin.is_cache, relative_to(change.path, parent_of(top.path)).split("/"))):
                 work[top.path] = not (statuses[top.path].hidden or paths.not_allowed(top.path, top.kind == "dir"))
-    return _by_ignored_folder(paths, work)
-
-
-def _by_ignored_folder(paths: PathJudge, work: dict[str, bool]) -> dict[str, bool]:
-    """Put the outermost ignored folder in place of several paths in it, if the policy says the same of them all."""
-    groups: dict[str, dict[str, bool]] = {}
-    for path, is_allowed in work.items():
-        ignored = (folder for folder in reversed([*ancestors(path)]) if paths.status(folder, True).discard == "ignored")
-        groups.setdefault(next(ignored, path), {})[path] = is_allowed
-    collapsed: dict[str, bool] = {}
-    for folder, group in groups.items():
-        is_uniform = len(group) > 1 and len(set(group.values())) == 1
-        collapsed |= {folder: all(group.values())} if is_uniform else group
-    return collapsed
+    return work
 
 
 def _moved_findings(paths: PathJudge, change: Change, origin: str | None) -> Iterator[Finding]:

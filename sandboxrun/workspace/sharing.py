@@ -41,7 +41,7 @@ def plan_sharing(repository: Repository) -> Sharing:
         private = [path for path in all_private if is_within(path, store)]
         # A link cannot be masked, because the mount would land on its target.
         can_mask = len(private) <= _MAX_MASKS and not any(os.path.islink(f"{survey.repo}/{p}") for p in private)
-        needs_a_copied_one = any(is_within(store, parent_of(other)) for other in copied)
+        needs_a_copied_one = store.endswith(_NODE) and any(is_within(store, parent_of(other)) for other in copied)
         # Even with nothing to do, `pnpm install` rewrites the scripts in packages and sets the modes of their programs.
         is_rewritten = f"{store}/.pnpm" in survey.folders
         if needs_a_copied_one or is_rewritten or not can_mask or not _is_disposable(repository, store):
@@ -74,6 +74,8 @@ def _is_store(survey: Survey, folder: str) -> bool:
     """Tell whether packages are installed in the folder, and it is not itself inside a package."""
     *above, name = folder.split("/")
     if _NODE in above or "site-packages" in above or survey.is_hidden(folder):
+        return False
+    if ".yarn" in above:  # Yarn knows an unplugged package by its real path
         return False
     return name == _NODE or (name == "site-packages" and not survey.virtualenvs.isdisjoint(ancestors(folder)))
 

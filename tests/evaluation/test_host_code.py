@@ -114,3 +114,17 @@ def test_naming_a_held_folder_releases_its_files_but_not_the_scripts_outside_it(
 def test_what_lies_behind_a_link_with_a_held_name_is_held(box, link, written):
     box.sh(f"mkdir -p real/$(dirname {written}); ln -s real {link}")
     assert box.stays_out(f"echo x > real/{written}", None, 121).blamed == {f"real/{written}": "builtin.held"}
+
+
+def test_the_users_own_profiles_and_policies_are_held(box):
+    box.env["XDG_CONFIG_HOME"] = str(box.repo / "config")
+    box.write({"kept/zig.yaml": "version: 1\n", "config/sandboxrun/notes": ""})
+    box.sh("cd config/sandboxrun; mkdir toolchains; ln -s ../../../kept/zig.yaml toolchains")
+    held = [*(f"config/sandboxrun/{name}/new.yaml" for name in ("toolchains", "agents", "policies")), "kept/zig.yaml"]
+    result = box.stays_out(append_to([*held, "config/sandboxrun/notes", "kept/other.yaml"]), WIDE, 121)
+    assert result.blamed == dict.fromkeys(held, "builtin.held")
+
+
+def test_a_link_that_would_become_the_config_folder_is_held(box):
+    box.env["XDG_CONFIG_HOME"] = str(box.repo / "config")
+    assert box.stays_out("ln -s src config", WIDE, 121).blamed == {"config": "builtin.held"}

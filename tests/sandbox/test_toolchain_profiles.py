@@ -1,5 +1,8 @@
 """Toolchains as data: a user's own profile, mistakes in one, and the hints for what no profile shows."""
 
+import re
+import shlex
+
 import pytest
 
 from sandboxrun.errors import PolicyError
@@ -84,9 +87,44 @@ def test_a_linked_node_modules_is_explained_and_the_hint_lifts_the_block(each):
     each.write({"other/node_modules/pad/index.js": "7\n"}, each.root)
     each.sh("ln -s ../other/node_modules .")
     result = each.run("cat node_modules/pad/index.js", None)
-    assert result.code and f"sandboxrun allow mount {each.root}/other/node_modules\n" in result.err
-    result = each.lands("cat node_modules/pad/index.js", NARROW + f"mounts: [{each.root}/other/node_modules]\n")
+    [note] = [note for note in result.report["notes"] if "links to" in note]
+    assert result.code and note.endswith(f"sandboxrun allow mount {each.root}/other/node_modules")
+    follow_hint(each, result)
+    result = each.lands("cat node_modules/pad/index.js", None)
     assert result.out == "7\n" and "links to" not in result.err
+
+
+def follow_hint(box, result):
+    assert box.cli(*shlex.split(re.search("to allow it: sandboxrun (.*)", result.err)[1])).code == 0
+
+
+def test_the_hint_for_a_missing_interpreter_lifts_the_block(each):
+    each.sh(f"mkdir ~/sdk; cp /bin/sh ~/sdk/shell; printf '#!{each.home}/sdk/shell\\necho ran' > run; chmod +x run")
+    result = each.run(["./run"], None)
+    assert result.code == 126 and f"sandboxrun allow mount {each.home}/sdk/shell\n" in result.err
+    follow_hint(each, result)
+    assert each.lands(["./run"], None).out == "ran\n"
+
+
+def test_a_folder_above_a_hidden_key_can_be_listed(each):
+    files = {"bin/go": "", "pkg/tool/a": "", "src/crypto/a.go": "", "src/crypto/x509/.env": SECRET}
+    each.write(files, go := each.root / "go")
+    script = f"ls {go}/src/crypto | grep go; cat {go}/src/crypto/x509/.env || true"
+    assert each.lands(script, env={"PATH": f"{go}/bin:/usr/bin:/bin"}).out == "a.go\n"
+
+
+def test_under_landlock_the_settings_above_the_workspace_are_empty(make_box):
+    box = make_box("--isolation", "landlock")
+    box.write({".yarnrc.yml": SECRET, ".cargo/config.toml": SECRET, "other": SECRET}, box.root)
+    script = f"cat {box.root}/.yarnrc.yml {box.root}/.cargo/config.toml; ! cat {box.root}/other"
+    assert box.lands(script).out == ""
+
+
+def test_the_archives_that_yarn_has_recorded_are_copied_and_the_others_linked(make_box):
+    box = make_box("--isolation", "bwrap", "--workspace", "copy")
+    box.write({"used.zip": "a", "other.zip": "b"}, box.home / ".yarn/berry/cache")
+    box.write({"yarn.lock": "", ".pnp.cjs": '"../home/.yarn/berry/cache/used.zip/node_modules/"'})
+    assert box.lands("cd ~/.yarn/berry/cache; test -L other.zip; test ! -L used.zip; cat used.zip").out == "a"
 
 
 def test_no_hint_offers_secrets_or_settings(box):

@@ -74,6 +74,15 @@ def test_packages_can_be_replaced_and_the_hosts_stay(box):
     box.stays_out("touch node_modules/.cache/new; rm -r node_modules; mkdir -p node_modules/a", WIDE, code=0)
 
 
+def test_what_package_managers_cannot_use_through_a_link_is_copied(box):
+    box.sh("python3 -m venv --without-pip .venv; printf '.venv/\\nnode_modules/\\n' >> .gitignore")
+    site = next(box.repo.glob(".venv/lib/*/site-packages")).relative_to(box.repo)
+    copied = [f"{site}/a-1.dist-info", "node_modules/.pnpm/a@1", ".yarn/unplugged/a/node_modules/a"]
+    box.write({f"{folder}/file": "" for folder in copied})
+    box.write(BULK, box.repo / site)
+    box.lands(f"test -L {site}/bulk; for folder in {' '.join(copied)}; do test ! -L $folder; done", WIDE)
+
+
 def test_packages_that_are_tracked_or_named_are_copied(box):
     install(box)
     box.lands("echo 1 > node_modules/a/index.js", "write: {allow: [node_modules/a/index.js]}\n")

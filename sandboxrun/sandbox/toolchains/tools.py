@@ -121,7 +121,7 @@ class Tools(Struct):
                 self.variables |= expanded(rules.env, self.values)
                 if rules.link:
                     shown_at = target if self.home.is_mounted else cache.real
-                    link_files(cache, part, shown_at, self.home.folder, self.view.hidden)
+                    link_files(cache, part, shown_at, self.home.folder, self.view)
 
     def _rename_caches(self, caches: list[HostCache], workspace: Workspace) -> None:
         """Make the files of a copy that record where a cache is, by a full or a relative path, name the private one."""
