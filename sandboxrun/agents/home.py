@@ -59,7 +59,7 @@ class AgentHome(Struct, frozen=True, kw_only=True):
                 *(self._session_mounts(inside, moves, stack) if is_kept else ()),
                 *self._shared_mounts(inside, environ),
                 *scripts,
-                *(() if moves else self._system_settings()),
+                *self._system_settings(),
             ]
             if profile.turns:
                 from sandboxrun.agents.turns import install_hooks, remove_hooks

@@ -98,8 +98,8 @@ def evaluate_part(
     unscanned = {f.path: f for f in change_set.findings if f.rule == "builtin.limit" and f.path}
     if only:
         tops = {_chosen_path(repository, run, change_set.changes, path) for path in only}
-        discarded = judge_paths(repository, Proposal(change_set, run.files)).discarded
-        fetched = frozenset(change.path for change in discarded if change.path in tops)
+        whole = judge_paths(repository, Proposal(change_set, run.files))
+        fetched = frozenset(tops & {*(change.path for change in whole.discarded), *whole.left_behind})
         change_set = _reduced(change_set, changes_under(change_set.changes, tops))
         incomplete = (finding for path, finding in unscanned.items() if any(is_within(path, top) for top in tops))
         change_set = replace(change_set, findings=(*change_set.findings, *incomplete))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.caller import Caller
 from sandboxrun.errors import HostError, SandboxrunError, UsageError
+from sandboxrun.fs.paths import ancestors
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.refs import GitUpdate, moved_refs, short_name, with_branches
 from sandboxrun.judge.changes import Change, ChangeSet, net_changes
@@ -91,7 +92,8 @@ class KeptRun(Struct, frozen=True):
             changes = {change.path: change for change in report.changes}
             changes |= {change.path: ChangedPath(change.path, change.op, change.kind) for change in self.landed}
             left = tuple(path for path in report.discarded if path not in changes)
-            missed = {path: is_allowed for path, is_allowed in report.left_behind.items() if path not in changes}
+            emptied = {f for path in changes for f in ancestors(path)} - {f for path in left for f in ancestors(path)}
+            missed = {path: may for path, may in report.left_behind.items() if not (path in changes or path in emptied)}
             report = replace(report, changes=tuple(changes.values()), discarded=left, left_behind=missed)
             return replace(with_outcome(report, "promoted"), error=None)
         return with_outcome(report, "held") if report.outcome == "promoted" else report

@@ -104,3 +104,11 @@ def test_work_beside_the_repository_comes_with_a_command_that_fetches_it(box, po
         box.repo = box.repo.rename(box.home / "repo")
     follow_note(box, box.lands("mkdir ../side ~/.cache; echo work | tee ../side/a ~/.cache/a", policy), "cp")
     assert box.read("../side/a") == "work\n" and not box.lands("true", policy).report["notes"]
+
+
+def test_several_files_in_an_ignored_folder_are_named_by_that_folder(box):
+    box.write({"dist/sub/old": ""})
+    result = box.lands("echo x | tee dist/a dist/sub/b", WIDE)
+    assert result.report["left_behind"] == {"dist": True}
+    assert box.cli("apply", "last", "--only", "dist").code == 0 and box.has("dist/a") and box.has("dist/sub/b")
+    assert "left behind" not in (shown := box.cli("show", "last")).out + shown.err and shown.code == 0
