@@ -4,7 +4,7 @@ import select
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
 import h11
@@ -12,6 +12,7 @@ from msgspec import Struct, field
 
 from sandboxrun.network.channel import Channel
 from sandboxrun.network.destinations import cause, malformed, unreachable
+from sandboxrun.network.rewriting import header_words
 from sandboxrun.network.sockets import CHUNK, is_readable_by, ready, shut
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import Destination
@@ -87,6 +88,10 @@ class Client:
         return event
 
 
+def _client_parser() -> h11.Connection:
+    return h11.Connection(h11.CLIENT, max_incomplete_event_size=4 * _MAX_HEAD)
+
+
 class Upstream(Struct):
     """The connection to a server."""
 
@@ -94,8 +99,9 @@ class Upstream(Struct):
     to: Destination
     _traffic: TrafficLog
     _client: Client
-    _http: h11.Connection = field(default_factory=lambda: h11.Connection(h11.CLIENT, max_incomplete_event_size=CHUNK))
+    _http: h11.Connection = field(default_factory=_client_parser)
     _may_be_stale: bool = False  # it was reused, and the server has sent nothing since
+    _method: bytes = b""  # of the latest request
     _head: object = None  # the event with which the reply to the latest request began
 
     @property
@@ -122,7 +128,7 @@ class Upstream(Struct):
         """Send the request, and return the head of the final reply or of a 101 (Switching Protocols)."""
         self._traffic.count(self.to, requests=1, mode="inspected", method=request.method.decode())
         self.sock.settimeout(HANG_UP_CHECK_SECONDS)
-        self._head = None
+        self._head, self._method = None, request.method
         # A server may answer early and stop reading; its answer is still worth having.
         if self._send(request) and all(self._send(h11.Data(data=chunk)) for chunk in body):
             self._send(h11.EndOfMessage())
@@ -133,8 +139,32 @@ class Upstream(Struct):
         return head
 
     def body(self) -> Iterator[bytes]:
+        if length := self._large_length():
+            yield from self._counted_body(length)
+            return
         while isinstance(event := self._next_event(), h11.Data):
             yield bytes(event.data)
+
+    def _large_length(self) -> int:
+        """Return the stated length of a download that is worth reading without h11, which copies it three times."""
+        head = self._head
+        if not (isinstance(head, h11.Response) and head.status_code == 200 and self._method == b"GET"):
+            return 0
+        length = int(next(iter(header_words(head, b"content-length")), 0))
+        return length if length > 4 * CHUNK and not header_words(head, b"transfer-encoding") else 0
+
+    def _counted_body(self, left: int) -> Iterator[bytes]:
+        data: bytes | None = self.unread()
+        while True:
+            if data:
+                yield data[:left]
+                if (left := left - len(data)) <= 0:
+                    break
+            with self._explaining_failures():
+                if (data := self._receive()) == b"":
+                    raise h11.RemoteProtocolError("cut short")
+        if not left and self._http.states[h11.CLIENT] is h11.DONE:  # h11 has missed the body, so it starts anew
+            self._http, self._may_be_stale = _client_parser(), True
 
     def unread(self) -> bytes:
         return self._http.trailing_data[0]
@@ -163,10 +193,16 @@ class Upstream(Struct):
         self._head = None if is_interim or event is h11.NEED_DATA else event
 
     def _next_event(self, *, waiting: bool = True) -> object:
-        try:
+        with self._explaining_failures():
             while (event := self._http.next_event()) is h11.NEED_DATA and (waiting or ready(self.sock, timeout=0)):
                 if (data := self._receive()) is not None:
                     self._http.receive_data(data)
+        return event
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, h11.RemoteProtocolError) as error:
             if self._may_be_stale or self._client.has_hung_up():
                 # Clients retry when a reused connection closes, and a 502 would prevent that.
@@ -174,7 +210,6 @@ class Upstream(Struct):
             # h11's text quotes the reply, which could hold a key.
             reason = cause(error) if isinstance(error, OSError) else "its reply is cut short or is not HTTP"
             raise unreachable(self.to, reason) from None
-        return event
 
     def _receive(self) -> bytes | None:
         while True:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from sandboxrun.threads import start_thread
 
-CHUNK = 256 * 1024
+CHUNK = 124 * 1024  # a larger buffer would come from mmap, with a page fault for each page
 MAX_CONNECTIONS = 400  # two descriptors each, which leaves some free under the usual limit of 1,024
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from sandboxrun import log
 from sandboxrun.fs import durable
@@ -47,13 +47,12 @@ class Tls:
 
     def decrypt(self, data: bytes) -> bytes:
         """Return the content of every record that is complete with this data."""
-        pieces, read, incoming = [], self._tls.read, self._incoming
-        with self._lock, suppress(ssl.SSLWantReadError):
-            incoming.write(data)
-            while incoming.pending and not self.has_ended:
-                pieces.append(piece := read(_RECORD))
-                self.has_ended = not piece
-        return b"".join(pieces)
+        records: list[bytes] = []
+        with self._lock, suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):  # the list keeps what came before that
+            self._incoming.write(data)
+            records.extend(iter(partial(self._tls.read, _RECORD), b""))
+            self.has_ended = True
+        return b"".join(records)
 
     def encrypt(self, data: bytes) -> bytes:
         with self._lock:

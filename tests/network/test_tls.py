@@ -4,6 +4,7 @@ import os
 import ssl
 import time
 from base64 import b64encode
+from http.client import IncompleteRead
 
 import pytest
 from msgspec.structs import replace
@@ -70,10 +71,19 @@ def test_requests_share_a_connection_and_large_bodies_pass_whole(site):
     data = os.urandom(5 << 20)
     rig = site(answer=lambda handler: reply(handler, data, ("Content-Type", "application/octet-stream")))
     with rig.open() as sock:
-        for _ in range(2):
-            assert rig.get("/", headers={"Host": "api.test"}, sock=sock, method="POST", body=data).read() == data
-    assert [body for _, _, body in rig.server.seen] == [data, data] and rig.server.connections == 1
-    assert [(each.mode, each.methods, each.requests) for each in rig.close()] == [("inspected", ("POST",), 2)]
+        for method in ("POST", "GET", "POST"):
+            assert rig.get("/", headers={"Host": "api.test"}, sock=sock, method=method, body=data).read() == data
+    assert [body for _, _, body in rig.server.seen] == [data] * 3 and rig.server.connections == 1
+    assert [(each.mode, each.methods, each.requests) for each in rig.close()] == [("inspected", ("POST", "GET"), 3)]
+
+
+def test_a_download_that_is_cut_short_fails(site):
+    def cut(handler):
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9000000\r\n\r\n" + bytes(1 << 20))
+        handler.close_connection = True
+
+    with pytest.raises(IncompleteRead):
+        site(answer=cut).ask().read()
 
 
 def test_a_stream_is_passed_on_as_it_comes(site):
