@@ -7,6 +7,7 @@ from sandboxrun.caller import Caller
 from sandboxrun.errors import UsageError
 from sandboxrun.fs.host import on_path
 from sandboxrun.fs.paths import is_within
+from sandboxrun.policy.grants import CREDENTIALS
 from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Rule
 from sandboxrun.repo.state import home_folder
@@ -19,6 +20,8 @@ def fetch_credential(caller: Caller, rule: Rule[Credential], repo: str) -> None:
     """Put the command's output into the credential's variable, which makes it a known secret."""
     name, (program, *arguments) = rule.value.env, rule.value.from_command or ("",)
     where, hint = f"credentials: {name} is not set, and `{program}`", f"correct that, or set {name}"
+    for grant in (grant for grant, credential in CREDENTIALS.items() if credential == rule.value):
+        hint += f", or do without: sandboxrun allow --remove credential {grant}"
     folders = (folder for folder in caller.environ.get("PATH", os.defpath).split(":") if os.path.isabs(folder))
     environ = caller.environ | {"PATH": ":".join(f for f in folders if not is_within(os.path.realpath(f), repo))}
     program = home_folder(environ) + program[1:] if program.startswith("~/") else program

@@ -25,7 +25,9 @@ from sandboxrun.network.keys import with_keys
 from sandboxrun.network.plan import Route, plan_network
 from sandboxrun.network.routes import RequestLine, rules_fault
 from sandboxrun.policy import hosts
+from sandboxrun.policy.hints import grant_command
 from sandboxrun.policy.items import Check
+from sandboxrun.policy.load import REPOSITORY_FILE
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Limits, Policy
 from sandboxrun.sandbox.contents import passes_variable
@@ -92,6 +94,20 @@ def answers(caller: Caller, rules: Rules, questions: Sequence[tuple[SubjectKind,
         yield Answer(subject, kind, *ruling)
 
 
+def command_to_allow(answer: Answer) -> str | None:
+    """Return the command that lifts what the default policy withholds, if a grant can."""
+    if REPOSITORY_FILE in (answer.source or ""):
+        return None
+    if answer.answer == "withheld":
+        return grant_command("env", answer.subject.removeprefix("$"))
+    if answer.answer == "hidden" and answer.rule != "hide":
+        return grant_command("reveal", answer.subject)
+    if (answer.kind, answer.answer) == ("host", "refused"):
+        to = _destination_in(answer.subject.rpartition(" ")[2])[0]
+        return grant_command("host", hosts.entry_for(to))
+    return None
+
+
 def prompt_lines(rules: Rules) -> Iterator[str]:
     policy = rules.policy
     yield "You work on a private copy of this repository. Your changes land together, and only if all of this holds:"
@@ -152,14 +168,19 @@ def _explain_path(rules: Rules, facts: Facts, path: str, is_dir: bool) -> _Rulin
     return "allowed", "write.allow", (rule or rules.allow[-1]).source, reason
 
 
+def _destination_in(address: str) -> tuple[hosts.Destination, str]:
+    """Split a host or a URL into its destination and the rest."""
+    authority, rest = re.findall(r"(?s)([^/?#]*)(.*)", address.split("://", 1)[-1])[0]
+    try:
+        return hosts.parse_destination(authority, 80 if address.startswith("http://") else 443), rest
+    except ValueError as error:
+        raise UsageError(str(error), "write host, host:port or a URL") from None
+
+
 def _explain_host(policy: Policy, subject: str) -> _Ruling:
     """Explain a host or a URL, before which a method may stand."""
     method, _, address = subject.rpartition(" ")
-    authority, target = re.findall(r"(?s)([^/?#]*)(.*)", address.split("://", 1)[-1])[0]
-    try:
-        to = hosts.parse_destination(authority, 80 if address.startswith("http://") else 443)
-    except ValueError as error:
-        raise UsageError(str(error), "write host, host:port or a URL") from None
+    to, target = _destination_in(address)
     upstreams = [Route(0, rule.value.upstream, {}) for rule in policy.credentials]
     plan = with_keys(replace(plan_network(policy, {}), routes=tuple(upstreams)), policy, {}, Survey("", 0))
     layers = list(zip(policy.network.allow, plan.allow, strict=True))

@@ -234,7 +234,7 @@ def _reached_hosts(policy: Policy, report: Report) -> Iterator[str | HostEntry]:
         listed = [entry for entry in entries if hosts.permits((hosts.parse_rules(entry),), to)]
         if not (contact["allowed"] and listed and hosts.permits(allow, to)):  # the others are implied
             continue
-        name = hosts.bracketed(to.host) if to.port in hosts.DEFAULT_PORTS else str(to)
+        name = hosts.entry_for(to)
         if not hosts.permits_anything(allow, to):
             yield from listed
         elif hosts.lists_exactly(allow, to):

@@ -40,14 +40,14 @@ def at_most(chunks: Iterable[bytes], limit: float) -> Iterator[bytes]:
         yield chunk
 
 
-def windows(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def windows(chunks: Iterable[bytes], least: int = _WINDOW) -> Iterator[bytes]:
     """Join the chunks into large pieces that overlap, so that no match is lost at a boundary."""
     parts: list[bytes] = []
     size = 0
     for chunk in chunks:
         parts.append(chunk)
         size += len(chunk)
-        if size >= _WINDOW:
+        if size >= least:
             yield (window := b"".join(parts))
             parts, size = [window[-_OVERLAP:]], 0
     if size:

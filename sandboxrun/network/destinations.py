@@ -75,7 +75,7 @@ def admit_destination(plan: NetworkPlan, to: Destination) -> Permit:
         return Permit(to, is_opaque=is_opaque, is_limited=is_limited)
     if to.port == 22:
         raise denied(to, "not in network.allow; ssh has no keys inside, so use an https remote for git")
-    needs_port = to.port not in hosts.DEFAULT_PORTS or is_internal(to.host)
+    needs_port = hosts.entry_for(to) == str(to)
     raise denied(to, f"not in network.allow; {_advice(plan, to, needs_port=needs_port)}")
 
 
@@ -84,14 +84,13 @@ def check_request(plan: NetworkPlan, permit: Permit, request: RequestLine) -> No
     for number, rules in enumerate(plan.allow if permit.is_limited else ()):
         if fault := rules_fault(rules, permit.to, request):
             file = plan.narrowed_by[number - 1] if number else plan.policy_file
-            entry = hosts.bracketed(permit.to.host) if permit.to.port in hosts.DEFAULT_PORTS else str(permit.to)
-            advice = grant_hint("host", entry, file)
+            advice = grant_hint("host", hosts.entry_for(permit.to), file)
             raise Refusal(403, f"refused a request to {permit.to}: {fault}; {advice}", rule="network.allow")
 
 
 def untrusted(plan: NetworkPlan, to: Destination) -> str:
     """Word the hint for a client that cannot work while its TLS is read."""
-    entry = hosts.bracketed(to.host) if to.port == 443 else str(to)
+    entry = hosts.entry_for(to)
     problem = f"a client gave up on TLS to {to}, perhaps because it pins a certificate or needs HTTP/2"
     line = f"list the host by name under network.allow, and add `opaque: [{entry!r}]` under network in"
     if plan.policy_file:

@@ -190,8 +190,8 @@ class Guard:
                 seen += chunk[: _PASSIVE_BYTES - len(seen)]
                 yield chunk
         finally:
-            inflated = next(bodies.windows(bodies.inflate_leniently([bytes(seen)])), b"")
-            self._search(_Peer(to), filter(None, [bytes(seen), inflated]), ("injection",))
+            inflated = next(bodies.windows(bodies.inflate_leniently([bytes(seen)]), _PASSIVE_BYTES), b"")
+            self._search(_Peer(to), [inflated or bytes(seen)], ("injection",))
 
     def _search_each_chunk(self, to: Destination, body: Body) -> Body:
         tail = b""

@@ -79,6 +79,11 @@ def permits_anything(allow: Allowlist, to: Destination) -> bool:
     return permits(tuple(tuple(rule for rule in rules if not rule.is_limited) for rules in allow), to)
 
 
+def entry_for(to: Destination) -> str:
+    """Return the plainest `network.allow` entry that permits a destination."""
+    return bracketed(to.host) if to.port in DEFAULT_PORTS and not is_internal(to.host) else str(to)
+
+
 def check_single_host(entry: str) -> None:
     if entry.startswith("@"):
         raise ValueError("a preset cannot stand here; name each host")

@@ -116,6 +116,14 @@ def test_the_hints_for_lines_that_cannot_grant_work(box, sdk):
     assert result.out == f"TOKEN={SECRET}\ntool\n1 it's\n" and "no effect" not in result.err
 
 
+def test_the_hints_of_explain_work(box):
+    questions = ["explain", ".env", "MODE", "https://a.test/x", "localhost:80"]
+    result = box.cli(*questions)
+    result.err = result.out
+    follow(box, result)
+    assert "to allow it" not in box.cli(*questions).out and len(box.cli("allow", "--list").out.splitlines()) == 4
+
+
 def test_a_finding_is_printed_once(box):
     result = box.stays_out("echo x >> README.md; sleep 0.6")
     assert result.err.count("not in write.allow") == 1 and "as shown above: README.md" in result.err

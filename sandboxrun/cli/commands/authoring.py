@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from sandboxrun.admission.admit import Request
-from sandboxrun.authoring.explain import SubjectKind, answers, guess_kind, prompt_lines
+from sandboxrun.authoring.explain import SubjectKind, answers, command_to_allow, guess_kind, prompt_lines
 from sandboxrun.authoring.generate import (
     initial_policy,
     initial_policy_for,
@@ -100,6 +100,8 @@ def explain(
     for one in found:
         origin = ", ".join(filter(None, (one.rule, one.source)))
         lines.append(f"{one.kind} {one.subject}: {one.answer}: {one.reason} ({origin})")
+        if policy is None and profile is None and (command := command_to_allow(one)):
+            lines.append(f"  to allow it: {command}")
     print_result(as_json, found, *lines)
 
 
