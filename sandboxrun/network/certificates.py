@@ -1,12 +1,16 @@
 """Making certificates. Only a run that needs a new one imports this."""
 
 import os
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import pkcs12
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from sandboxrun.fs import durable
@@ -45,6 +49,16 @@ def make_certificate(authority: str, host: str) -> bytes:
         .sign(signer, hashes.SHA256())
     )
     return _pem_of(key) + certificate.public_bytes(_PEM)
+
+
+def make_java_store(blocks: Iterable[bytes]) -> bytes:
+    """Return a PKCS #12 trust store, which needs no password, with each PEM certificate that can be read."""
+    entries = []
+    with warnings.catch_warnings(action="ignore"):  # some old authorities have a serial number of zero
+        for number, block in enumerate(blocks):
+            with suppress(ValueError, x509.InvalidVersion):
+                entries.append(pkcs12.PKCS12Certificate(x509.load_pem_x509_certificate(block), b"%d" % number))
+        return pkcs12.serialize_java_truststore(entries, serialization.NoEncryption())
 
 
 def _builder(

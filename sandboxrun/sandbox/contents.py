@@ -19,7 +19,7 @@ from sandboxrun.sandbox.outside import parent_mount
 from sandboxrun.sandbox.programs import EXEC_CALLS
 from sandboxrun.sandbox.toolchains.settings import with_options
 from sandboxrun.sandbox.toolchains.tools import READ_ONLY_CACHES, Tools, empty_view
-from sandboxrun.sandbox.trust import BUNDLE, Trust, plan_trust
+from sandboxrun.sandbox.trust import Trust, plan_trust
 from sandboxrun.secrets.variables import is_secret_variable
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
@@ -97,7 +97,7 @@ def _placeholders(job: Job, repo: str, home: Home, trust: Trust) -> dict[str, st
     values["tmp"] = "/tmp" if home.is_mounted else root.TEMPORARY
     if job.network:
         values |= {"proxy_host": "127.0.0.1", "proxy_port": str(job.network.proxy_port)}
-    return values | ({"certificates": BUNDLE} if trust.files else {})
+    return values | trust.placeholders
 
 
 def _client_settings(

@@ -20,7 +20,7 @@ from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.values import Variable
 from sandboxrun.repo.state import config_folder
 
-PLACEHOLDERS = ("home", "repo", "tmp", "caches", "proxy_host", "proxy_port", "certificates")
+PLACEHOLDERS = ("home", "repo", "tmp", "caches", "proxy_host", "proxy_port", "certificates", "java_trust_store")
 _XDG = {".cache": ("XDG_CACHE_HOME",), ".config": ("XDG_CONFIG_HOME",), ".local/share": ("XDG_DATA_HOME",)}
 _SHIPPED = f"{os.path.dirname(__file__)}/profiles"
 
