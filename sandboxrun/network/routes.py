@@ -12,10 +12,8 @@ from sandboxrun.policy.patterns import matches_wildcards
 _METHOD_OVERRIDES = ("method", "httpmethod", "xhttpmethod", "xhttpmethodoverride", "xmethodoverride")
 _PLAIN_NAME = r"(?!\.+$)[A-Za-z0-9_.:@+=,~\[\]-]+"
 _MAX_SHOWN = 200
-# Dots and spaces alone, a second encoding, a separator of some servers, bytes that are no text, or forms of . / and \\.
-_UNCLEAR_NAME = re.compile(
-    r"^[. ]*$|%[0-9A-Fa-fu]|[;\\?#\x00-\x1f\x7f\ufffd\u2024-\u2026\ufe52\ufe68\uff0e\uff0f\uff3c]"
-)
+# Dots and spaces alone, a second encoding, a separator of some servers, or bytes that are no text.
+_UNCLEAR_NAME = re.compile(r"^[.\s]*$|%[0-9A-Fa-fu]|[/;\\?#\x00-\x1f\x7f\ufffd]")
 _AMBIGUOUS = "has a path that servers could read in different ways"
 _OVERRIDES = "asks the server to use another method"
 
@@ -79,9 +77,12 @@ def rules_fault(rules: Sequence[HostRule], to: Destination, request: RequestLine
 
 def _readings(path: str) -> list[list[str]]:
     """Return the components of a path with and without `%2f` as a slash, or nothing if it is ambiguous otherwise."""
+    from unicodedata import normalize  # some servers turn other forms of . and / into the plain ones
+
     whole = [_decoded(name) for name in path.removesuffix("/").split("/")[1:]]
     split = [part for name in whole for part in name.split("/")]
-    return [whole, split] if path.startswith("/") and not any(map(_UNCLEAR_NAME.search, split)) else []
+    is_unclear = any(_UNCLEAR_NAME.search(normalize("NFKC", name)) for name in split)
+    return [whole, split] if path.startswith("/") and not is_unclear else []
 
 
 def _names(path: str) -> list[str] | None:

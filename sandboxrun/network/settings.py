@@ -1,5 +1,6 @@
 """Finding the host for which each placeholder in a file of settings, such as .npmrc, is good."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,8 +13,7 @@ from sandboxrun.secrets.credentials import PLACEHOLDER, with_placeholders
 from sandboxrun.workspace.survey import Survey
 
 _MAX_BYTES = 1 << 20
-_PLACEHOLDER = re.compile(rf"{PLACEHOLDER}\d+")
-_AUTHORITY = re.compile(r"\s*(?:https?:)?//(?:[^/@\s]*@)?([^/\s?#@]+)")
+_AUTHORITY = re.compile(r"\s*(?:https?:)?//(?:[^/\\?#\s]*@)?+([^/\\\s?#]+)")
 _URL_KEYS = ("url", "npmRegistryServer")
 _DEFAULT_REGISTRY = {"npmAuthToken": "//registry.yarnpkg.com", "npmAuthIdent": "//registry.yarnpkg.com"}
 
@@ -22,9 +22,13 @@ def keys_in_settings(survey: Survey) -> Iterator[HostKey]:
     """Read the user's own files, before the command starts. What the command makes of its copies does not count."""
     for path in sorted(survey.masked):
         data = head(f"{survey.repo}/{path}", _MAX_BYTES)
+        if PLACEHOLDER.encode() in data.replace(b"\0", b""):  # one of the file's own could claim another host's key
+            continue
         text, values = with_placeholders(path, data)
+        text = text.replace(PLACEHOLDER, mark := f"x{os.urandom(8).hex()}x")  # so could one that is spelt with escapes
         for url, value in _in_lines(text) if path.endswith("npmrc") else _in_document(text):
-            secrets = {name: values[name] for name in _PLACEHOLDER.findall(value) if name in values}
+            names = (PLACEHOLDER + number for number in re.findall(rf"{mark}(\d+)", value))
+            secrets = {name: values[name] for name in names if name in values}
             if secrets and (found := _AUTHORITY.match(url)) and "*" not in found[1]:
                 with suppress(ValueError):  # it names no host that a policy could allow
                     yield HostKey(parse_rules(found[1]), secrets, is_required=False)
@@ -42,7 +46,8 @@ def _in_document(text: str) -> Iterator[tuple[str, str]]:
     import yaml
 
     pending: list[tuple[str, Any]] = []
-    with suppress(yaml.YAMLError, RecursionError):  # then no placeholder of this file is good for anything
+    # A bad escape raises the last two. No placeholder of a file that cannot be read is good for anything.
+    with suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError):
         pending.append(("", yaml.load(text.expandtabs(1), yaml.BaseLoader)))
     seen = set()  # an alias can lead back to its own mapping
     for url, node in pending:
