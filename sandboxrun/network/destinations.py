@@ -70,7 +70,8 @@ def admit_destination(plan: NetworkPlan, to: Destination) -> Permit:
         is_raw = is_opaque or not (is_limited or keys)
         return Permit(to, any_address=True, any_protocol=is_raw, is_opaque=is_raw, is_limited=is_limited)
     if to in _upstreams(plan):
-        return Permit(to, any_address=True, key="credentials", is_limited=is_limited and hosts.permits(plan.allow, to))
+        is_listed = any(hosts.permits((rules,), to) for rules in plan.allow)
+        return Permit(to, any_address=True, key="credentials", is_limited=is_limited and is_listed)
     if hosts.permits(plan.allow, to) and not is_internal(to.host):
         return Permit(to, is_opaque=is_opaque, is_limited=is_limited)
     if to.port == 22:
@@ -82,7 +83,8 @@ def admit_destination(plan: NetworkPlan, to: Destination) -> Permit:
 def check_request(plan: NetworkPlan, permit: Permit, request: RequestLine) -> None:
     """Refuse a method or a path that some layer does not permit."""
     for number, rules in enumerate(plan.allow if permit.is_limited else ()):
-        if fault := rules_fault(rules, permit.to, request):
+        is_implied = permit.key == "credentials" and not hosts.permits((rules,), permit.to)
+        if not is_implied and (fault := rules_fault(rules, permit.to, request)):
             file = plan.narrowed_by[number - 1] if number else plan.policy_file
             advice = grant_hint("host", hosts.entry_for(permit.to), file)
             raise Refusal(403, f"refused a request to {permit.to}: {fault}; {advice}", rule="network.allow")

@@ -25,6 +25,10 @@ _HOP_BY_HOP = (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"ht
 _FORWARDING = re.compile(
     rb"via|(x-)?forwarded.*|x-(original|remote)-.*|x-rewrite-url|x-host|(.*-)?(real|client|connecting|originating)-ip"
 )
+# A server may store, echo or pass on any other field, in a form that masking cannot find.
+_LOGIN_FIELD = re.compile(
+    rb"(?i)auth|token|key|secret|pass|credential|cookie|session|jwt|app_?id|access|^(k|t|code|sig)$|^x-(?!.*(meta|id$))"
+)
 
 
 def outbound(target: Target, request: h11.Request) -> h11.Request:
@@ -115,9 +119,16 @@ def content_encodings(head: _Head) -> list[bytes]:
 def _with_host_and_keys(target: Target, method: bytes, headers: _Headers) -> h11.Request:
     """Build the request for the server. Keys are added in this last step, so that no earlier step handles them."""
     secrets, host = target.secrets, target.url.authority.encode()
+
+    def secrets_for(field: bytes) -> Mapping[str, str]:
+        return secrets if target.route or _LOGIN_FIELD.search(field) else {}
+
     path, mark, query = target.url.path.encode().partition(b"?")
-    path += mark + _swap(query, secrets, lambda key: quote_from_bytes(key, safe="").encode())
-    headers = [(b"Host", host), *((name, _swap_in_header(value, secrets)) for name, value in headers)]
+    path += mark + b"&".join(
+        _swap(pair, secrets_for(pair.partition(b"=")[0]), lambda key: quote_from_bytes(key, safe="").encode())
+        for pair in query.split(b"&")
+    )
+    headers = [(b"Host", host), *((name, _swap_in_header(value, secrets_for(name))) for name, value in headers)]
     if proxy := target.plain_proxy:
         path = b"http://" + host + path
         headers += proxy.headers

@@ -98,6 +98,11 @@ def _permitted(plan: NetworkPlan, target: Target, request: h11.Request) -> Targe
     """Check the method and the path, and choose the keys by the destination that is dialled."""
     to, line = target.url.to, _line_of(request, target.url.path)
     check_request(plan, target.permit, line)
+    has_body = any(
+        name == b"transfer-encoding" or (name == b"content-length" and int(value)) for name, value in request.headers
+    )
+    if target.permit.is_limited and has_body and line.method in ("GET", "HEAD"):
+        raise denied(to, f"its methods are limited, so a {line.method} may have no body")
     keys = [key for key in plan.keys if permits((key.rules,), to)]
     hidden = tuple(value for key in keys for value in key.secrets.values())
     is_exact = lists_exactly(plan.allow, to)  # the user has chosen this port, so a key may go there unencrypted

@@ -197,6 +197,23 @@ def test_a_key_is_added_over_tls_alone_and_masked_in_the_reply(site, serve, star
     assert [headers["X-Key"] for _, headers, _ in plain.server.seen] == [PLACEHOLDER] * 2
 
 
+def test_a_key_is_put_in_no_field_that_a_server_may_store_or_echo(site):
+    rig = site(keys=KEYS)
+    rig.ask(f"/?name={PLACEHOLDER}", dict.fromkeys(("Origin", "X-Amz-Meta-A", "X-Request-Id"), PLACEHOLDER))
+    path, headers, _ = rig.server.seen[0]
+    assert path == f"/?name={PLACEHOLDER}" and KEY not in str(headers)
+
+
+def test_a_later_layer_cannot_lift_the_limit_on_a_gateways_upstream(serve, start):
+    layers = parse_rules(HostEntry("api.test", ("GET",))), parse_rules("other.test")
+    rig = start(replace(plan(upstream="http://api.test"), allow=layers, narrowed_by=("later.yaml",)), serve())
+    assert rig.get("http://api.test/", method="POST", body=b"x").status == 403
+
+
+def test_a_host_for_reading_takes_no_body(site):
+    assert site(HostEntry("api.test", ("GET",))).ask(body=b"_method=DELETE").status == 403
+
+
 def test_a_websocket_is_read_message_by_message(site):
     rig = site(answer=switch(echo), keys=KEYS)
     with rig.open() as sock:
