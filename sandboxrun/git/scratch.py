@@ -14,6 +14,7 @@ from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.git import refs
 from sandboxrun.git.cache import hiding_patterns, open_view
 from sandboxrun.git.lfs import shareable_objects
+from sandboxrun.git.refs import RefFiles
 from sandboxrun.git.settings import config_text, rule_files
 from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index, with_replacements
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind
@@ -32,7 +33,7 @@ class GitBaseline(Struct, frozen=True):
 
     path: str  # the checkout's path in the repository
     head: str | None  # the user's HEAD
-    refs: refs.RefFiles
+    refs: RefFiles
     view: HistoryView
     packs: str  # the folder with the packs that we made
 

@@ -32,9 +32,10 @@ SYSCALL_NUMBERS: dict[str, tuple[int, int | None]] = {
     "linkat": (265, 37), "unlink": (87, None), "unlinkat": (263, 35), "openat2": (437, 437),
     "mount_setattr": (442, 442), "landlock_create_ruleset": (444, 444), "landlock_add_rule": (445, 445),
     "landlock_restrict_self": (446, 446), "mkdir": (83, None), "mkdirat": (258, 34), "fsconfig": (431, 431),
-    "fspick": (433, 433),
+    "fspick": (433, 433), "memfd_create": (319, 279), "pidfd_open": (434, 434), "pidfd_send_signal": (424, 424),
 }  # fmt: skip
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
+MFD_CLOEXEC = 1
 PR_SET_PDEATHSIG, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 24, 36, 38
 
 
@@ -61,6 +62,19 @@ def syscall_number(name: str) -> int | None:
 
 def syscall(name: str, *arguments: object) -> int:
     return call("syscall", syscall_number(name), *arguments)
+
+
+# Some builds of Python, such as conda-forge's, lack these three functions.
+def memfd_create(name: str) -> int:
+    return syscall("memfd_create", name.encode(), MFD_CLOEXEC)
+
+
+def pidfd_open(pid: int) -> int:
+    return syscall("pidfd_open", pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    syscall("pidfd_send_signal", pidfd, int(number), None, 0)
 
 
 def forbid_new_privileges() -> None:
@@ -90,7 +104,7 @@ def is_readable(fd: int, seconds: float | None = 0) -> bool:
 
 def memory_file(content: bytes = b"") -> BinaryIO:
     """Open a file that exists only in memory, positioned at its start."""
-    fd = os.memfd_create("sandboxrun")
+    fd = memfd_create("sandboxrun")
     write_all(fd, content)
     os.lseek(fd, 0, os.SEEK_SET)
     return open(fd, "rb", buffering=0)

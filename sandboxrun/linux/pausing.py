@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from sandboxrun.linux.libc import closing_fd
+from sandboxrun.linux.libc import closing_fd, pidfd_open, pidfd_send_signal
 from sandboxrun.linux.process import status_field
 
 _STOP_SECONDS, _BLOCKED_SECONDS = 1.0, 0.005
@@ -41,10 +41,10 @@ def _new_children(parents: Iterable[int], known: set[int]) -> list[int]:
 
 def _stop(pid: int, family: set[int], stack: ExitStack) -> bool:
     with suppress(ProcessLookupError, FileNotFoundError):
-        pidfd = stack.enter_context(closing_fd(os.pidfd_open(pid)))
+        pidfd = stack.enter_context(closing_fd(pidfd_open(pid)))
         # Another process may have got the pid since it was listed.
         if status_field(pid, b"PPid:") in family and not is_stopped(pid):
-            signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
+            pidfd_send_signal(pidfd, signal.SIGSTOP)
             stack.callback(_resume, pidfd)
             return True
     return False
@@ -52,7 +52,7 @@ def _stop(pid: int, family: set[int], stack: ExitStack) -> bool:
 
 def _resume(pidfd: int) -> None:
     with suppress(ProcessLookupError):
-        signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+        pidfd_send_signal(pidfd, signal.SIGCONT)
 
 
 def _wait_until_stopped(pids: list[int]) -> None:

@@ -4,19 +4,21 @@ import _thread
 import os
 import signal
 import socket
+import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from sandboxrun import log
 from sandboxrun.errors import HostError
 from sandboxrun.linux import libc
-from sandboxrun.linux.libc import closing_fd, is_readable, memory_file, open_descriptors
+from sandboxrun.linux.libc import closing_fd, is_readable, memory_file, open_descriptors, pidfd_open
+from sandboxrun.linux.spawn import Action, spawn
 
 HELPER_SECONDS = 60  # for a forked helper to answer
 PROGRAM_SECONDS = 600  # for a program of the host, such as git on a very large repository
 Send = Callable[[list[int]], object]
-_Action = tuple[object, ...]  # a file action of posix_spawn
-_NO_OUTPUT = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+_NO_OUTPUT = [("open", fd, b"/dev/null", os.O_WRONLY, 0) for fd in (1, 2)]
 
 
 class ChildFailed(Exception):
@@ -43,7 +45,7 @@ class Child:
             os.setsid()  # out of reach of the terminal's Ctrl-C, which we forward ourselves
             libc.call("prctl", libc.PR_SET_PDEATHSIG, signal.SIGKILL)
             if os.getppid() == parent:
-                work(lambda fds: socket.send_fds(theirs, [b"\0"], fds))
+                work(partial(_send_descriptors, theirs))
         except BaseException as error:
             stage = "".join(getattr(error, "__notes__", [])[:1])
             theirs.send(os.fsencode(f"{stage}\0{getattr(error, 'strerror', None) or error}"))
@@ -85,6 +87,11 @@ class Child:
         self.reap()
 
 
+def _send_descriptors(channel: socket.socket, fds: Sequence[int]) -> None:
+    """Do what `socket.send_fds` does. That may import a module, which a new seccomp filter would block for ever."""
+    channel.sendmsg([b"\0"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))])
+
+
 def prepare_exec(streams: tuple[int, int, int], passed: Iterable[int]) -> None:
     """Leave the next program only these descriptors, and the signal handling that a shell would give it."""
     for target, source in enumerate([os.dup(fd) for fd in streams]):
@@ -120,7 +127,7 @@ def output_of(
     """
     with memory_file(stdin) as given, memory_file() as out, memory_file() as err:
         streams = (given.fileno(), out.fileno() if stdout is None else stdout, err.fileno())
-        pid = _spawn(argv, environ, [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)])
+        pid = spawn(argv, environ, [("dup2", fd, number) for number, fd in enumerate(streams)])
         code = _wait_for(pid, os.path.basename(argv[0]), PROGRAM_SECONDS)
         out.seek(0)
         err.seek(0)
@@ -131,14 +138,14 @@ def detach(
     argv: Sequence[str], environ: Mapping[str, str], *, stdin: int | None = None, held: Sequence[int] = ()
 ) -> None:
     """Start a program that may outlive us. It gets copies of the `held` descriptors, and none of our streams."""
-    reading = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0) if stdin is None else (os.POSIX_SPAWN_DUP2, stdin, 0)
-    actions: list[_Action] = [reading, *_NO_OUTPUT]
-    actions += ((os.POSIX_SPAWN_DUP2, fd, fd) for fd in held)
+    reading = ("open", 0, b"/dev/null", os.O_RDONLY, 0) if stdin is None else ("dup2", stdin, 0)
+    actions: list[Action] = [reading, *_NO_OUTPUT]
+    actions += (("dup2", fd, fd) for fd in held)
     for fd in open_descriptors():
         with suppress(OSError):  # EBADF: the descriptor has been closed since it was listed
             if fd > 2 and os.get_inheritable(fd):
-                actions.append((os.POSIX_SPAWN_CLOSE, fd))
-    _reap_later(_spawn(argv, environ, actions))
+                actions.append(("close", fd))
+    _reap_later(spawn(argv, environ, actions))
 
 
 @contextmanager
@@ -154,13 +161,9 @@ def closed_in_background(fds: Sequence[int]) -> Iterator[None]:
         yield
 
 
-def _spawn(argv: Sequence[str], environ: Mapping[str, str], actions: Sequence[_Action]) -> int:
-    return os.posix_spawn(argv[0], list(argv), environ, file_actions=actions, setsid=True, setsigdef=[signal.SIGPIPE])
-
-
 def _wait_for(pid: int, name: str, seconds: float) -> int:
     """Reap a child that leads a process group, and return its exit code. Past the deadline, kill it and raise."""
-    with closing_fd(os.pidfd_open(pid)) as pidfd:
+    with closing_fd(pidfd_open(pid)) as pidfd:
         if not is_readable(pidfd, seconds):
             raise _kill_overdue(pid, name, seconds)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -14,7 +14,7 @@ from msgspec import json
 from sandboxrun.errors import CommandNotRunnable, HostError, MountGone, NoIsolation, OverlayRefused, UsageError
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.linux import seccomp
-from sandboxrun.linux.libc import closing_fd, is_readable, memory_file
+from sandboxrun.linux.libc import closing_fd, is_readable, memory_file, pidfd_open, pidfd_send_signal
 from sandboxrun.linux.mounts import (
     Bind,
     Link,
@@ -147,7 +147,7 @@ class BubblewrapSandbox(Sandbox):
         if not (line := self._status.readline()):
             raise ProcessLookupError
         self.pid = self._pgid = int(json.decode(line)["child-pid"])
-        self._init_fd = os.pidfd_open(self.pid)
+        self._init_fd = pidfd_open(self.pid)
 
     def _setup_failure(self) -> HostError:
         for mount in self.plan.mounts:
@@ -158,7 +158,7 @@ class BubblewrapSandbox(Sandbox):
     def kill(self) -> None:
         self._was_killed = True
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._init_fd, signal.SIGKILL)
+            pidfd_send_signal(self._init_fd, signal.SIGKILL)
 
     def wait(self) -> int:
         line = self._status.readline()

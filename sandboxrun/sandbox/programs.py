@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.judge.findings import Finding, limit_reached
-from sandboxrun.linux.libc import AT_FDCWD
+from sandboxrun.linux.libc import AT_FDCWD, pidfd_open
 from sandboxrun.linux.process import status_field
 from sandboxrun.linux.seccomp import Call
 from sandboxrun.policy.schema import Policy
@@ -177,9 +177,9 @@ def _spare_descriptors() -> int:
 
 def _open_process(thread: int) -> int:
     try:
-        return os.pidfd_open(thread)
+        return pidfd_open(thread)
     except OSError:  # pidfd_open accepts only the main thread
-        return os.pidfd_open(status_field(thread, b"Tgid:"))
+        return pidfd_open(status_field(thread, b"Tgid:"))
 
 
 def _exit_code(pidfd: int) -> int | None:

@@ -10,7 +10,10 @@ from sandboxrun.linux import libc
 from .fixture import forked
 
 CALLS = "open write sendfile ftruncate fsync rename link symlink mknod mkdir rmdir unlink chmod chown utime"
-CALLS += " setxattr removexattr posix_spawn"
+CALLS += " setxattr removexattr"
+# These calls into the C library change no file.
+HARMLESS = ("posix_spawn_", "posix_spawnattr_", "sigaddset")
+HARMLESS_SYSCALLS = [libc.syscall_number(name) for name in ("memfd_create", "pidfd_open")]
 KILLED = 9
 
 
@@ -21,7 +24,11 @@ def intercepted(hook):
     def wrap(name, real):
         def call(*arguments, **options):
             if name == "call":
-                hook(arguments[0], arguments[1:])
+                if not (
+                    arguments[0].startswith(HARMLESS)
+                    or (arguments[0] == "syscall" and arguments[1] in HARMLESS_SYSCALLS)
+                ):
+                    hook(arguments[0], arguments[1:])
             elif name != "open" or arguments[1] & os.O_CREAT:
                 hook(name, arguments)
             return real(*arguments, **options)

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterable, Mapping
 
 from sandboxrun.fs.paths import is_within
-from sandboxrun.linux.libc import closing_fd, write_all
+from sandboxrun.linux.libc import closing_fd, memfd_create, write_all
 from sandboxrun.linux.seccomp import Call, Handler
 from sandboxrun.sandbox.landlock import processes
 
@@ -102,7 +102,7 @@ class FileBroker:
 
 
 def _open_text(content: bytes) -> int:
-    with closing_fd(os.memfd_create("text")) as fd:
+    with closing_fd(memfd_create("text")) as fd:
         write_all(fd, content)
         return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
 

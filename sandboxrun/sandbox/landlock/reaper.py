@@ -7,13 +7,14 @@ import select
 import signal
 import struct
 import termios
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from sandboxrun.fs.tree import remove
 from sandboxrun.linux import libc, seccomp
-from sandboxrun.linux.libc import open_descriptors
+from sandboxrun.linux.libc import open_descriptors, pidfd_open
 from sandboxrun.linux.process import Send, children, prepare_exec
+from sandboxrun.linux.spawn import c_strings
 from sandboxrun.sandbox.backends import SandboxPlan
 
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
@@ -26,7 +27,7 @@ def run_reaper(start: Callable[[], object], kill_fd: int, status: int, temporary
     A byte on `kill_fd` kills them all. Orphans become our children, so none escapes. They cannot signal us, since we
     are outside their Landlock domain.
     """
-    supervisor = os.pidfd_open(os.getppid())
+    supervisor = pidfd_open(os.getppid())
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     libc.call("prctl", libc.PR_SET_CHILD_SUBREAPER, 1)
     libc.call("prctl", libc.PR_SET_PDEATHSIG, 0)  # we must outlive sandboxrun, to end the rest
@@ -39,7 +40,7 @@ def run_reaper(start: Callable[[], object], kill_fd: int, status: int, temporary
     try:
         os.write(status, b"%d\n" % command)
         poller = select.poll()
-        for fd in (supervisor, kill_fd, os.pidfd_open(command)):
+        for fd in (supervisor, kill_fd, pidfd_open(command)):
             poller.register(fd, select.POLLIN)
         while not poller.poll(_REAP_MS):
             _reap(command, codes, os.WNOHANG)
@@ -61,8 +62,8 @@ def exec_command(plan: SandboxPlan, program: str, ruleset: int, code: bytes, rel
         fcntl.ioctl(next(filter(os.isatty, plan.streams)), termios.TIOCSCTTY, 0)
     prepare_exec(plan.streams, ())
     os.putenv("PATH", plan.environment.get("PATH", os.defpath))  # where execvpe looks
-    argv = _c_strings(plan.argv)
-    environment = _c_strings(f"{name}={value}" for name, value in plan.environment.items())
+    argv = c_strings(plan.argv)
+    environment = c_strings(f"{name}={value}" for name, value in plan.environment.items())
     _drop_capabilities()
     libc.syscall("landlock_restrict_self", ruleset, 0)
     listener = seccomp.install(code)
@@ -81,11 +82,6 @@ def _reap(command: int, codes: dict[int, int], options: int) -> None:
             options, code = os.WNOHANG, os.waitstatus_to_exitcode(ended[1])
             if ended[0] == command:
                 codes.setdefault(command, 128 - code if code < 0 else code)
-
-
-def _c_strings(texts: Iterable[str]) -> object:
-    words = [*map(os.fsencode, texts), None]
-    return (ctypes.c_char_p * len(words))(*words)
 
 
 def _drop_capabilities() -> None:
