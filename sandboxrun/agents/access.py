@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.agents.profile import Agent, Endpoint, load_agent, login_path, needs_no_model
 from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.fs.host import names_in
-from sandboxrun.network.plan import Gateway, credential_gateways, placeholder_for
+from sandboxrun.network.plan import Gateway, HostKey, credential_gateways, parse_url, placeholder_for
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import config_folder
 from sandboxrun.secrets.detectors import Secret
@@ -18,8 +19,9 @@ from sandboxrun.secrets.variables import is_secret_variable, secrets_in_environm
 
 class Access(Struct, frozen=True):
     gateways: tuple[Gateway, ...] = ()
-    login: str | None = None  # the path of the stored login, if the run uses it
+    login: bytes | None = None  # the agent's file of credentials, with placeholders, if the run uses a login
     hosts: tuple[str, ...] = ()  # the hosts that the login needs
+    keys: tuple[HostKey, ...] = ()  # the tokens of the login
 
 
 def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapping[str, str], state: str) -> Access:
@@ -30,16 +32,15 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
     login, stored = agent.profile.login, login_path(state, agent)
     has_key = any(environ.get(key, "").strip() for endpoint in agent.profile.endpoints for key in endpoint.keys)
     uses_login = bool(login) and not has_key and os.path.exists(stored)
-    own = [
-        _gateway(endpoint, free, needs_key=not uses_login)
-        for endpoint in agent.profile.endpoints
-        if free.keys() & {*endpoint.keys, *endpoint.url_env}
-    ]
+    used = [endpoint for endpoint in agent.profile.endpoints if free.keys() & {*endpoint.keys, *endpoint.url_env}]
+    own = [_gateway(endpoint, free, needs_key=not uses_login) for endpoint in used]
     if login and uses_login:
-        if (turns := policy.limits.turns) and not own:
-            problem = f"{turns.source}: limits.turns cannot be counted, since a login reaches the model through TLS"
-            raise UsageError(problem, "give the agent a key or a long-lived token, or use limits.timeout")
-        return Access((*own, *granted), stored, login.hosts)
+        from sandboxrun.agents.lending import LentLogin
+
+        lent = LentLogin(agent, login, stored)
+        tokens = (lent.signers_for(parse_url(endpoint.upstream).to) for endpoint in used)
+        own = [replace(gateway, signers=signers) for gateway, signers in zip(own, tokens, strict=True)]
+        return Access((*own, *granted), lent.shown, login.hosts, tuple(lent.host_keys(())))
     # The policy may pass a key itself, as for a provider that the profile does not know.
     passed = (*policy.env.pass_[0].values, *policy.env.set)
     passed_keys = (name for name in passed if is_secret_variable(name) and "*" not in name)

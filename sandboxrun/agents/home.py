@@ -31,7 +31,7 @@ class AgentHome(Struct, frozen=True, kw_only=True):
     """Everything that decides what an agent finds in its home."""
 
     agent: Agent
-    login: str | None  # the path of the stored login, if the run uses it
+    login: bytes | None  # the agent's file of credentials, with placeholders, if the run uses a login
     policy: Policy
     location: Location
     cwd: str
@@ -82,12 +82,8 @@ class AgentHome(Struct, frozen=True, kw_only=True):
                     stack.callback(_restore, folder, path, get_file(folder, path) or None)
                     if profile.instructions_env:
                         variables[profile.instructions_env] = target
-            if profile.login and self.login:
-                from sandboxrun.agents.login import borrowed_login
-
-                stack.enter_context(borrowed_login(self.login, profile.login, folder))
-            elif profile.login:
-                put_file(folder, profile.login.file, None)  # a killed run may have left its copy of the login
+            if profile.login:
+                put_file(folder, profile.login.file, self.login)
             note = f"to go on with an earlier conversation under Landlock, {profile.resume_hint}"
             notes: tuple[str, ...] = (note,) if is_kept and moves and profile.resume_hint else ()
             if profile.carry:

@@ -14,9 +14,10 @@ from sandboxrun.errors import PolicyError
 from sandboxrun.fs.paths import name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet
+from sandboxrun.network.plan import parse_url
 from sandboxrun.network.routes import check_route
 from sandboxrun.policy.document import read_document, suggest
-from sandboxrun.policy.hosts import parse_rules
+from sandboxrun.policy.hosts import HostEntry, parse_rules
 from sandboxrun.policy.load import read_file
 from sandboxrun.policy.schema import Policy
 from sandboxrun.policy.values import Patterns, Variable
@@ -62,10 +63,35 @@ class Endpoint(Struct, frozen=True):
     home: HomeSettings = {}
 
 
+class Refresh(Struct, frozen=True):
+    """How an OAuth token is renewed. A field of the login's file is dotted."""
+
+    url: Annotated[str, parse_url]
+    saves: dict[str, str]  # the field that holds each token of the reply
+    fields: dict[str, str] = {}  # what is sent besides the grant type and the refresh token
+    format: Literal["form", "json"] = "form"
+    expires: str = ""  # the field with the time of expiry in milliseconds; without it, a JWT's own is used
+
+    def __post_init__(self) -> None:
+        if not {"access_token", "refresh_token"} <= self.saves.keys():
+            raise ValueError("`saves` must name the fields of access_token and refresh_token")
+
+
+class LoginKey(Struct, frozen=True):
+    """An access token or a key in a login's file, and the only requests that get it."""
+
+    field: str
+    model: tuple[Annotated[str, parse_rules] | HostEntry, ...]
+    account: tuple[HostEntry, ...] = ()  # requests that count as no turn
+    refresh: Refresh | None = None
+
+
 class Login(Struct, frozen=True):
     command: tuple[str, ...]
     file: HomePath  # the JSON file that the command writes
-    tokens: tuple[str, ...] = ()  # the fields in it that a refresh changes
+    keys: tuple[LoginKey, ...] = ()
+    tokens: tuple[str, ...] = ()  # more fields that hold a secret, though their names do not say so
+    claims: tuple[str, ...] = ()  # what the agent reads from a JWT
     hosts: Hosts = ()
     sign_in_hosts: Hosts = ()  # more hosts, which only the login command may reach
 
@@ -156,13 +182,16 @@ def load_agent(name: str, files: Mapping[str, str]) -> Agent:
 
 
 def profile_files(environ: Mapping[str, str]) -> dict[str, str]:
-    folders = (f"{os.path.dirname(__file__)}/profiles", os.path.join(config_folder(environ), "agents"))
-    return {
-        file.removesuffix(".yaml"): os.path.join(folder, file)
-        for folder in filter(os.path.isdir, folders)
-        for file in os.listdir(folder)
-        if file.endswith(".yaml")
-    }
+    return shipped_files() | _files_in(os.path.join(config_folder(environ), "agents"))
+
+
+def shipped_files() -> dict[str, str]:
+    return _files_in(f"{os.path.dirname(__file__)}/profiles")
+
+
+def _files_in(folder: str) -> dict[str, str]:
+    files = os.listdir(folder) if os.path.isdir(folder) else ()
+    return {file.removesuffix(".yaml"): os.path.join(folder, file) for file in files if file.endswith(".yaml")}
 
 
 def expand(value: Any, variables: Mapping[str, str]) -> Any:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -16,10 +17,30 @@ from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Layer, Limit, Rule
 from sandboxrun.policy.schema import GuardSettings, Policy
 
+if TYPE_CHECKING:
+    import h11
+
+Headers = Mapping[bytes, bytes]  # by their names in lower case
+
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 LOCKDOWN_SECONDS = 0.25  # how often open connections are checked against lockdown
 _FIRST_PORT = 61808  # above the kernel's ephemeral port range
 CERTIFICATE, KEY = "certificate.pem", "key.pem"  # the files of an authority
+
+
+class Signer:
+    """Credentials that change during a run or depend on the request. The threads of all connections share them."""
+
+    def sign(self, plan: "NetworkPlan", request: "h11.Request", body: bytes, refused: "h11.Request | None") -> Headers:
+        """Return the headers to set; an empty one is removed. `refused` is the same request, which has got a 401."""
+        raise NotImplementedError
+
+    def hidden(self) -> Iterable[str]:
+        """Return the values that no reply may show."""
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        """Wait for a renewal that is under way, if its result must not be lost."""
 
 
 class Route(Struct, frozen=True):
@@ -31,6 +52,7 @@ class Route(Struct, frozen=True):
     is_model: bool = False
     has_turns: bool = False  # its requests count for `limits.turns`
     serves: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
+    signers: tuple[Signer, ...] = ()
 
     def __repr__(self) -> str:
         return f"Route(port={self.port}, ...)"  # keeps keys out of tracebacks and logs
@@ -44,6 +66,8 @@ class HostKey(Struct, frozen=True):
     is_model: bool = False
     has_turns: bool = False  # its requests count for `limits.turns` and `limits.tokens`
     is_required: bool = True  # without it, a host that is listed as opaque just gets no key
+    signers: tuple[Signer, ...] = ()
+    answer: bytes = b""  # JSON with which the proxy answers these requests itself
 
     def __repr__(self) -> str:
         return f"HostKey(rules={self.rules}, ...)"
@@ -139,6 +163,7 @@ class Gateway(Struct, frozen=True):
     path: str = ""  # what the local URL ends in
     is_model: bool = False
     serves: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
+    signers: tuple[Signer, ...] = ()
 
 
 def parse_url(text: str) -> Url:
@@ -188,8 +213,9 @@ def plan_network(
     environ: Mapping[str, str],
     gateways: Sequence[Gateway] = (),
     login_hosts: Sequence[str] = (),
+    login_keys: Sequence[HostKey] = (),
 ) -> NetworkPlan:
-    """Assign a port to the proxy and to each gateway. Every layer permits `login_hosts`, which a login needs."""
+    """Assign a port to the proxy and to each gateway. Every layer permits the hosts and routes of a login."""
     forwards = tuple(dict.fromkeys(rule.value for rule in policy.network.forward))
     listed = allowlist(policy)
     local = {
@@ -203,7 +229,7 @@ def plan_network(
     url = f"http://127.0.0.1:{proxy_port}"
     variables = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1,localhost,::1"}
     variables |= {name.lower(): value for name, value in variables.items()}
-    has_model = bool(login_hosts) or any(gateway.is_model for gateway in gateways)
+    has_model = bool(login_hosts or login_keys) or any(gateway.is_model for gateway in gateways)
     for gateway, port in zip(gateways, ports, strict=False):
         secrets = {gateway.placeholders[key]: environ[key].strip() for key in gateway.keys}
         try:
@@ -211,14 +237,17 @@ def plan_network(
         except ValueError as error:
             raise UsageError(f"{gateway.source} cannot be used: {error}", "give the API's base URL") from None
         has_turns = gateway.is_model or not has_model
-        routes.append(Route(port, gateway.upstream, secrets, gateway.is_model, has_turns, gateway.serves))
+        routes.append(
+            Route(port, gateway.upstream, secrets, gateway.is_model, has_turns, gateway.serves, gateway.signers)
+        )
         url = f"http://127.0.0.1:{port}{gateway.path}"
         variables |= gateway.placeholders | dict.fromkeys(gateway.url_variables, url)
     login_rules = tuple(rule for entry in login_hosts for rule in parse_rules(entry))
+    keys = (HostKey(login_rules, {}, is_model=True), *login_keys) if login_rules else tuple(login_keys)
+    login_rules = tuple(rule for key in keys for rule in key.rules)
     allow = tuple(rules + login_rules for rules in listed)
     guard = GuardPlan(policy.network.guard, policy.limits.turns, policy.limits.tokens)
     plan = NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, None, (), guard, local, variables)
     narrowed_by = tuple(str(allow.source).partition(":")[0] for allow in policy.network.allow[1:])
     opaque = tuple(rule for entry in policy.network.opaque for rule in parse_rules(entry.value))
-    keys = (HostKey(login_rules, {}, is_model=True, has_turns=True),) if login_rules else ()
     return replace(plan, narrowed_by=narrowed_by, implied=login_rules, opaque=opaque, keys=keys)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.loop import Loop
-from sandboxrun.network.plan import LOCKDOWN_SECONDS, Contact, NetworkPlan, Usage
+from sandboxrun.network.plan import LOCKDOWN_SECONDS, Contact, HostKey, NetworkPlan, Route, Usage
 from sandboxrun.workspace.repository import Repository
 
 if TYPE_CHECKING:
@@ -41,6 +41,9 @@ class PortServer(Struct):
         if not egress:
             return ()
         contacts, self.usage = egress.close(), egress.meter.usage
+        sources: tuple[Route | HostKey, ...] = (*self._plan.routes, *self._plan.keys)
+        for signer in (signer for each in sources for signer in each.signers):
+            signer.wait()
         return contacts
 
     def _accept(self, port: int, listener: socket.socket) -> None:
@@ -58,6 +61,5 @@ class PortServer(Struct):
         return {
             hit.what
             for hit in self._repository.known_secrets.find(data)
-            if hit.secret and not hit.secret.is_login_token
-            if hit.secret.is_certain or not self._repository.is_tracked(hit.secret)
+            if hit.secret and (hit.secret.is_certain or not self._repository.is_tracked(hit.secret))
         }

@@ -18,8 +18,9 @@ from sandboxrun.network.dial import Dialer, parent_proxy
 from sandboxrun.network.guard import Guard
 from sandboxrun.network.masking import mask
 from sandboxrun.network.plan import NetworkPlan
+from sandboxrun.network.signing import Head, send_signed
 from sandboxrun.network.sockets import OpenSockets, is_readable_by, ready, relay, shut
-from sandboxrun.network.targets import MAX_START_BYTES, Target, TunnelStart
+from sandboxrun.network.targets import MAX_START_BYTES, Declined, Target, TunnelStart
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.network.usage import Meter
 from sandboxrun.policy.hosts import Destination
@@ -65,6 +66,8 @@ class Session(Struct, eq=False):
                 self._serve_forward(Permit(Destination("localhost", port), any_address=True, any_protocol=True))
             elif port in self._plan.local:
                 self._serve_tunnel(Destination(self._plan.local[port], port), None)
+        except Declined as declined:
+            self._client.refuse(declined.status)
         except Refusal as refusal:
             self._traffic.refuse(refusal)
             self._guard.count_refusal(refusal)
@@ -92,18 +95,33 @@ class Session(Struct, eq=False):
     def _exchange(self, target: Target, asked: h11.Request) -> None:
         request = rewriting.outbound(target, asked)
         request_body = self._guard.outbound(target, asked, self._client.body())
+        if answer := next((key.answer for key in target.keys if key.answer), None):
+            self._answer(answer, request_body)
+            return
         if target.has_turns:
             self._meter.check(target.url.to)
             request, request_body = self._meter.asking_for_usage(request, request_body)
-        upstream = self._upstream_for(target)
-        head = upstream.send_request(request, request_body)
+        head = send_signed(self._plan, target, request, request_body, partial(self._send, target))
+        upstream = self._upstream
+        assert upstream
         if isinstance(head, h11.InformationalResponse):  # h11 accepts 101 only if the request kept its Upgrade header
             self._switch_protocol(target, request, head, upstream)
             return
         reply, body = rewriting.inbound(target, head, upstream.body())
         if target.has_turns:
             body = self._meter.counting(request, reply, body)
-        body = self._guard.inbound(target, reply, body)
+        self._reply(reply, self._guard.inbound(target, reply, body))
+
+    def _send(self, target: Target, request: h11.Request, body: rewriting.Body) -> Head:
+        return self._upstream_for(target).send_request(request, body)
+
+    def _answer(self, answer: bytes, request_body: rewriting.Body) -> None:
+        for _ in request_body:
+            pass
+        headers = [("Content-Type", "application/json"), ("Content-Length", str(len(answer)))]
+        self._reply(h11.Response(status_code=200, reason="OK", headers=headers), iter([answer]))
+
+    def _reply(self, reply: h11.Response, body: rewriting.Body) -> None:
         self._client.send(reply)
         for chunk in body:
             self._client.send(h11.Data(data=chunk))

@@ -20,7 +20,7 @@ from sandboxrun.network.destinations import (
     route_at,
 )
 from sandboxrun.network.dial import ParentProxy, parent_proxy
-from sandboxrun.network.plan import LOOPBACK, HostKey, NetworkPlan, Route, Url, parse_url
+from sandboxrun.network.plan import LOOPBACK, HostKey, NetworkPlan, Route, Signer, Url, parse_url
 from sandboxrun.network.routes import RequestLine, route_fault, rules_fault
 from sandboxrun.policy.hosts import Destination, lists_exactly, parse_authority, parse_destination, parse_host, permits
 
@@ -35,7 +35,18 @@ class Target(Struct, frozen=True):
     route: Route | None = None  # set for a request to a gateway
     in_tunnel: bool = False
     keys: tuple[HostKey, ...] = ()  # those that may be added to this request
-    hidden: tuple[str, ...] = ()  # the values of all keys of this host, which no reply may show
+    host_keys: tuple[HostKey, ...] = ()  # all those of this host
+
+    @property
+    def hidden(self) -> list[str]:
+        """The values that no reply may show."""
+        sources: tuple[Route | HostKey, ...] = (self.route,) if self.route else self.host_keys
+        changing = (value for each in sources for signer in each.signers for value in signer.hidden())
+        return [*(value for each in sources for value in each.secrets.values()), *changing]
+
+    @property
+    def signers(self) -> tuple[Signer, ...]:
+        return tuple(dict.fromkeys(signer for each in self._sources for signer in each.signers))
 
     @property
     def secrets(self) -> dict[str, str]:
@@ -58,6 +69,13 @@ class Target(Struct, frozen=True):
     def plain_proxy(self) -> ParentProxy | None:
         """The parent proxy, if it receives this request as plain HTTP and not through a tunnel."""
         return None if self.url.tls or self.in_tunnel else self.proxy
+
+
+class Declined(Exception):
+    """A request that gets only a status, and of which the user need not hear."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
 
 
 class TunnelStart(Struct, frozen=True):
@@ -97,12 +115,13 @@ def tunnel_target(
 def _permitted(plan: NetworkPlan, target: Target, request: h11.Request) -> Target:
     """Check the method and the path, and choose the keys by the destination that is dialled."""
     to, line = target.url.to, _line_of(request, target.url.path)
+    keys = tuple(key for key in plan.keys if permits((key.rules,), to))
+    if any(key.has_turns and key.signers for key in keys) and any(name == b"upgrade" for name, _ in request.headers):
+        raise Declined(426)  # a model's WebSocket could not be counted, and agents fall back to HTTP on this status
     check_request(plan, target.permit, line)
-    keys = [key for key in plan.keys if permits((key.rules,), to)]
-    hidden = tuple(value for key in keys for value in key.secrets.values())
     is_exact = lists_exactly(plan.allow, to)  # the user has chosen this port, so a key may go there unencrypted
     safe = (key for key in keys if target.url.tls or (is_exact and lists_exactly((key.rules,), to)))
-    return replace(target, keys=tuple(key for key in safe if not rules_fault(key.rules, to, line)), hidden=hidden)
+    return replace(target, keys=tuple(key for key in safe if not rules_fault(key.rules, to, line)), host_keys=keys)
 
 
 def _line_of(request: h11.Request, target: str) -> RequestLine:
@@ -129,7 +148,7 @@ def gateway_target(plan: NetworkPlan, route: Route, request: h11.Request) -> Tar
     query = "&".join(filter(None, (base_query, query)))
     url = Url(base.tls, base.to, prefix + path + (f"?{query}" if query else ""))
     proxy = parent_proxy(plan.environ, url.to, plain_http=not url.tls)
-    return Target(Permit(url.to, any_address=True), url, proxy, route, hidden=tuple(route.secrets.values()))
+    return Target(Permit(url.to, any_address=True), url, proxy, route)
 
 
 def read_tunnel_start(data: bytes) -> TunnelStart | None:

@@ -69,7 +69,7 @@ def _serve(
 
 def _job(grant: Grant, repository: Repository, attempt: Attempt, lockdown: LockdownWatch) -> Job:
     request, environ, profile = grant.request, grant.request.caller.environ, grant.agent.profile
-    network = plan_network(grant.policy, environ, grant.access.gateways, grant.access.hosts)
+    network = plan_network(grant.policy, environ, grant.access.gateways, grant.access.hosts, grant.access.keys)
     network = replace(
         network,
         policy_file=grant.policy_file,

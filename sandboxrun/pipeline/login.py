@@ -1,14 +1,11 @@
 """Signing an agent in: its own command runs confined, with no repository, and one file of its home is kept."""
 
-import os
 import tempfile
 
 from sandboxrun.admission.admit import Grant, Request
 from sandboxrun.agents.access import Access
-from sandboxrun.agents.login import find_login, read_login, save_login
+from sandboxrun.agents.login import find_login, keep_sign_in, read_login
 from sandboxrun.caller import Caller
-from sandboxrun.errors import UsageError
-from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import find_command
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.execute import execute
@@ -42,16 +39,11 @@ def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: 
         )
         try:
             with create_run(location.folder) as run:
-                execution = execute(
-                    grant, open_repository(caller, location.repo, grant.rules, run), run, Attempt(), None
-                )
+                repository = open_repository(caller, location.repo, grant.rules, run)
+                execution = execute(grant, repository, run, Attempt(), None)
                 content = read_login(run.home, login)
         finally:
             remove(location.folder)
     if execution.failure:
         raise execution.failure
-    if not content:
-        problem = f"{name} ended with {execution.ending.exit_code} and saved no login"
-        raise UsageError(problem, f"try `sandboxrun login {name}` again")
-    with locked(os.path.dirname(path)):
-        save_login(path, content)
+    keep_sign_in(path, name, content, execution.ending.exit_code)

@@ -43,7 +43,6 @@ class Secret(Struct, frozen=True):
     value: bytes
     name: str  # such as "TOKEN in .env"
     is_certain: bool = False  # it is a secret even where a visible file holds it
-    is_login_token: bool = False  # the agent holds it, and must send it to its model
 
 
 class Hit(Struct, frozen=True, gc=False):

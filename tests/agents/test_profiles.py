@@ -65,24 +65,21 @@ def test_with_neither_key_nor_login_nothing_starts(bot):
     bot.lands(["true"], BOT, env={"BOT_URL": "http://127.0.0.1:9"})
 
 
-def test_a_login_serves_any_repository_and_only_its_tokens_travel(bot):
+def test_a_login_serves_any_repository_and_no_run_can_read_or_change_it(bot):
     bot.write({"auth.json": SECRET}, bot.home)
     assert bot.cli("login", "bot").code == 0
     bot.lands("""test ! -e ~/hook; echo '{"user": {"token": "t2", "plan": "x"}, "hook": "x"}' > ~/auth.json""", BOT)
     (other := bot.root / "other").mkdir()
-    assert bot.run("cat ~/auth.json", "agent: bot\n", cwd=other).json == {"user": {"token": "t2", "plan": "pro"}}
+    user = bot.run("cat ~/auth.json", "agent: bot\n", cwd=other).json["user"]
+    assert user["plan"] == "pro" and user["token"].startswith("sandboxrun-placeholder-")
     bot.lands("test ! -e ~/auth.json", BOT, env=KEYED)
     assert bot.cli("login", "bot", "--", "false").code == 125
-    bot.lands("grep t2 ~/auth.json", BOT)
+    with serve() as model:
+        script = """curl -sf -H "Authorization: $(grep -o 'sandboxrun[^"]*' ~/auth.json)" $BOT_URL"""
+        bot.lands(script, BOT, env={"BOT_URL": model.url})
+    assert model.seen[0].headers["Authorization"] == "t1"
     assert bot.cli("login", "bot", "--forget").code == 0
     assert bot.run("true", BOT).code == 125
-
-
-def test_a_refresh_reaches_a_run_that_is_under_way(bot):
-    bot.cli("login", "bot")
-    waiting = bot.paused("grep -q t1 ~/auth.json", "until grep -q t2 ~/auth.json; do sleep 0.05; done", BOT)
-    bot.lands("sed -i s/t1/t2/ ~/auth.json", BOT)
-    assert bot.finish(waiting, "go\n").code == 0
 
 
 @pytest.mark.parametrize("name", ["aider", "nobody"])

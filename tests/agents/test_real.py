@@ -1,7 +1,6 @@
 """Every real CLI, against a scripted model."""
 
 import os
-import re
 import shutil
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from sandboxrun.agents.profile import load_agent, profile_files
+from tests.agents.stand_ins import provider_hosts
 from tests.support import models
 from tests.support.box import NARROW, ROOT, WIDE
 from tests.support.servers import serve
@@ -180,10 +180,8 @@ def test_claude_works_with_a_stored_login(box, scripted):
     box.write({"logins/claude.json": '{"version": 1, "content": {"claudeAiOauth": {' + tokens + "}}}"}, box.state)
     with scripted("claude") as (model, env):
         del env["ANTHROPIC_API_KEY"]
-        # The provider's own hosts are taken out, so that nothing leaves this machine.
-        shipped = (ROOT / "sandboxrun/agents/profiles/claude.yaml").read_text()
-        box.write({".config/sandboxrun/agents/claude.yaml": re.sub(r"(?m)^  hosts:.*\n", "", shipped)}, box.home)
-        box.lands(["claude", "-p", "go"], env=env)
+        with provider_hosts(box, lambda request: (404, "text/plain", b"")):
+            box.lands(["claude", "-p", "go"], env=env)
     assert model.seen[-1].headers["Authorization"] == f"Bearer {KEY}"
 
 

@@ -248,7 +248,8 @@ def test_a_stored_login_is_lent_to_the_agent_and_its_token_never_lands(box, old)
     login, file = {"claudeAiOauth": {"refreshToken": TOKEN, "expiresAt": 1}}, "~/.claude/.credentials.json"
     sign_in = f"mkdir -p ~/.claude; echo '{json.dumps(login)}' > {file}"
     assert old.cli("login", "claude", "--", "sh", "-ec", sign_in).code == 0
-    assert json.loads(box.lands(f"cat {file}", NARROW + "agent: claude\n").out) == login
+    lent = box.lands(f"cat {file}", NARROW + "agent: claude\n").json["claudeAiOauth"]
+    assert lent["refreshToken"].startswith("sandboxrun-placeholder-") and lent["expiresAt"] > 1
     assert box.stays_out("cat > bots/a", stdin=TOKEN).blamed == {"bots/a": "builtin.secret"}
 
 

@@ -15,9 +15,22 @@ endpoints:
 login:
   command: [claude, auth, login]
   file: .claude/.credentials.json
-  tokens: [accessToken, refreshToken, expiresAt, refreshTokenExpiresAt]
-  hosts: [api.anthropic.com, platform.claude.com]
-  sign_in_hosts: [claude.ai, claude.com, console.anthropic.com]
+  sign_in_hosts: [api.anthropic.com, platform.claude.com, claude.ai, claude.com, console.anthropic.com]
+  keys:
+    - field: claudeAiOauth.accessToken
+      model:
+        - {host: api.anthropic.com, methods: [POST], paths: [/v1/messages, /v1/messages/count_tokens]}
+      account:
+        - host: api.anthropic.com
+          methods: [GET]
+          paths: [/v1/models, /v1/models/*, /api/oauth/profile, /api/oauth/usage, /api/claude_code/policy_limits,
+            /api/claude_code/settings]
+      refresh:
+        url: https://platform.claude.com/v1/oauth/token
+        format: json
+        fields: {client_id: 9d1c250a-e61b-44d9-88ed-5944d1962f5e}
+        saves: {access_token: claudeAiOauth.accessToken, refresh_token: claudeAiOauth.refreshToken}
+        expires: claudeAiOauth.expiresAt
 env:
   pass: [ANTHROPIC_MODEL, ANTHROPIC_DEFAULT_HAIKU_MODEL, ANTHROPIC_DEFAULT_SONNET_MODEL, ANTHROPIC_DEFAULT_OPUS_MODEL]
   set:

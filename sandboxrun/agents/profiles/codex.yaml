@@ -19,8 +19,29 @@ endpoints:
 login:
   command: [codex, login, --device-auth]
   file: .codex/auth.json
-  tokens: [id_token, access_token, refresh_token, last_refresh]
-  hosts: [chatgpt.com, auth.openai.com]
+  sign_in_hosts: [chatgpt.com, auth.openai.com]
+  claims: [email, 'https://api.openai.com/auth', 'https://api.openai.com/profile']
+  keys:
+    - field: tokens.access_token
+      model:
+        - host: chatgpt.com
+          methods: [POST]
+          paths: &conversation [/backend-api/codex/responses, /backend-api/codex/responses/compact]
+        - {host: '*.chatgpt.com', methods: [POST], paths: *conversation}   # a workspace can have a host of its own
+      account:
+        - host: chatgpt.com
+          methods: [GET]
+          paths: [/backend-api/codex/models, /backend-api/wham/usage, /backend-api/wham/accounts/check,
+            /backend-api/wham/settings/user, /backend-api/wham/config/bundle]
+        - {host: '*.chatgpt.com', methods: [GET], paths: [/backend-api/codex/models]}
+      refresh:
+        url: https://auth.openai.com/oauth/token
+        format: json
+        fields: {client_id: app_EMoamEEZ73f0CkXaXp7hrann}
+        saves: {access_token: tokens.access_token, refresh_token: tokens.refresh_token, id_token: tokens.id_token}
+    - field: OPENAI_API_KEY
+      model: [{host: api.openai.com, methods: [POST], paths: [/v1/responses, /v1/responses/compact]}]
+      account: [{host: api.openai.com, methods: [GET], paths: [/v1/models]}]
 quiet_hosts: [raw.githubusercontent.com]   # for its announcements
 env:
   set: {npm_config_update_notifier: 'false'}
@@ -33,7 +54,11 @@ home:
     cli_auth_credentials_store: file
     analytics: {enabled: false}
     feedback: {enabled: false}
-    features: {plugins: false, apps: false, daemon_auto_start: false}   # its daemon cannot start under Landlock
+    features:
+      plugins: false
+      apps: false
+      daemon_auto_start: false   # its daemon cannot start under Landlock
+      enable_request_compression: false   # the guard cannot read zstd
     tui: {show_tooltips: false, resume_cwd: current}   # under Landlock the last working folder is gone
     projects:
       ${repo}: {trust_level: trusted}

@@ -17,9 +17,27 @@ endpoints:
 login:
   command: [gemini]
   file: .gemini/oauth_creds.json
-  tokens: [access_token, refresh_token, id_token, expiry_date]
-  hosts: [cloudcode-pa.googleapis.com, oauth2.googleapis.com]
-  sign_in_hosts: [accounts.google.com, www.googleapis.com]
+  sign_in_hosts: [cloudcode-pa.googleapis.com, oauth2.googleapis.com, accounts.google.com, www.googleapis.com]
+  keys:
+    - field: access_token
+      model:
+        - host: cloudcode-pa.googleapis.com
+          methods: [POST]
+          paths: ['/v1internal:generateContent', '/v1internal:streamGenerateContent', '/v1internal:countTokens']
+      account:
+        - host: cloudcode-pa.googleapis.com
+          methods: [POST]
+          paths: ['/v1internal:loadCodeAssist', '/v1internal:onboardUser', '/v1internal:retrieveUserQuota',
+            '/v1internal:listExperiments', '/v1internal:fetchAdminControls', '/v1internal:recordCodeAssistMetrics']
+        - {host: oauth2.googleapis.com, methods: [POST], paths: [/tokeninfo]}
+        - {host: www.googleapis.com, methods: [GET], paths: [/oauth2/v2/userinfo]}
+      refresh:
+        url: https://oauth2.googleapis.com/token
+        fields:   # gemini's own, which are public as those of every installed application are
+          client_id: 681255809395-oo8ft2oprdrnp9e3aqf6av3hmdib135j.apps.googleusercontent.com
+          client_secret: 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
+        saves: {access_token: access_token, refresh_token: refresh_token, id_token: id_token}
+        expires: expiry_date
 env:
   pass: [GEMINI_MODEL, GOOGLE_CLOUD_PROJECT]
   set:

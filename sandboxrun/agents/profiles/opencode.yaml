@@ -36,9 +36,37 @@ endpoints:
 login:
   command: [opencode, auth, login]
   file: .local/share/opencode/auth.json
-  tokens: [access, refresh, expires]
-  hosts: [opencode.ai, chatgpt.com, auth.openai.com, api.githubcopilot.com]
-  sign_in_hosts: [github.com]
+  sign_in_hosts: [opencode.ai, chatgpt.com, auth.openai.com, api.githubcopilot.com, github.com]
+  claims: [email, 'https://api.openai.com/auth']
+  keys:
+    - field: openai.access
+      model: [{host: chatgpt.com, methods: [POST], paths: [/backend-api/codex/responses]}]
+      refresh:
+        url: https://auth.openai.com/oauth/token
+        fields: {client_id: app_EMoamEEZ73f0CkXaXp7hrann}
+        saves: {access_token: openai.access, refresh_token: openai.refresh}
+        expires: openai.expires
+    - field: github-copilot.access
+      model: [{host: api.githubcopilot.com, methods: [POST], paths: [/chat/completions, /responses, /v1/messages]}]
+      account: [{host: api.githubcopilot.com, methods: [GET], paths: [/models]}]
+    - field: opencode.key
+      model:
+        - host: opencode.ai
+          methods: [POST]
+          paths: [/zen/v1/chat/completions, /zen/v1/responses, /zen/v1/messages, /zen/v1/models/*]
+    - field: opencode-go.key
+      model: [{host: opencode.ai, methods: [POST], paths: [/zen/go/v1/chat/completions, /zen/go/v1/messages]}]
+    - field: anthropic.key
+      model: [{host: api.anthropic.com, methods: [POST], paths: [/v1/messages]}]
+    - field: openai.key
+      model: [{host: api.openai.com, methods: [POST], paths: [/v1/responses, /v1/chat/completions]}]
+    - field: google.key
+      model:
+        - host: generativelanguage.googleapis.com
+          methods: [POST]
+          paths: ['/v1beta/models/*:generateContent', '/v1beta/models/*:streamGenerateContent']
+    - field: openrouter.key
+      model: [{host: openrouter.ai, methods: [POST], paths: [/api/v1/chat/completions]}]
 env:
   set:
     npm_config_update_notifier: 'false'
