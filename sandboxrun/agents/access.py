@@ -7,10 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.agents.profile import Agent, Endpoint, load_agent, login_path, needs_no_model
+from sandboxrun.agents.endpoints import Endpoint
+from sandboxrun.agents.profile import NO_AGENT, Agent, load_agent, login_path, needs_no_model
 from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.fs.host import names_in
-from sandboxrun.network.plan import Gateway, HostKey, credential_gateways, parse_url, placeholder_for
+from sandboxrun.network.plan import Gateway, HostKey, Signer, credential_gateways, placeholder_for
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import config_folder
 from sandboxrun.secrets.detectors import Secret
@@ -22,31 +23,42 @@ class Access(Struct, frozen=True):
     login: bytes | None = None  # the agent's file of credentials, with placeholders, if the run uses a login
     hosts: tuple[str, ...] = ()  # the hosts that the login needs
     keys: tuple[HostKey, ...] = ()  # the tokens of the login
+    endpoints: tuple[Endpoint, ...] = ()  # those of the agent's that the run can use
 
 
 def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapping[str, str], state: str) -> Access:
     granted = list(credential_gateways(policy, environ))
+    if agent is NO_AGENT:
+        return Access(tuple(granted))
+    from sandboxrun.agents.providers import Providers
+
     # A key that the policy ties to an upstream goes nowhere else.
     tied = {name for rule in policy.credentials for name in (rule.value.env, rule.value.url_env)}
-    free = {name: value for name, value in environ.items() if name not in tied and value.strip()}
+    try:
+        providers = Providers(
+            agent, {name: value for name, value in environ.items() if name not in tied and value.strip()}
+        )
+    except UsageError:
+        if needs_no_model(argv):
+            return Access(tuple(granted))
+        raise
+    endpoints, free, signers = providers.endpoints, providers.environ, providers.signers
     login, stored = agent.profile.login, login_path(state, agent)
-    has_key = any(environ.get(key, "").strip() for endpoint in agent.profile.endpoints for key in endpoint.keys)
-    uses_login = bool(login) and not has_key and os.path.exists(stored)
-    used = [endpoint for endpoint in agent.profile.endpoints if free.keys() & {*endpoint.keys, *endpoint.url_env}]
-    own = [_gateway(endpoint, free, needs_key=not uses_login) for endpoint in used]
-    if login and uses_login:
+    has_key = any(environ.get(key, "").strip() for endpoint in endpoints for key in endpoint.keys)
+    used = [each for each in endpoints if providers.is_chosen or free.keys() & {*each.keys, *each.url_env}]
+    if login and not (has_key or providers.is_chosen) and os.path.exists(stored):
         from sandboxrun.agents.lending import LentLogin
 
         lent = LentLogin(agent, login, stored)
-        tokens = (lent.signers_for(parse_url(endpoint.upstream).to) for endpoint in used)
-        own = [replace(gateway, signers=signers) for gateway, signers in zip(own, tokens, strict=True)]
-        return Access((*own, *granted), lent.shown, login.hosts, tuple(lent.host_keys(())))
+        own = [_gateway(each, free, (*lent.signers_for(each.upstream), *signers), needs_key=False) for each in used]
+        return Access((*own, *granted), lent.shown, login.hosts, tuple(lent.host_keys(signers)), endpoints)
+    own = [_gateway(each, free, signers, needs_key=not each.when) for each in used]
     # The policy may pass a key itself, as for a provider that the profile does not know.
     passed = (*policy.env.pass_[0].values, *policy.env.set)
     passed_keys = (name for name in passed if is_secret_variable(name) and "*" not in name)
-    if (agent.profile.endpoints or login) and not (own or tied or any(passed_keys) or needs_no_model(argv)):
+    if (endpoints or login) and not (own or tied or any(passed_keys) or needs_no_model(argv)):
         raise _no_access(agent)
-    return Access((*own, *granted))
+    return Access((*own, *granted), endpoints=endpoints)
 
 
 def agent_secrets(environ: Mapping[str, str], state: str) -> Iterator[Secret]:
@@ -63,7 +75,9 @@ def agent_secrets(environ: Mapping[str, str], state: str) -> Iterator[Secret]:
             yield from secrets_in_environment(keys, keys, ())
 
 
-def _gateway(endpoint: Endpoint, environ: Mapping[str, str], *, needs_key: bool) -> Gateway:
+def _gateway(
+    endpoint: Endpoint, environ: Mapping[str, str], signers: tuple[Signer, ...], *, needs_key: bool
+) -> Gateway:
     named = next((name for name in endpoint.url_env if name in environ), None)
     upstream = environ[named].strip() if named else endpoint.upstream
     if endpoint.path:
@@ -72,13 +86,12 @@ def _gateway(endpoint: Endpoint, environ: Mapping[str, str], *, needs_key: bool)
     shown = keys or (endpoint.keys[:1] if needs_key else ())  # agents demand a key even if the server needs none
     source = named or "the agent's upstream"
     placeholders = {key: placeholder_for(key) for key in shown}
-    return Gateway(
-        upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True, serves=endpoint.routes
-    )
+    gateway = Gateway(upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True)
+    return replace(gateway, serves=endpoint.routes, signers=signers, environ=environ)
 
 
 def _no_access(agent: Agent) -> UsageError:
-    endpoints = agent.profile.endpoints
+    endpoints = [each for each in agent.profile.endpoints if not each.when]
     ways = [f"run `sandboxrun login {agent.name}`"] if agent.profile.login else []
     if keys := [key for endpoint in endpoints for key in endpoint.keys]:
         ways.append(f"set one of {', '.join(keys)}")

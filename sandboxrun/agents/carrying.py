@@ -65,7 +65,7 @@ class Selection(Struct):
                     self._take(file, keys, value, admit)
             for keys, value in _found(file.content, [(*way, "*") for way in _ways(carry.servers, self.repo)]):
                 self._take(file, keys, value, self._server)
-            if others := list(_others(file.content, _all_ways(carry, self.repo))):
+            if others := list(_others(file.content, [*_all_ways(carry, self.repo), *_ways(carry.outside, self.repo)])):
                 more = f" and {len(others) - _MAX_NAMED} more" if others[_MAX_NAMED:] else ""
                 reason = "only the model, deny rules, status line, key bindings and MCP servers are carried"
                 self.notes.append(f"{', '.join(others[:_MAX_NAMED])}{more} in ~/{file.path}, since {reason}")

@@ -10,7 +10,8 @@ from itertools import count
 from msgspec import Struct
 
 from sandboxrun import log
-from sandboxrun.agents.profile import Agent, HomeSettings, expand
+from sandboxrun.agents.endpoints import Endpoint, HomeSettings
+from sandboxrun.agents.profile import Agent, expand
 from sandboxrun.fs import durable
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import head
@@ -31,6 +32,7 @@ class AgentHome(Struct, frozen=True, kw_only=True):
     """Everything that decides what an agent finds in its home."""
 
     agent: Agent
+    endpoints: tuple[Endpoint, ...]  # those that the run can use
     login: bytes | None  # the agent's file of credentials, with placeholders, if the run uses a login
     policy: Policy
     location: Location
@@ -137,10 +139,10 @@ class AgentHome(Struct, frozen=True, kw_only=True):
         variables: dict[str, str] = expand(profile.env.set, values)
         variables |= {name: environ[name] for name in profile.env.pass_ if name in environ}
         _write_settings(folder, profile.home, values)
-        for endpoint in profile.endpoints:
-            key = next((values[name] for name in endpoint.keys if name in values), None)
+        for endpoint in self.endpoints:
+            key = next((values[name] for name in endpoint.keys if name in values), "")
             url = next((values[name] for name in endpoint.url_env if name in values), None)
-            if key and url:
+            if url and (key or endpoint.when):
                 own = values | {"key": key, "key_tail": key[-20:], "url": url}
                 variables |= expand(endpoint.env, own)
                 _write_settings(folder, endpoint.home, own)

@@ -13,14 +13,15 @@ from typing import Any
 import h11
 from msgspec.structs import replace
 
+from sandboxrun.agents.endpoints import Login, LoginKey, Refresh, field_of
 from sandboxrun.agents.login import load_login, save_login, tokens_in
 from sandboxrun.agents.placeholders import claims_of, disguised, placeholder_like
-from sandboxrun.agents.profile import Agent, Login, LoginKey, Refresh, load_agent, shipped_files
+from sandboxrun.agents.profile import Agent, load_agent, shipped_files
 from sandboxrun.errors import UsageError
 from sandboxrun.fs.durable import locked
 from sandboxrun.network.destinations import Refusal
 from sandboxrun.network.plan import Headers, HostKey, NetworkPlan, Signer, parse_url
-from sandboxrun.policy.hosts import Destination, HostEntry, HostRule, parse_rules, permits, share_a_host
+from sandboxrun.policy.hosts import HostEntry, HostRule, parse_rules, permits, share_a_host
 
 _EARLY_SECONDS = 300  # a token is refreshed this long before it expires
 _PAUSE_SECONDS = 10  # between one run's refreshes, since a command may be able to provoke a 401
@@ -77,9 +78,9 @@ class LentLogin:
                 reply = json.dumps({name: value for name, value in answer.items() if value} | fixed).encode()
                 yield HostKey((rule,), {}, signers=(token,), answer=reply)
 
-    def signers_for(self, to: Destination) -> tuple[Signer, ...]:
+    def signers_for(self, upstream: str) -> tuple[Signer, ...]:
         """Return the tokens for a gateway that the user has put in the place of a model's host."""
-        return tuple(each for each in self._tokens if not each.key.model or permits((_rules(each.key.model),), to))
+        return tuple(each for each in self._tokens if not each.key.model or _is_served_by(each.key, upstream))
 
 
 class LentToken(Signer):
@@ -119,12 +120,12 @@ class LentToken(Signer):
         return self._token_in(content)
 
     def _token_in(self, content: Mapping[str, Any]) -> str:
-        if not (isinstance(token := _field(content, self.key.field), str) and token):
+        if not (isinstance(token := field_of(content, self.key.field), str) and token):
             raise self._login.refusal("it has been replaced by one of another kind")
         return token
 
     def _is_spent(self, content: Mapping[str, Any], refresh: Refresh, refused: bytes, early: int) -> bool:
-        token, stated = self._token_in(content), _field(content, refresh.expires)
+        token, stated = self._token_in(content), field_of(content, refresh.expires)
         expires = stated / 1000 if isinstance(stated, int | float) else (claims_of(token) or {}).get("exp")
         is_expiring = isinstance(expires, int | float) and 0 < expires < time.time() + early
         return is_expiring or token.encode(errors="replace") in refused
@@ -133,7 +134,7 @@ class LentToken(Signer):
         """Store new tokens, or say why there are none."""
         from sandboxrun.network.posting import post
 
-        if not isinstance(token := _field(content, refresh.saves["refresh_token"]), str) or not token:
+        if not isinstance(token := field_of(content, refresh.saves["refresh_token"]), str) or not token:
             return "it has expired, and has no refresh token"
         fields = {"grant_type": "refresh_token", "refresh_token": token} | refresh.fields
         try:
@@ -174,12 +175,14 @@ def _conversation_routes(agent: Agent, host: str) -> list[HostEntry | str]:
     return entries or [host]
 
 
+def _is_served_by(key: LoginKey, upstream: str) -> bool:
+    with suppress(ValueError):  # a bad URL is reported when the endpoint is used
+        return permits((_rules(key.model),), parse_url(upstream).to)
+    return False
+
+
 def _rules(entries: tuple[HostEntry | str, ...]) -> tuple[HostRule, ...]:
     return tuple(rule for entry in entries for rule in parse_rules(entry))
-
-
-def _field(content: Any, field: str) -> Any:
-    return reduce(lambda node, name: node.get(name) if isinstance(node, dict) else None, field.split("."), content)
 
 
 def _set_field(content: dict[str, Any], field: str, value: object) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Any
 
-from sandboxrun.agents.profile import Agent, Login, load_agent, login_path, profile_files
+from sandboxrun.agents.endpoints import Login
+from sandboxrun.agents.profile import Agent, load_agent, login_path, profile_files
 from sandboxrun.caller import Caller
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import durable

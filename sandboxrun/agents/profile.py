@@ -10,14 +10,12 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from sandboxrun import log
+from sandboxrun.agents.endpoints import Endpoint, HomePath, HomeSettings, Hosts, Login, ProviderChoice
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.paths import name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet
-from sandboxrun.network.plan import parse_url
-from sandboxrun.network.routes import check_route
 from sandboxrun.policy.document import read_document, suggest
-from sandboxrun.policy.hosts import HostEntry, parse_rules
 from sandboxrun.policy.load import read_file
 from sandboxrun.policy.schema import Policy
 from sandboxrun.policy.values import Patterns, Variable
@@ -29,11 +27,6 @@ _MAX_BYTES = 1 << 20
 _NEEDS_NO_MODEL = frozenset({"--version", "-v", "-V", "--help", "-h"})
 
 
-def _check_home_path(path: str) -> None:
-    if {"", ".", "..", "~"} & set(path.split("/")):
-        raise ValueError("write a plain path below the home folder, such as .config/tool/settings.json")
-
-
 def _check_regex(pattern: str) -> None:
     try:
         re.compile(pattern)
@@ -41,59 +34,9 @@ def _check_regex(pattern: str) -> None:
         raise ValueError(f"it is not a regular expression: {error}") from None
 
 
-HomePath = Annotated[str, _check_home_path]
-Hosts = tuple[Annotated[str, parse_rules], ...]
-HomeSettings = dict[HomePath, dict[str, Any]]  # settings to merge into JSON or TOML files of the private home
-
-
 class AgentEnv(Struct, frozen=True):
     pass_: tuple[Variable, ...] = field(default=(), name="pass")
     set: dict[Variable, str] = {}
-
-
-class Endpoint(Struct, frozen=True):
-    """A model provider. It is in use when one of its keys or URL variables is set."""
-
-    keys: tuple[Variable, ...]  # each one that is set becomes a placeholder
-    url_env: tuple[Variable, ...]  # the first that is set overrides `upstream`; inside, all name the gateway
-    upstream: str
-    path: str = ""  # what this agent expects a base URL to end in
-    routes: tuple[Annotated[str, check_route], ...] = ()  # the only requests that get the key, if any are listed
-    env: dict[Variable, str] = {}
-    home: HomeSettings = {}
-
-
-class Refresh(Struct, frozen=True):
-    """How an OAuth token is renewed. A field of the login's file is dotted."""
-
-    url: Annotated[str, parse_url]
-    saves: dict[str, str]  # the field that holds each token of the reply
-    fields: dict[str, str] = {}  # what is sent besides the grant type and the refresh token
-    format: Literal["form", "json"] = "form"
-    expires: str = ""  # the field with the time of expiry in milliseconds; without it, a JWT's own is used
-
-    def __post_init__(self) -> None:
-        if not {"access_token", "refresh_token"} <= self.saves.keys():
-            raise ValueError("`saves` must name the fields of access_token and refresh_token")
-
-
-class LoginKey(Struct, frozen=True):
-    """An access token or a key in a login's file, and the only requests that get it."""
-
-    field: str
-    model: tuple[Annotated[str, parse_rules] | HostEntry, ...]
-    account: tuple[HostEntry, ...] = ()  # requests that count as no turn
-    refresh: Refresh | None = None
-
-
-class Login(Struct, frozen=True):
-    command: tuple[str, ...]
-    file: HomePath  # the JSON file that the command writes
-    keys: tuple[LoginKey, ...] = ()
-    tokens: tuple[str, ...] = ()  # more fields that hold a secret, though their names do not say so
-    claims: tuple[str, ...] = ()  # what the agent reads from a JWT
-    hosts: Hosts = ()
-    sign_in_hosts: Hosts = ()  # more hosts, which only the login command may reach
 
 
 class Turns(Struct, frozen=True):
@@ -124,6 +67,7 @@ class Carry(Struct, frozen=True):
     keys: tuple[str, ...] = ()
     commands: tuple[str, ...] = ()  # keys that name a command, such as that of a status line
     servers: tuple[str, ...] = ()  # keys that hold MCP servers by their names
+    outside: tuple[str, ...] = ()  # keys that choose a provider. They take effect outside, so no note names them
     unasked: dict[str, str] = {}  # each value that would bring a prompt, and what takes its place
     is_whole: bool = field(default=False, name="whole")  # it holds only one kind of setting, and has no keys to list
     is_state: bool = field(default=False, name="state")  # its other keys are no settings, so no note names them
@@ -134,6 +78,8 @@ class Profile(Struct, frozen=True):
     version: Literal[1]
     packages: tuple[str, ...] = ()  # its names for npx, uvx and the like
     endpoints: tuple[Endpoint, ...] = ()
+    provider: ProviderChoice | None = None
+    headers_env: Variable | None = None  # the variable with more headers for the model, which are added outside
     login: Login | None = None
     quiet_hosts: Hosts = ()  # hosts that it tries at every start, whatever its settings
     env: AgentEnv = AgentEnv()

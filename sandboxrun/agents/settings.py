@@ -7,8 +7,9 @@ from typing import Any
 from msgspec import Struct
 
 from sandboxrun import log
+from sandboxrun.agents.endpoints import HomeSettings
 from sandboxrun.agents.formats import dump_settings, parse_settings
-from sandboxrun.agents.profile import HomeSettings, expand
+from sandboxrun.agents.profile import expand
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.judge import builtin
 from sandboxrun.linux.mounts import Bind, Link, Mount, Text, Tmpfs

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from sandboxrun.errors import PolicyError
+from sandboxrun.network.authority import current_authority
 from sandboxrun.network.plan import HostKey, NetworkPlan, placeholder_for
 from sandboxrun.policy.hosts import bracketed, parse_rules, share_a_host
 from sandboxrun.policy.patterns import matches_wildcards
@@ -14,7 +15,10 @@ from sandboxrun.secrets.variables import could_be_secret
 from sandboxrun.workspace.survey import Survey
 
 
-def with_keys(plan: NetworkPlan, policy: Policy, environ: Mapping[str, str], survey: Survey) -> NetworkPlan:
+def with_keys(
+    plan: NetworkPlan, policy: Policy, environ: Mapping[str, str], survey: Survey, state: str = ""
+) -> NetworkPlan:
+    """Add the keys. Given the state folder, also add the authority with which TLS is opened for them."""
     keys, variables = list(plan.keys), dict(plan.variables)
     has_model = any(route.is_model for route in plan.routes) or any(key.is_model for key in plan.keys)
     git_settings: list[tuple[str, str]] = []
@@ -37,7 +41,8 @@ def with_keys(plan: NetworkPlan, policy: Policy, environ: Mapping[str, str], sur
 
         keys += keys_in_settings(survey)
     guard = replace(plan.guard, given=_given_values(policy, environ))
-    return replace(plan, keys=tuple(keys), variables=variables, guard=guard)
+    authority = current_authority(state) if state and plan.reaches_hosts else plan.authority
+    return replace(plan, keys=tuple(keys), variables=variables, guard=guard, authority=authority)
 
 
 def _for_git(host: str, placeholder: str) -> Iterator[tuple[str, str]]:

@@ -164,6 +164,10 @@ class Gateway(Struct, frozen=True):
     is_model: bool = False
     serves: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
     signers: tuple[Signer, ...] = ()
+    environ: Mapping[str, str] | None = None  # holds the keys, if sandboxrun's own environment does not
+
+    def __repr__(self) -> str:
+        return f"Gateway(source={self.source}, ...)"
 
 
 def parse_url(text: str) -> Url:
@@ -231,7 +235,7 @@ def plan_network(
     variables |= {name.lower(): value for name, value in variables.items()}
     has_model = bool(login_hosts or login_keys) or any(gateway.is_model for gateway in gateways)
     for gateway, port in zip(gateways, ports, strict=False):
-        secrets = {gateway.placeholders[key]: environ[key].strip() for key in gateway.keys}
+        secrets = {gateway.placeholders[key]: (gateway.environ or environ)[key].strip() for key in gateway.keys}
         try:
             parse_url(gateway.upstream)
         except ValueError as error:

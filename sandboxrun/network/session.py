@@ -94,10 +94,10 @@ class Session(Struct, eq=False):
 
     def _exchange(self, target: Target, asked: h11.Request) -> None:
         request = rewriting.outbound(target, asked)
-        request_body = self._guard.outbound(target, asked, self._client.body())
         if answer := next((key.answer for key in target.keys if key.answer), None):
-            self._answer(answer, request_body)
+            self._answer(answer)  # nothing leaves, so there is nothing to guard
             return
+        request_body = self._guard.outbound(target, asked, self._client.body())
         if target.has_turns:
             self._meter.check(target.url.to)
             request, request_body = self._meter.asking_for_usage(request, request_body)
@@ -115,8 +115,8 @@ class Session(Struct, eq=False):
     def _send(self, target: Target, request: h11.Request, body: rewriting.Body) -> Head:
         return self._upstream_for(target).send_request(request, body)
 
-    def _answer(self, answer: bytes, request_body: rewriting.Body) -> None:
-        for _ in request_body:
+    def _answer(self, answer: bytes) -> None:
+        for _ in self._client.body():
             pass
         headers = [("Content-Type", "application/json"), ("Content-Length", str(len(answer)))]
         self._reply(h11.Response(status_code=200, reason="OK", headers=headers), iter([answer]))

@@ -138,7 +138,9 @@ def gateway_target(plan: NetworkPlan, route: Route, request: h11.Request) -> Tar
     if asked and route_at(plan, asked.to) != route:
         raise denied(asked.to, "it was asked of the gateway, which serves its own upstream alone")
     target = asked.path if asked else request.target.decode()
-    if route.serves and (fault := route_fault(route.serves, _line_of(request, target))):
+    # Bedrock's name for a model may hold an encoded slash.
+    plain = re.sub(r"^(/(?:model|inference-profiles)/arn(?::|%3[Aa])[^/?]*)%2[Ff]", r"\1_", target)
+    if route.serves and (fault := route_fault(route.serves, _line_of(request, plain))):
         raise Refusal(403, f"refused a request to {base.to}: {fault}", rule="builtin.network.route")
     path, _, query = target.partition("?")
     prefix, _, base_query = base.path.partition("?")

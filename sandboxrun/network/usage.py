@@ -1,4 +1,4 @@
-"""Counting a model's tokens, as the replies of the Anthropic, OpenAI and Gemini APIs state them."""
+"""Counting a model's tokens, as the replies of the Anthropic, OpenAI, Gemini and Bedrock APIs state them."""
 
 import threading
 from collections.abc import Iterator
@@ -16,12 +16,17 @@ from sandboxrun.policy.hosts import Destination
 
 _MAX_BYTES = 1 << 25  # of a reply that is not streamed, or of one event
 _BYTES_PER_TOKEN = 4
+_FRAME_BYTES = 16  # of an empty frame in an AWS event stream
 # The fields of each group add up. No API has fields of the same meaning under two of these names.
 _INPUT_FIELDS = (
     "input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "prompt_tokens", "promptTokenCount",
     "toolUsePromptTokenCount",
 )  # fmt: skip
 _OUTPUT_FIELDS = ("output_tokens", "completion_tokens", "candidatesTokenCount", "thoughtsTokenCount")
+
+
+class _Frame(msgspec.Struct):
+    data: bytes = msgspec.field(name="bytes")
 
 
 class Meter:
@@ -53,13 +58,20 @@ class Meter:
 
     def counting(self, request: h11.Request, reply: h11.Response, body: Body) -> Body:
         """Count each part of a reply before the command gets it, so that it cannot end before the limit is seen."""
-        is_stream = b"".join(header_words(reply, b"content-type")).startswith(b"text/event-stream")
+        kind = b"".join(header_words(reply, b"content-type"))
+        is_framed = kind.startswith(b"application/vnd.amazon.eventstream")
+        is_stream = is_framed or kind.startswith(b"text/event-stream")
         counts, pending, size = dict[str, int](), bytearray(), 0
         try:
             for chunk in body:
                 size += len(chunk)
                 pending += chunk if len(pending) < _MAX_BYTES else b""
-                for document in _take_documents(pending, is_stream) if not is_stream or b"\n" in chunk else ():
+                is_stream = is_stream or pending.startswith((b"event:", b"data:"))  # some servers name no type
+                if is_framed:
+                    documents = _take_frames(pending)
+                else:
+                    documents = _take_documents(pending, is_stream) if not is_stream or b"\n" in chunk else []
+                for document in documents:
                     self._count(counts, document)
                 yield chunk
         except (GeneratorExit, OSError, Refusal):
@@ -92,6 +104,17 @@ def _take_documents(pending: bytearray, is_stream: bool) -> list[bytes]:
     lines = bytes(pending[: (end := pending.rfind(b"\n") + 1)]).splitlines()
     del pending[:end]
     return [line[5:] for line in lines if line.startswith(b"data:") and b'"usage' in line]
+
+
+def _take_frames(pending: bytearray) -> list[bytes]:
+    """Take the whole frames out of an AWS event stream, and return the model's events that they carry in base64."""
+    documents = []
+    while len(pending) >= (size := max(int.from_bytes(pending[:4]), _FRAME_BYTES)):
+        payload = pending[12 + int.from_bytes(pending[4:8]) : size - 4]  # between the headers and the checksum
+        del pending[:size]
+        with suppress(msgspec.DecodeError, RecursionError):
+            documents.append(msgspec.json.decode(payload, type=_Frame).data)
+    return documents
 
 
 def _usages_in(document: object) -> Iterator[dict[str, object]]:

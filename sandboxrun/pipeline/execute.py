@@ -13,7 +13,6 @@ from sandboxrun.agents.home import AgentHome
 from sandboxrun.agents.profile import without_agent_inserts
 from sandboxrun.git.results import collect_git_results
 from sandboxrun.live.attendant import Inbox, attending
-from sandboxrun.network.authority import current_authority
 from sandboxrun.network.keys import with_keys
 from sandboxrun.network.plan import plan_network
 from sandboxrun.pipeline.reporting import Origin
@@ -77,12 +76,11 @@ def _job(grant: Grant, repository: Repository, attempt: Attempt, lockdown: Lockd
         quiet=profile.quiet_hosts,
         guard=replace(network.guard, lockdown=lockdown.exemptions),
     )
-    network = with_keys(network, grant.policy, environ, repository.survey)
-    if network.reaches_hosts:
-        network = replace(network, authority=current_authority(grant.location.state))
+    network = with_keys(network, grant.policy, environ, repository.survey, grant.location.state)
     turn_port = network.spare_port(grant.published_ports) if grant.lands_by_turn else None
     home = AgentHome(
         agent=grant.agent,
+        endpoints=grant.access.endpoints,
         login=grant.access.login,
         policy=grant.policy,
         location=grant.location,

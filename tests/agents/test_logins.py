@@ -163,9 +163,25 @@ login: {{command: [sh], file: {file}, tokens: [accessToken, refreshToken], hosts
     assert [MARK in str(request.headers) for request in seen] == [True, False, False]
 
 
+def for_opencode(model):
+    """opencode needs more events and fields of the Responses API than codex does."""
+
+    def answer(request):
+        kind, stream = model(request)
+        item = json.loads(stream.split(b"data: ")[2].partition(b"\n")[0])["item"] | {"id": "i", "status": "completed"}
+        text = [{"type": "response.output_text.delta", "item_id": "i", "delta": "All done."}] * ("role" in item)
+        added, done = (
+            {"type": f"response.output_item.{x}", "output_index": 0, "item": item} for x in ("added", "done")
+        )
+        end = {"type": "response.completed", "response": {"usage": {"input_tokens": 1, "output_tokens": 1}}}
+        return kind, "".join(f"data: {json.dumps(event)}\n\n" for event in (added, *text, done, end)).encode()
+
+    return answer
+
+
 def real_run(box, tool, name, *more):
     box.env["PATH"] = search_path(tool, name)
-    return box.start(box.arguments([name, *CLIS[name].headless, *more], NARROW))
+    return box.start(box.arguments([name, *CLIS[name].headless, *more], NARROW + "limits: {timeout: 40s}\n"))
 
 
 @pytest.mark.slow
@@ -174,7 +190,8 @@ def test_two_real_agents_work_on_an_expired_login(box, tool, name):
     script = "env; cat ~/.claude/.credentials.json ~/.codex/auth.json ~/.gemini/oauth* ~/.local/share/opencode/auth*"
     model, more = CLIS[name].model(script), []
     if name == "opencode":
-        model, more = models.openai(("bash", {"command": script, "description": "x"})), ["-m", "openai/gpt-5.5"]
+        model = for_opencode(models.openai(("bash", {"command": script, "description": "work"})))
+        more = ["-m", "openai/gpt-5.5"]
     with signed_in(box, provider := Provider(name, model, lasts=-1, delay=1)) as seen:
         results = [box.finish(run, "") for run in [real_run(box, tool, name, *more) for _ in range(2)]]
     for result in results:
@@ -199,7 +216,8 @@ def test_codex_works_with_a_key_that_was_typed_into_its_sign_in(box, tool):
 @pytest.mark.parametrize("name", ["claude", "codex", "gemini", "opencode"])
 def test_the_recipe_is_what_the_real_agent_sends_when_it_refreshes_by_itself(box, tool, name):
     login = load_agent(name, shipped_files()).profile.login
-    provider, recipe = Provider(name, CLIS[name].model("true"), lasts=-1), login.keys[0].refresh
+    model = for_opencode(models.openai()) if name == "opencode" else CLIS[name].model("true")
+    provider, recipe = Provider(name, model, lasts=-1), login.keys[0].refresh
     more = "-m openai/gpt-5.5" if name == "opencode" else ""
     script = f"mkdir -p $(dirname ~/{login.file}); cat > ~/{login.file}; "
     script += f"timeout 20 {name} {' '.join(CLIS[name].headless)} {more}"

@@ -12,6 +12,73 @@ endpoints:
     home:
       .claude.json:
         customApiKeyResponses: {approved: ['${key_tail}']}
+  # With SKIP, the user's own gateway signs.
+  - when: [CLAUDE_CODE_USE_BEDROCK, CLAUDE_CODE_SKIP_BEDROCK_AUTH]
+    sign: none
+    keys: [ANTHROPIC_AUTH_TOKEN, AWS_BEARER_TOKEN_BEDROCK]
+    url_env: &bedrock_urls [ANTHROPIC_BEDROCK_BASE_URL, AWS_ENDPOINT_URL_BEDROCK_RUNTIME]
+    upstream: &bedrock https://bedrock-runtime.${region}.amazonaws.com
+    values: &bedrock_values {region: [AWS_REGION, AWS_DEFAULT_REGION]}
+    defaults: {region: us-east-1}
+    routes: &bedrock_routes
+      - POST /model/*/invoke
+      - POST /model/*/invoke-with-response-stream
+      - POST /model/*/count-tokens
+      - GET /inference-profiles
+      - GET /inference-profiles/*
+    env: &bedrock_env {CLAUDE_CODE_USE_BEDROCK: '1', CLAUDE_CODE_SKIP_BEDROCK_AUTH: '1', AWS_REGION: '${region}'}
+  - when: [CLAUDE_CODE_USE_BEDROCK]
+    sign: aws
+    keys: [AWS_BEARER_TOKEN_BEDROCK]
+    url_env: *bedrock_urls
+    upstream: *bedrock
+    values: *bedrock_values
+    defaults: {region: us-east-1}
+    routes: *bedrock_routes
+    env: *bedrock_env
+  - when: [CLAUDE_CODE_USE_VERTEX, CLAUDE_CODE_SKIP_VERTEX_AUTH]
+    sign: none
+    keys: [ANTHROPIC_AUTH_TOKEN]
+    url_env: ANTHROPIC_VERTEX_BASE_URL
+    upstream: &vertex https://${region}-aiplatform.googleapis.com/v1
+    values: &vertex_values
+      region: [CLOUD_ML_REGION]
+      project: [ANTHROPIC_VERTEX_PROJECT_ID, GOOGLE_CLOUD_PROJECT, GCLOUD_PROJECT]
+    defaults: {region: us-east5}
+    routes: &vertex_routes
+      - POST /projects/${project}/locations/*/publishers/anthropic/models/*:rawPredict
+      - POST /projects/${project}/locations/*/publishers/anthropic/models/*:streamRawPredict
+    env: &vertex_env
+      CLAUDE_CODE_USE_VERTEX: '1'
+      CLAUDE_CODE_SKIP_VERTEX_AUTH: '1'
+      CLOUD_ML_REGION: ${region}
+      ANTHROPIC_VERTEX_PROJECT_ID: ${project}
+  - when: [CLAUDE_CODE_USE_VERTEX]
+    sign: google
+    keys: []
+    url_env: ANTHROPIC_VERTEX_BASE_URL
+    upstream: *vertex
+    upstreams:
+      global: https://aiplatform.googleapis.com/v1
+      us: https://aiplatform.us.rep.googleapis.com/v1
+      eu: https://aiplatform.eu.rep.googleapis.com/v1
+    values: *vertex_values
+    defaults: {region: us-east5}
+    routes: *vertex_routes
+    env: *vertex_env
+  - when: [CLAUDE_CODE_USE_FOUNDRY]
+    keys: [ANTHROPIC_FOUNDRY_API_KEY, ANTHROPIC_FOUNDRY_AUTH_TOKEN]
+    url_env: ANTHROPIC_FOUNDRY_BASE_URL
+    upstream: https://${resource}.services.ai.azure.com/anthropic
+    values: {resource: [ANTHROPIC_FOUNDRY_RESOURCE]}
+    routes: [POST /v1/messages, POST /v1/messages/count_tokens]
+    env: {CLAUDE_CODE_USE_FOUNDRY: '1'}
+provider:
+  file: .claude/settings.json
+  env: env
+  unserved: [CLAUDE_CODE_USE_MANTLE, CLAUDE_CODE_USE_ANTHROPIC_AWS, CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD,
+    CLAUDE_CODE_USE_GATEWAY]
+headers_env: ANTHROPIC_CUSTOM_HEADERS
 login:
   command: [claude, auth, login]
   file: .claude/.credentials.json
@@ -56,6 +123,9 @@ carry:
       env.ANTHROPIC_DEFAULT_HAIKU_MODEL, env.ANTHROPIC_DEFAULT_SONNET_MODEL, env.ANTHROPIC_DEFAULT_OPUS_MODEL,
       permissions.deny, disabledMcpjsonServers]
     commands: [statusLine]
+    outside: [env.CLAUDE_CODE_USE_BEDROCK, env.CLAUDE_CODE_USE_VERTEX, env.CLAUDE_CODE_USE_FOUNDRY, env.AWS_PROFILE,
+      env.AWS_REGION, env.AWS_BEARER_TOKEN_BEDROCK, env.CLOUD_ML_REGION, env.ANTHROPIC_VERTEX_PROJECT_ID,
+      env.ANTHROPIC_FOUNDRY_RESOURCE, env.ANTHROPIC_FOUNDRY_API_KEY]
   - {file: .claude/keybindings.json, keys: [bindings]}
   - file: .claude.json
     state: true

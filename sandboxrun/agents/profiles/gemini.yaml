@@ -14,6 +14,23 @@ endpoints:
     home:
       .gemini/settings.json:
         security: {auth: {selectedType: gemini-api-key}}
+  - when: [GOOGLE_GENAI_USE_VERTEXAI]
+    keys: [GOOGLE_API_KEY]
+    url_env: GOOGLE_VERTEX_BASE_URL
+    upstream: https://aiplatform.googleapis.com
+    routes:
+      - POST /v1*/publishers/google/models/*:generateContent
+      - POST /v1*/publishers/google/models/*:streamGenerateContent
+      - POST /v1*/publishers/google/models/*:countTokens
+    env: {GOOGLE_GENAI_USE_VERTEXAI: 'true', GOOGLE_CLOUD_PROJECT: ''}
+    home:
+      .gemini/settings.json:
+        security: {auth: {selectedType: vertex-ai}}
+provider:
+  file: .gemini/settings.json
+  name: security.auth.selectedType
+  usual: [oauth-personal, gemini-api-key, gateway]
+  names: {vertex-ai: GOOGLE_GENAI_USE_VERTEXAI}
 login:
   command: [gemini]
   file: .gemini/oauth_creds.json
