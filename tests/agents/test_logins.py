@@ -218,7 +218,7 @@ def test_the_recipe_is_what_the_real_agent_sends_when_it_refreshes_by_itself(box
     login = load_agent(name, shipped_files()).profile.login
     model = for_opencode(models.openai()) if name == "opencode" else CLIS[name].model("true")
     provider, recipe = Provider(name, model, lasts=-1), login.keys[0].refresh
-    more = "-m openai/gpt-5.5" if name == "opencode" else ""
+    more = {"opencode": "-m openai/gpt-5.5", "codex": "--disable enable_request_compression"}.get(name, "")
     script = f"mkdir -p $(dirname ~/{login.file}); cat > ~/{login.file}; "
     script += f"timeout 20 {name} {' '.join(CLIS[name].headless)} {more}"
     settings = "{GOOGLE_GENAI_USE_GCA: 'true', GEMINI_CLI_TRUST_WORKSPACE: 'true'}"

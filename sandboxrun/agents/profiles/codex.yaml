@@ -38,7 +38,7 @@ login:
       refresh:
         url: https://auth.openai.com/oauth/token
         format: json
-        fields: {client_id: app_EMoamEEZ73f0CkXaXp7hrann}
+        fields: {client_id: app_EMoamEEZ73f0CkXaXp7hrann, refresh_reason: proactive_expiry}
         saves: {access_token: tokens.access_token, refresh_token: tokens.refresh_token, id_token: tokens.id_token}
     - field: OPENAI_API_KEY
       model: [{host: api.openai.com, methods: [POST], paths: [/v1/responses, /v1/responses/compact]}]
