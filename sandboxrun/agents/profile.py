@@ -10,13 +10,12 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from sandboxrun import log
+from sandboxrun.agents.endpoints import Endpoint, HomePath, HomeSettings, Hosts, Login, ProviderChoice
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.paths import name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet
-from sandboxrun.network.routes import check_route
 from sandboxrun.policy.document import read_document, suggest
-from sandboxrun.policy.hosts import parse_rules
 from sandboxrun.policy.load import read_file
 from sandboxrun.policy.schema import Policy
 from sandboxrun.policy.values import Patterns, Variable
@@ -28,11 +27,6 @@ _MAX_BYTES = 1 << 20
 _NEEDS_NO_MODEL = frozenset({"--version", "-v", "-V", "--help", "-h"})
 
 
-def _check_home_path(path: str) -> None:
-    if {"", ".", "..", "~"} & set(path.split("/")):
-        raise ValueError("write a plain path below the home folder, such as .config/tool/settings.json")
-
-
 def _check_regex(pattern: str) -> None:
     try:
         re.compile(pattern)
@@ -40,34 +34,9 @@ def _check_regex(pattern: str) -> None:
         raise ValueError(f"it is not a regular expression: {error}") from None
 
 
-HomePath = Annotated[str, _check_home_path]
-Hosts = tuple[Annotated[str, parse_rules], ...]
-HomeSettings = dict[HomePath, dict[str, Any]]  # settings to merge into JSON or TOML files of the private home
-
-
 class AgentEnv(Struct, frozen=True):
     pass_: tuple[Variable, ...] = field(default=(), name="pass")
     set: dict[Variable, str] = {}
-
-
-class Endpoint(Struct, frozen=True):
-    """A model provider. It is in use when one of its keys or URL variables is set."""
-
-    keys: tuple[Variable, ...]  # each one that is set becomes a placeholder
-    url_env: tuple[Variable, ...]  # the first that is set overrides `upstream`; inside, all name the gateway
-    upstream: str
-    path: str = ""  # what this agent expects a base URL to end in
-    routes: tuple[Annotated[str, check_route], ...] = ()  # the only requests that get the key, if any are listed
-    env: dict[Variable, str] = {}
-    home: HomeSettings = {}
-
-
-class Login(Struct, frozen=True):
-    command: tuple[str, ...]
-    file: HomePath  # the JSON file that the command writes
-    tokens: tuple[str, ...] = ()  # the fields in it that a refresh changes
-    hosts: Hosts = ()
-    sign_in_hosts: Hosts = ()  # more hosts, which only the login command may reach
 
 
 class Turns(Struct, frozen=True):
@@ -98,6 +67,7 @@ class Carry(Struct, frozen=True):
     keys: tuple[str, ...] = ()
     commands: tuple[str, ...] = ()  # keys that name a command, such as that of a status line
     servers: tuple[str, ...] = ()  # keys that hold MCP servers by their names
+    outside: tuple[str, ...] = ()  # keys that choose a provider. They take effect outside, so no note names them
     unasked: dict[str, str] = {}  # each value that would bring a prompt, and what takes its place
     is_whole: bool = field(default=False, name="whole")  # it holds only one kind of setting, and has no keys to list
     is_state: bool = field(default=False, name="state")  # its other keys are no settings, so no note names them
@@ -108,6 +78,8 @@ class Profile(Struct, frozen=True):
     version: Literal[1]
     packages: tuple[str, ...] = ()  # its names for npx, uvx and the like
     endpoints: tuple[Endpoint, ...] = ()
+    provider: ProviderChoice | None = None
+    headers_env: Variable | None = None  # the variable with more headers for the model, which are added outside
     login: Login | None = None
     quiet_hosts: Hosts = ()  # hosts that it tries at every start, whatever its settings
     env: AgentEnv = AgentEnv()
@@ -156,13 +128,16 @@ def load_agent(name: str, files: Mapping[str, str]) -> Agent:
 
 
 def profile_files(environ: Mapping[str, str]) -> dict[str, str]:
-    folders = (f"{os.path.dirname(__file__)}/profiles", os.path.join(config_folder(environ), "agents"))
-    return {
-        file.removesuffix(".yaml"): os.path.join(folder, file)
-        for folder in filter(os.path.isdir, folders)
-        for file in os.listdir(folder)
-        if file.endswith(".yaml")
-    }
+    return shipped_files() | _files_in(os.path.join(config_folder(environ), "agents"))
+
+
+def shipped_files() -> dict[str, str]:
+    return _files_in(f"{os.path.dirname(__file__)}/profiles")
+
+
+def _files_in(folder: str) -> dict[str, str]:
+    files = os.listdir(folder) if os.path.isdir(folder) else ()
+    return {file.removesuffix(".yaml"): os.path.join(folder, file) for file in files if file.endswith(".yaml")}
 
 
 def expand(value: Any, variables: Mapping[str, str]) -> Any:
