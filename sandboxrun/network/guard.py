@@ -33,6 +33,7 @@ _MAX_IN_MEMORY = 1 << 21
 _ADDRESS_HEADERS = (b"host", b"origin", b"referer")  # they may name a local port, so only secrets count in them
 _RULE = "network.guard."
 _BINARY_TYPE = re.compile(rb"(image|audio|video|font)/|[^;]*(zip|octet-stream|x-tar|archive|x-git-.*-result)")
+_FREE_PATH = re.compile(r"(count[-_]?tokens(:rawpredict)?|/models|/inference-profiles(/[^/]*)?)$")  # these are no turns
 _LOGIN = re.compile(
     rb"(?im)^(?:authorization|cookie|[\w-]*(?:token|api-?key)): .*"
     rb"|(?<=[?&])(?:x-(?:amz|goog)-[\w-]+|awsaccesskeyid|jwt|sig|signature|token)=[^&\s]*"
@@ -147,7 +148,7 @@ class Guard:
     def _count_turn(self, target: Target, request: h11.Request) -> None:
         to, limit = target.url.to, self._rules.turns
         path = target.url.path.partition("?")[0].lower()
-        is_free = request.method in (b"HEAD", b"OPTIONS") or path.endswith(("count_tokens", "counttokens", "/models"))
+        is_free = request.method in (b"HEAD", b"OPTIONS") or _FREE_PATH.search(path)
         if limit and target.has_turns and not is_free and next(self._turns) > limit.value:
             self._rules.stop(limit_reached(limit))
             raise _refusal(403, to, "no turn is left", limit.key)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from urllib.parse import unquote_to_bytes
 
 import h11
 import msgspec
@@ -43,13 +44,13 @@ class Meter:
 
     def asking_for_usage(self, request: h11.Request, body: Body) -> tuple[h11.Request, Body]:
         """Under a limit, ask for the count in a stream of OpenAI's chat API, which otherwise has none."""
-        is_chat = request.target.partition(b"?")[0].rstrip(b"/").endswith(b"/completions")
+        is_chat = unquote_to_bytes(request.target.partition(b"?")[0]).lower().rstrip(b"/").endswith(b"/completions")
         if not (self._plan.tokens and is_chat and request.method == b"POST"):
             return request, body
         data = b"".join(at_most(body, 8 * _MAX_BYTES))
         with suppress(msgspec.DecodeError, RecursionError):
             fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-            if fields.get("stream") == msgspec.Raw(b"true"):
+            if bytes(fields.get("stream", b"null")) not in (b"null", b"false"):
                 data = msgspec.json.encode(fields | {"stream_options": {"include_usage": True}})
         framing = (b"content-length", b"transfer-encoding")
         headers = [pair for pair in request.headers.raw_items() if pair[0].lower() not in framing]

@@ -42,7 +42,7 @@ _PLACEHOLDER_MARKS = (
     "changeme", "change-me", "change_me", "replace-me", "replace_me", "placeholder", "your-", "your_", "xxxxx", "****"
 )  # fmt: skip
 # The key variables of every shipped agent have these endings, which saves reading their profiles.
-KEY_ENDINGS = ("_API_KEY", "AUTH_TOKEN")
+KEY_ENDINGS = ("_API_KEY", "AUTH_TOKEN", "_TOKEN_BEDROCK")
 
 
 class EnvText(Struct, frozen=True):
