@@ -16,7 +16,7 @@ from pathlib import Path
 from sandboxrun.network.authority import current_authority
 from sandboxrun.network.certificates import make_certificate
 
-ROUNDS, BLOCK = 3, bytes(1_000_000)
+ROUNDS, BLOCK = 5, bytes(1_000_000)
 # The same client runs directly, through mitmproxy and inside a sandbox. It does one task for each line of its input.
 CLIENT = """
 import json, os, socket, ssl, statistics, sys, time
@@ -104,7 +104,7 @@ def peak_megabytes(process):
 
 
 def compare(clients):
-    for task, unit in (("requests", "requests a second"), ("200", "MB/s"), ("connection", "ms for a new connection")):
+    for task, unit in (("requests", "requests a second"), ("500", "MB/s"), ("connection", "ms for a new connection")):
         rounds = [{name: ask(client, task) for name, client in clients.items()} for _ in range(ROUNDS)]
         print(f"{unit}:", ", ".join(f"{name} {statistics.median(r[name] for r in rounds):,.1f}" for name in clients))
     before = peak_megabytes(clients["sandboxrun"])

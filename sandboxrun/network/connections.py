@@ -18,6 +18,7 @@ from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import Destination
 
 _MAX_HEAD = 64 * 1024
+_DOWNLOAD_CHUNK = 512 * 1024
 IDLE_SECONDS = 300.0  # between requests; a request that is under way is never cut off
 HEAD_SECONDS = 10.0  # from the first byte of a request's head to its last
 _LINGER_SECONDS = 1.0
@@ -151,17 +152,18 @@ class Upstream(Struct):
         if not (isinstance(head, h11.Response) and head.status_code == 200 and self._method == b"GET"):
             return 0
         length = int(next(iter(header_words(head, b"content-length")), 0))
-        return length if length > 4 * CHUNK and not header_words(head, b"transfer-encoding") else 0
+        return length if length > _DOWNLOAD_CHUNK and not header_words(head, b"transfer-encoding") else 0
 
     def _counted_body(self, left: int) -> Iterator[bytes]:
         data: bytes | None = self.unread()
+        bytes(8 * _DOWNLOAD_CHUNK)  # after freeing this, glibc keeps smaller buffers and need not fault them in anew
         while True:
             if data:
                 yield data[:left]
                 if (left := left - len(data)) <= 0:
                     break
             with self._explaining_failures():
-                if (data := self._receive()) == b"":
+                if (data := self._receive(_DOWNLOAD_CHUNK)) == b"":
                     raise h11.RemoteProtocolError("cut short")
         if not left and self._http.states[h11.CLIENT] is h11.DONE:  # h11 has missed the body, so it starts anew
             self._http, self._may_be_stale = _client_parser(), True
@@ -211,10 +213,10 @@ class Upstream(Struct):
             reason = cause(error) if isinstance(error, OSError) else "its reply is cut short or is not HTTP"
             raise unreachable(self.to, reason) from None
 
-    def _receive(self) -> bytes | None:
+    def _receive(self, size: int = CHUNK) -> bytes | None:
         while True:
             try:
-                data = self.channel.receive()
+                data = self.channel.receive(size)
             except TimeoutError as error:
                 if error.errno:  # ETIMEDOUT from the kernel; our own timeout has no errno
                     raise

@@ -198,28 +198,35 @@ class Session(Struct, eq=False):
         if permit.is_opaque:
             self._traffic.count(to, requests=1)
             self._relay(upstream, received)
-        elif self._open_tls(to, received):
+        elif self._open_tls(upstream, received):
             self._guard.uncount_connection()
-            upstream.channel.tls, self._reuse_key = self._dialer.start_tls(upstream.sock, to), (to, True, None)
             self._serve_http(partial(targets.tunnel_target, self._plan, permit, proxy, True))
             if not self._traffic.has_requests(to):  # some clients look at the certificate only after the handshake
                 self._report_untrusted(to)
 
-    def _open_tls(self, to: Destination, hello: bytes) -> bool:
-        """Answer the client's TLS in the host's name, and tell whether the client has accepted that."""
+    def _open_tls(self, upstream: Upstream, hello: bytes) -> bool:
+        """Answer the client's TLS in the host's name, and begin our own. Tell whether the client has accepted ours."""
         from sandboxrun.network.tls import Tls, context_as
 
+        to, failure = upstream.to, None
         try:
             tls = Tls(context_as(self._plan.authority, to.host))
         except (OSError, ValueError) as error:
             raise unreachable(to, f"no certificate can be made ({error}); delete {self._plan.authority}") from None
         try:
-            tls.shake_hands(self._client.sock, hello)
+            tls.advance(self._client.sock, hello)
+            try:  # meanwhile the client checks our certificate
+                upstream.channel.tls, self._reuse_key = self._dialer.start_tls(upstream.sock, to), (to, True, None)
+            except Refusal as refusal:
+                failure = refusal  # the client can be told only once its own handshake is complete
+            tls.shake_hands(self._client.sock)
             self._client.restart(tls.decrypt(b""))
         except OSError:
             self._report_untrusted(to)
             return False
         self._client.channel.tls = tls
+        if failure:
+            raise failure
         return True
 
     def _report_untrusted(self, to: Destination) -> None:

@@ -30,16 +30,21 @@ class Tls:
         self._lock = threading.Lock()
         self.has_ended = False  # the other end has said that it sends no more
 
-    def shake_hands(self, sock: socket.socket, received: bytes = b"") -> None:
-        deadline = time.monotonic() + _HANDSHAKE_SECONDS
-        while True:
-            self._incoming.write(received)
-            try:
-                with suppress(ssl.SSLWantReadError):
-                    return self._tls.do_handshake()
-            finally:
-                if reply := self._outgoing.read():
-                    sock.sendall(reply)
+    def advance(self, sock: socket.socket, received: bytes) -> bool:
+        """Take the handshake as far as these bytes allow, and tell whether it is complete."""
+        self._incoming.write(received)
+        try:
+            self._tls.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        finally:
+            if reply := self._outgoing.read():
+                sock.sendall(reply)
+        return True
+
+    def shake_hands(self, sock: socket.socket) -> None:
+        deadline, received = time.monotonic() + _HANDSHAKE_SECONDS, b""
+        while not self.advance(sock, received):
             if not is_readable_by(sock, deadline):
                 raise TimeoutError("the TLS handshake took too long")
             if not (received := sock.recv(CHUNK)):

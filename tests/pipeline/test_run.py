@@ -49,11 +49,11 @@ def test_a_run_cannot_forge_its_own_report(box):
     assert box.read("README.md") == "readme\n" and '"promoted"' in box.read("report.json")
 
 
-def test_a_denied_host_is_shown_with_the_flag_that_allows_it(box):
+def test_a_denied_host_is_shown_with_the_command_that_allows_it(box):
     with serve() as server:
         fetch = f"curl -sf --noproxy '' -x $HTTP_PROXY {server.url} || echo denied"
         denied = box.lands(fetch, None)
         allowed = box.lands(fetch, None, flags=["--allow-host", f"127.0.0.1:{server.port}"])
-    assert denied.out == "denied\n" and f"--allow-host 127.0.0.1:{server.port}" in denied.err
+    assert denied.out == "denied\n" and f"sandboxrun allow host 127.0.0.1:{server.port}" in denied.err
     assert allowed.out == "pong" and len(server.seen) == 1
     assert [result.report["network"][0]["allowed"] for result in (denied, allowed)] == [False, True]

@@ -99,7 +99,7 @@ def test_a_bundle_gives_up_only_its_certificates(box, authority):
 
 def test_an_ssh_remote_gets_a_hint(box):
     result = box.run("git ls-remote ssh://git@127.0.0.1:2222/a.git")
-    assert result.code == 128 and "Use the https:// URL" in result.err
+    assert result.code == 128 and "sandboxrun allow credential github" in result.err
 
 
 def test_an_allowed_loopback_port_is_reached_directly_and_is_still_guarded(each):
