@@ -247,7 +247,8 @@ def _warn_of_repository_file(grant: Grant) -> None:
 
     lines = ineffective_lines(grant.policy, grant.location.repo, grant.cwd)
     for rule, message in islice((line for line in lines if REPOSITORY_FILE in str(line[0].source)), _MAX_WARNINGS):
-        grant.request.caller.notify(line_warning(rule, message))
+        warning = line_warning(rule, message)
+        grant.request.caller.notify(replace(warning, message=f"{rule.key}: {warning.message}"))
 
 
 def _grant_under(request: Request, location: Location, parents: tuple[str, ...], sources: tuple[Source, ...]) -> Grant:

@@ -111,6 +111,7 @@ def test_the_hints_for_lines_that_cannot_grant_work(box, sdk):
     lines = 'version: 1\nreveal: [.env]\nmounts: [~/my sdk]\nenv: {pass: [A], set: {B: "it\'s"}}\n'
     box.write({".sandboxrun.yaml": lines})
     script, options = f"cat ../.env '{sdk}/a'; echo $A $B", {"env": {"A": "1"}, "cwd": box.repo / "src"}
+    assert "sandboxrun allow reveal .env" in box.cli("check", ".sandboxrun.yaml").out
     follow(box, box.run(script, None, **options), cwd=box.repo / "src")
     result = box.run(script, None, **options)
     assert result.out == f"TOKEN={SECRET}\ntool\n1 it's\n" and "no effect" not in result.err

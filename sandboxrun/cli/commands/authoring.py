@@ -26,7 +26,7 @@ from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.run import run
 from sandboxrun.policy.grants import UserGrants
-from sandboxrun.policy.load import named_path
+from sandboxrun.policy.load import REPOSITORY_FILE, named_path
 from sandboxrun.repo.state import config_folder
 
 Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
@@ -62,6 +62,8 @@ def check(
     caller = this_process(repo)
     own = f"{caller.find_repository()}/sandboxrun.yaml"  # what `init` writes
     names: list[str | None] = [None, own] if policy is None and os.path.isfile(own) else [policy]
+    if policy and os.path.realpath(policy) == f"{caller.find_repository()}/{REPOSITORY_FILE}":
+        names.insert(0, None)  # runs use it as a later layer, where it grants nothing
     stacks = [sources_for(caller, name) for name in names]
     checked = {named_path(sources): check_policy(caller, sources) for sources in stacks}
     warnings = [warning for found in checked.values() for warning in found]
