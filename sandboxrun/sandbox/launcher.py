@@ -59,7 +59,8 @@ def launch(job: Job, repository: Repository, run: RunFolder) -> Execution:
             problems[backend] = problem
             _clear_run_folder(run)
     causes = list(problems.values())
-    raise NoIsolation("; and ".join(problem.cause for problem in causes), causes[0].hint)
+    hints = (each.hint for each in causes if not any(f"--isolation {failed.name}" in each.hint for failed in problems))
+    raise NoIsolation("; and ".join(problem.cause for problem in causes), next(hints, causes[-1].hint))
 
 
 class _Attempt(Struct):

@@ -61,6 +61,13 @@ def test_bubblewrap_gives_way_quietly(make_box, host, workspace):
     assert result.report["isolation"] == "landlock" and result.err.startswith("sandboxrun:")
 
 
+def test_the_hint_names_no_back_end_that_has_just_failed(box):
+    old_kernel = "import sandboxrun.linux.landlock as n; n._NEEDS = {99: 'TCP'}"
+    box.launcher = [*NO_NAMESPACES, *pretending(old_kernel)]
+    error = box.stays_out("true", code=125).err
+    assert "cannot protect TCP" in error and "--isolation landlock" not in error
+
+
 def test_the_copy_under_bubblewrap_where_only_it_has_namespaces(box):
     refuse = "import sandboxrun.linux.mounts as n; n.enter_own_mounts = lambda: os.open('/proc/none', 0)"
     box.launcher = pretending(refuse)
