@@ -123,7 +123,7 @@ class Grant(Struct, frozen=True, kw_only=True):
 
     @property
     def policy_file(self) -> str | None:
-        """The file in which more can be allowed. It is None under the default policy, which grants widen."""
+        """The policy file that hints should name. It is None under the default policy, where they offer a grant."""
         return self.policy.layers[0].name if self.request.policy or self.parents else None
 
     def current_hosts(self) -> Allowlist:

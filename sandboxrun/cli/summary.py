@@ -100,7 +100,7 @@ def summary(
 
 
 def _identity(finding: Finding) -> tuple[str, str, str]:
-    """What is said of a path while the command runs is worded a little differently at the end."""
+    """Return what makes two findings the same. A path's message is left out, since it changes at the run's end."""
     return finding.rule, finding.action, finding.path or finding.message
 
 

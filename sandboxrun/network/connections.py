@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from sandboxrun.network.channel import Channel
 from sandboxrun.network.destinations import cause, malformed, unreachable
-from sandboxrun.network.rewriting import header_words
+from sandboxrun.network.headers import content_length, header_words
 from sandboxrun.network.sockets import CHUNK, is_readable_by, ready, shut
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import Destination
@@ -151,7 +151,7 @@ class Upstream(Struct):
         head = self._head
         if not (isinstance(head, h11.Response) and head.status_code == 200 and self._method == b"GET"):
             return 0
-        length = int(next(iter(header_words(head, b"content-length")), 0))
+        length = content_length(head)
         return length if length > _DOWNLOAD_CHUNK and not header_words(head, b"transfer-encoding") else 0
 
     def _counted_body(self, left: int) -> Iterator[bytes]:

@@ -16,9 +16,10 @@ from msgspec import Struct
 from sandboxrun.judge.findings import Finding, limit_reached
 from sandboxrun.network import bodies
 from sandboxrun.network.destinations import Refusal, malformed
+from sandboxrun.network.headers import content_encodings, content_length, has_body, header_values, header_words
 from sandboxrun.network.masking import mask, spellings_to_mask
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan
-from sandboxrun.network.rewriting import INFLATABLE, Body, content_encodings, header_values, header_words
+from sandboxrun.network.rewriting import INFLATABLE, Body
 from sandboxrun.network.targets import Target
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import Destination, is_address, lists_exactly, permits
@@ -41,7 +42,7 @@ _LOGIN = re.compile(
 
 
 class _Peer(Struct, frozen=True):
-    """What a search must know about the other end."""
+    """The server with which the searched data is exchanged."""
 
     to: Destination
     is_model: bool = False
@@ -97,15 +98,14 @@ class Guard:
         self._search(peer, [head], names)
         address = (request.method, to.host.encode(), *header_values(request, *_ADDRESS_HEADERS))
         self._search(peer, [b" ".join(address)], ("secrets",))
-        length = int(next(iter(header_words(request, b"content-length")), 0))
-        if not (length or header_words(request, b"transfer-encoding")):
+        if not has_body(request):
             return body
         self._check_type(to, request)
         limit = self._settings.max_body or Limit(_RULE + "max_body", _MAX_BODY, text="256MiB")
         if not names and not self._settings.max_body:
             return body
         try:
-            if length > limit.value:
+            if content_length(request) > limit.value:
                 raise bodies.TooLarge
             return self._search_whole(peer, request, body, names, limit.value)
         except bodies.TooLarge:

@@ -12,13 +12,13 @@ import h11
 
 from sandboxrun.network.bodies import inflate
 from sandboxrun.network.destinations import denied, malformed, unreachable
+from sandboxrun.network.headers import Message, content_encodings, header_values, header_words
 from sandboxrun.network.masking import mask, mask_stream, spellings_to_mask
 from sandboxrun.network.plan import Route, parse_url
 from sandboxrun.network.targets import Target
 
 Body = Iterator[bytes]
 _Headers = list[tuple[bytes, bytes]]
-_Head = h11.Request | h11.Response | h11.InformationalResponse
 
 INFLATABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])  # one encoding alone: a stack of them is not undone
 _HOP_BY_HOP = (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"http2-settings")
@@ -53,7 +53,7 @@ def outbound(target: Target, request: h11.Request) -> h11.Request:
     return _with_host_and_keys(target, request.method, headers)
 
 
-def is_websocket(head: _Head) -> bool:
+def is_websocket(head: Message) -> bool:
     return header_words(head, b"upgrade") == [b"websocket"]
 
 
@@ -76,7 +76,7 @@ def inbound(target: Target, reply: h11.Response, body: Body) -> tuple[h11.Respon
                 raise unreachable(target.url.to, "its reply has an encoding that cannot be searched for keys")
             headers = _without(headers, b"content-encoding", b"content-length")
             body = _inflated(target, body)
-        headers = [(mask(name, hidden), mask(value, hidden)) for name, value in headers]
+        headers = _masked(headers, hidden)
         body = mask_stream(body, hidden)
     return h11.Response(status_code=reply.status_code, reason=mask(reply.reason, hidden), headers=headers), body
 
@@ -97,23 +97,8 @@ def _local_url(route: Route, location: bytes) -> bytes:
 
 def switched(target: Target, reply: h11.InformationalResponse) -> h11.InformationalResponse:
     hidden = secrets_to_mask(target)
-    headers = [
-        (mask(name, hidden), mask(value, hidden)) for name, value in _end_to_end(reply) + _upgrade_headers(reply)
-    ]
+    headers = _masked(_end_to_end(reply) + _upgrade_headers(reply), hidden)
     return h11.InformationalResponse(status_code=101, reason=mask(reply.reason, hidden), headers=headers)
-
-
-def header_values(head: _Head, *names: bytes) -> list[bytes]:
-    return [value for name, value in head.headers if name in names]
-
-
-def header_words(head: _Head, name: bytes) -> list[bytes]:
-    """Return the words of a header that holds a comma-separated list, in lower case."""
-    return b",".join(header_values(head, name)).lower().replace(b",", b" ").split()
-
-
-def content_encodings(head: _Head) -> list[bytes]:
-    return [each for each in header_words(head, b"content-encoding") if each != b"identity"]
 
 
 def _with_host_and_keys(target: Target, method: bytes, headers: _Headers) -> h11.Request:
@@ -145,6 +130,10 @@ def secrets_to_mask(target: Target) -> list[bytes]:
     )
 
 
+def _masked(headers: _Headers, hidden: list[bytes]) -> _Headers:
+    return [(mask(name, hidden), mask(value, hidden)) for name, value in headers]
+
+
 def _inflated(target: Target, body: Body) -> Body:
     try:
         yield from inflate(body)
@@ -152,7 +141,7 @@ def _inflated(target: Target, body: Body) -> Body:
         raise unreachable(target.url.to, "its compressed reply is damaged") from None
 
 
-def _end_to_end(head: _Head) -> _Headers:
+def _end_to_end(head: Message) -> _Headers:
     """Drop the hop-by-hop headers. Framing headers always stay: a body without them would be read as a request."""
     dropped = {*_HOP_BY_HOP, *header_words(head, b"connection")} - {b"content-length", b"transfer-encoding"}
     if header_words(head, b"transfer-encoding"):
@@ -160,7 +149,7 @@ def _end_to_end(head: _Head) -> _Headers:
     return [pair for pair in _without(head.headers.raw_items(), *dropped) if not pair[0].lower().startswith(b"proxy-")]
 
 
-def _upgrade_headers(head: _Head) -> _Headers:
+def _upgrade_headers(head: Message) -> _Headers:
     return [(b"Connection", b"Upgrade"), *((b"Upgrade", value) for value in header_values(head, b"upgrade"))]
 
 

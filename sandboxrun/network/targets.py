@@ -20,6 +20,7 @@ from sandboxrun.network.destinations import (
     route_at,
 )
 from sandboxrun.network.dial import ParentProxy, parent_proxy
+from sandboxrun.network.headers import has_body
 from sandboxrun.network.plan import LOOPBACK, HostKey, NetworkPlan, Route, Signer, Url, parse_url
 from sandboxrun.network.routes import RequestLine, route_fault, rules_fault
 from sandboxrun.policy.hosts import Destination, lists_exactly, parse_authority, parse_destination, parse_host, permits
@@ -119,10 +120,7 @@ def _permitted(plan: NetworkPlan, target: Target, request: h11.Request) -> Targe
     if any(key.has_turns and key.signers for key in keys) and any(name == b"upgrade" for name, _ in request.headers):
         raise Declined(426)  # a model's WebSocket could not be counted, and agents fall back to HTTP on this status
     check_request(plan, target.permit, line)
-    has_body = any(
-        name == b"transfer-encoding" or (name == b"content-length" and int(value)) for name, value in request.headers
-    )
-    if target.permit.is_limited and has_body and line.method in ("GET", "HEAD"):
+    if target.permit.is_limited and has_body(request) and line.method in ("GET", "HEAD"):
         raise denied(to, f"its methods are limited, so a {line.method} may have no body")
     is_exact = lists_exactly(plan.allow, to)  # the user has chosen this port, so a key may go there unencrypted
     safe = (key for key in keys if target.url.tls or (is_exact and lists_exactly((key.rules,), to)))

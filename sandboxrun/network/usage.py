@@ -11,8 +11,9 @@ import msgspec
 from sandboxrun.judge.findings import limit_reached
 from sandboxrun.network.bodies import at_most
 from sandboxrun.network.destinations import Refusal
+from sandboxrun.network.headers import content_length, header_words
 from sandboxrun.network.plan import GuardPlan, Usage
-from sandboxrun.network.rewriting import Body, header_words
+from sandboxrun.network.rewriting import Body
 from sandboxrun.policy.hosts import Destination
 
 _MAX_BYTES = 1 << 25  # of a reply that is not streamed, or of one event
@@ -78,7 +79,7 @@ class Meter:
         except (GeneratorExit, OSError, Refusal):
             # A command that hangs up before the count arrives has still spent the tokens.
             if self._plan.tokens and is_stream and not counts:
-                sent = int(next(iter(header_words(request, b"content-length")), 0))
+                sent = content_length(request)
                 self._add(sent // _BYTES_PER_TOKEN, size // _BYTES_PER_TOKEN)
             raise
 

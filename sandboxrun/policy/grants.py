@@ -64,7 +64,7 @@ def subject_of(kind: GrantKind, value: str) -> str:
 
 
 def resolved(kind: GrantKind, value: str, cwd: str, repo: str, environ: Mapping[str, str]) -> str:
-    """Return a value as it is stored. Paths are given from the current folder, and stored from their top."""
+    """Return a value as it is stored: a mount as an absolute path, and a revealed file from the repository's top."""
     if kind == "mount":
         path = home_folder(environ) + value[1:] if value.partition("/")[0] == "~" else value
         return os.path.normpath(os.path.join(cwd, path))
@@ -89,14 +89,14 @@ def checked(given: UserGrants, cwd: str, location: Location, environ: Mapping[st
 
 
 def grants_file(repo: str, environ: Mapping[str, str]) -> str:
-    """Name the file by what stays when the repository is moved, and differs for another one at its path."""
+    """Return the path of a repository's grants. It stays the same after a move, and differs for a new clone."""
     anchor = f"{repo}/.git" if os.path.isdir(f"{repo}/.git") and not os.path.islink(f"{repo}/.git") else repo
     name = identity_of(anchor) or f"{os.stat(anchor).st_ino}-{path_digest(repo)}"
     return f"{config_folder(environ)}/grants/{name}.json"
 
 
 def load_grants(repo: str, environ: Mapping[str, str]) -> UserGrants:
-    """Read a repository's stored grants. None count if a run could have written them."""
+    """Read a repository's stored grants. They are ignored if their file is inside the repository."""
     if not os.path.isdir(f"{config_folder(environ)}/grants"):
         return NO_GRANTS
     if not os.path.exists(path := grants_file(repo, environ)) or is_within(os.path.realpath(path), repo):
@@ -108,7 +108,7 @@ def load_grants(repo: str, environ: Mapping[str, str]) -> UserGrants:
 
 
 def spelled_as_in(later: Policy, grants: UserGrants, environ: Mapping[str, str]) -> UserGrants:
-    """Write each path as a later layer does, since that keeps only the items which it repeats."""
+    """Spell each granted path as a later layer does. That layer drops every path that it does not list exactly."""
     mounts = {resolved("mount", rule.value, "/", "", environ): rule.value for rule in later.mounts}
     files = {os.path.normpath(rule.value.strip("/")): rule.value for rule in later.reveal}
     mount, reveal = map(mounts.get, grants.mount, grants.mount), map(files.get, grants.reveal, grants.reveal)
@@ -116,7 +116,7 @@ def spelled_as_in(later: Policy, grants: UserGrants, environ: Mapping[str, str])
 
 
 def widened(layers: Sequence[Layer], grants: UserGrants) -> list[Layer]:
-    """Add grants to the first layer's lists, and to those of the others that would narrow them away again."""
+    """Add the grants to the first layer, and to each later layer that has the same key and would drop them."""
     settings = dict(each.split("=", 1) for each in grants.env if "=" in each)
     lists = {key: getattr(grants, kind) for kind, key in GRANT_KEYS.items()}
     lists["env.pass"] = tuple(each for each in grants.env if "=" not in each)

@@ -1,4 +1,4 @@
-"""The one wording of how to lift a block."""
+"""The hints that tell the user how to allow something that was denied."""
 
 import shlex
 from typing import Literal
