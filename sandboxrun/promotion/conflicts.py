@@ -9,7 +9,8 @@ from sandboxrun.fs.paths import parent_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry, entry_of
 from sandboxrun.judge.findings import Finding
-from sandboxrun.promotion.journal import FILES, PromotionSite, restored, stamp, walk
+from sandboxrun.promotion.journal import FILES, PromotionSite, is_same_stamp, restored, stamp, walk
+from sandboxrun.promotion.volumes import is_same_mode
 
 CHANGED = "changed in the repository meanwhile"
 CREATED = "created in the repository meanwhile"
@@ -108,7 +109,8 @@ class ConflictFinder:
         if before and status and before.kind != "dir":
             if before.ctime_ns == status.st_ctime_ns and before.inode == status.st_ino:
                 return True
-            if self._restored.get(change.path) == (before.ctime_ns, stamp(status)):
+            ctime, mark = self._restored.get(change.path, (None, None))
+            if ctime == before.ctime_ns and is_same_stamp(self._repo, stamp(status), mark):
                 return True
         return self._matches(change.path, status, before)
 
@@ -126,10 +128,11 @@ class ConflictFinder:
             return False
         if now.kind == "symlink":
             return self._repo.readlink(path) == entry.content
+        if not is_same_mode(self._repo, status.st_mode, entry.mode):
+            return False
         if now.kind != "file":
-            return now.mode == entry.mode
-        alike = now.mode == entry.mode and now.size == entry.size
-        return alike and bool(entry.content) and self._repo.digest(path) == entry.content
+            return True
+        return now.size == entry.size and bool(entry.content) and self._repo.digest(path) == entry.content
 
 
 def conflict(path: str, message: str) -> Finding:

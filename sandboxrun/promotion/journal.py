@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from sandboxrun.fs import stored
 from sandboxrun.fs.tree import Tree
 from sandboxrun.git.refs import GitUpdate
+from sandboxrun.promotion.volumes import is_same_mode
 
 JOURNAL = "journal.json"  # in the repository's state folder
 FILES = "files"  # in a run's folder: the new content that has not landed, under its own paths
@@ -112,6 +113,13 @@ def stamp(status: os.stat_result) -> Stamp:
     if stat.S_ISDIR(status.st_mode):
         return status.st_ino, stat.S_IFDIR, 0, 0
     return status.st_ino, status.st_mode | stat.S_IRUSR, status.st_size, status.st_mtime_ns
+
+
+def is_same_stamp(tree: Tree, now: Stamp, recorded: Stamp | None) -> bool:
+    """Compare stamps between which the volume may have been mounted again."""
+    if not recorded or (now[0], now[1] & ~0o777, *now[2:]) != (recorded[0], recorded[1] & ~0o777, *recorded[2:]):
+        return False
+    return is_same_mode(tree, now[1], recorded[1])
 
 
 def is_folder(mark: Stamp) -> bool:

@@ -12,7 +12,7 @@ from sandboxrun.fs.paths import parent_of
 from sandboxrun.fs.tree import NEW_FILE, Tree, opened
 from sandboxrun.linux import libc
 from sandboxrun.promotion.conflicts import CHANGED, CREATED, DELETED, Conflict, conflict
-from sandboxrun.promotion.journal import SPARED, Journal, OpenTrees, Stamps, Swap, is_folder, stamp_tree
+from sandboxrun.promotion.journal import SPARED, Journal, OpenTrees, Stamps, Swap, is_folder, is_same_stamp, stamp_tree
 from sandboxrun.promotion.modes import copy_metadata, proc_path
 
 _RACES = {errno.EEXIST: CREATED, errno.ENOENT: DELETED, errno.ENOTDIR: CHANGED, errno.ELOOP: CHANGED}
@@ -78,6 +78,8 @@ def swap_back(trees: OpenTrees, journal: Journal, swap: Swap, barrier: Barrier) 
     if displaced:
         delete(trees.run, kept, swap.old)  # anything that is there is only a clone
     found = stamp_tree(trees.repo, swap.path)
+    for recorded in (swap.old, swap.new):
+        found |= {m: recorded[m] for m, mark in found.items() if is_same_stamp(trees.repo, mark, recorded.get(m))}
     if not displaced and found == swap.old:
         return []
     edited = _differences(swap.path, found, swap.new)
