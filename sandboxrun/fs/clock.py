@@ -3,6 +3,7 @@
 import os
 
 from sandboxrun import log
+from sandboxrun.fs import nfs
 from sandboxrun.fs.tree import opened
 
 _SECOND = 1_000_000_000
@@ -14,6 +15,15 @@ def stamp(folder: str) -> int:
     moment = os.stat(folder).st_ctime_ns
     while os.stat(folder).st_ctime_ns == moment and moment % _SECOND:
         os.utime(folder)
+    return moment
+
+
+def stamp_for(repo: str, scratch: str) -> int:
+    """Return a stamp that no later change in either folder precedes. An NFS server has a clock of its own."""
+    moment = stamp(scratch)
+    if (nfs.holds(repo) or nfs.holds(scratch)) and os.stat(repo).st_dev != os.stat(scratch).st_dev:
+        with log.best_effort("read the repository's clock"):  # it may be read-only
+            return min(moment, stamp(repo))
     return moment
 
 

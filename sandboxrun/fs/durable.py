@@ -4,10 +4,11 @@ import _thread
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 from sandboxrun import log
+from sandboxrun.fs import nfs
 from sandboxrun.fs.paths import parent_of
 from sandboxrun.fs.tree import NEW_FILE, Tree, opened
 from sandboxrun.linux import libc
@@ -102,9 +103,12 @@ def sync_in_background(folder: str) -> None:
 @contextmanager
 def locked(path: str, *, wait: bool = True) -> Iterator[None]:
     """Lock an existing file or folder against processes and threads. Without `wait`, raise BlockingIOError if taken."""
-    with opened(path) as fd:
-        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        try:
-            yield
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if a child that was forked meanwhile has a copy
+    with opened(path) as fd, ExitStack() as stack:
+        is_nfs, is_folder = nfs.is_nfs(fd), os.path.isdir(fd)
+        # NFS locks only a file that is open for writing.
+        held = stack.enter_context(opened(path, os.O_RDWR)) if is_nfs and not is_folder else fd
+        fcntl.flock(held, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        stack.callback(fcntl.flock, held, fcntl.LOCK_UN)  # closing is not enough if a forked child has a copy
+        if is_nfs and is_folder:
+            stack.enter_context(nfs.locked_on_server(path, wait=wait))
+        yield

@@ -6,11 +6,13 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from sandboxrun.fs import nfs
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.paths import parent_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.promotion.journal import ModeChange
+from sandboxrun.promotion.volumes import is_widened
 
 Owner = tuple[int, int]
 _NOT_PERMITTED = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP)
@@ -110,7 +112,7 @@ def apply_metadata(
     _remove_attributes(target, made_inside)
     if replaced and inherited:
         _copy_attributes(replaced, target, inherited)
-    if inherited or now != wanted:
+    if made_inside or inherited or now != wanted:
         os.chmod(target, wanted)
 
 
@@ -125,7 +127,8 @@ def _pinned(repo: Tree, mode: ModeChange) -> Iterator[tuple[str, int]]:
     try:
         status = os.fstat(fd)
         added = owner_bits(status.st_mode)
-        ours = stat.S_IMODE(status.st_mode) in (mode.before, mode.after, mode.before | added, mode.after | added)
+        known = (mode.before, mode.after, mode.before | added, mode.after | added)
+        ours = stat.S_IMODE(status.st_mode) in known or any(is_widened(repo, status.st_mode, each) for each in known)
         same = status.st_ino == mode.inode and not stat.S_ISLNK(status.st_mode)
         yield f"/proc/self/fd/{fd}", status.st_mode if ours and same else 0
     finally:
@@ -153,7 +156,9 @@ def _copy_attributes(source: str, target: str, names: list[str]) -> None:
 
 def _remove_attributes(target: str, names: list[str]) -> None:
     for key in names:
-        if key != _SELINUX_LABEL:
+        if key == nfs.ACL:
+            nfs.clear_acl(target)
+        elif key != _SELINUX_LABEL and not key.startswith("system.nfs4_"):  # these are other views of that ACL
             os.removexattr(target, key, follow_symlinks=False)
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from sandboxrun import log
 from sandboxrun.errors import Damaged, DamagedJournal, HostError
-from sandboxrun.fs import stored
+from sandboxrun.fs import nfs, stored
 from sandboxrun.fs.durable import Barrier, sync_folder
 from sandboxrun.fs.host import head
 from sandboxrun.fs.paths import parent_of
@@ -115,7 +115,9 @@ def _unlock_git(site: PromotionSite, journal: Journal) -> None:
 def _remove_staging(trees: OpenTrees, journal: Journal, barrier: Barrier) -> None:
     remove(STAGING, trees.run.folder(""))
     for staging in journal.staging_folders:
+        outer = "" if parent_of(staging) == STAGING_AREA else parent_of(staging)
         if trees.repo.stat(staging):
+            nfs.delete_files(trees.repo, staging, outer)
             barrier.parent(trees.repo, staging.removesuffix(f"/{journal.id}"))
             parent, name = trees.repo.at(staging)
             remove(name, parent)

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.errors import HostError, UsageError
+from sandboxrun.fs import nfs
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.paths import ancestors, is_within
 from sandboxrun.fs.tree import remove
@@ -107,6 +108,7 @@ def open_state(path: str, repo: str | None = None) -> str:
             raise HostError(f"the state folder {path} is not yours alone", _ADVICE)
         if status.st_mode & 0o777 != 0o700:
             os.chmod(path, 0o700)
+        nfs.share_folder_locks(path)
     except OSError as error:
         raise HostError(f"cannot use the state folder {path}: {error.strerror}", _ADVICE) from None
     return path

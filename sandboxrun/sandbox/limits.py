@@ -27,7 +27,11 @@ class Cgroup:
     method = "a cgroup"
 
     def __init__(self, parent: str, pid: int, memory: float | None, processes: float | None) -> None:
-        self._folder = Path(parent, f"sandboxrun-{pid}")
+        self._folder, self._first = Path(parent, f"sandboxrun-{pid}"), str(pid)
+        for other in Path(parent).glob("sandboxrun-[0-9]*"):  # a run that was killed leaves its cgroup behind
+            if other == self._folder or not os.path.exists(f"/proc/{other.name.partition('-')[2]}"):
+                with suppress(OSError):  # the kernel removes only one that has no processes
+                    other.rmdir()
         self._folder.mkdir()
         try:
             if memory is not None:
@@ -36,7 +40,10 @@ class Cgroup:
                     (self._folder / "memory.swap.max").write_text("0")
             if processes is not None:  # the kernel counts threads, so this only stops a fork bomb between two polls
                 (self._folder / "pids.max").write_text(str(int(processes + 1) * _THREADS_PER_PROCESS))
-            for member in (pid, *children(pid)):
+            # Once the first process has started the command it stays outside, since it must live to end the rest.
+            if not children(pid):
+                (self._folder / "cgroup.procs").write_text(self._first)
+            for member in children(pid):
                 (self._folder / "cgroup.procs").write_text(str(member))
         except OSError:
             self.close()
@@ -47,7 +54,7 @@ class Cgroup:
         return any(line.startswith("oom_kill ") and line != "oom_kill 0" for line in events)
 
     def processes(self) -> int:
-        return len((self._folder / "cgroup.procs").read_text().splitlines()) - 1
+        return len(set((self._folder / "cgroup.procs").read_text().split()) - {self._first})
 
     def close(self) -> None:
         with log.best_effort("remove the cgroup"):

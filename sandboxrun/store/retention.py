@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.errors import DiskFull, SandboxrunError
+from sandboxrun.fs import nfs
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.trash import delete_later, trash_in
-from sandboxrun.fs.tree import remove, space_used
+from sandboxrun.fs.tree import Tree, remove, space_used
 from sandboxrun.promotion import landed
 from sandboxrun.promotion.journal import JOURNAL, UNDO, needs_recovery
 from sandboxrun.store.runs import Run, list_runs
@@ -97,6 +98,8 @@ def delete_run(run: Run, record: Callable[[], None]) -> None:
     remove(trash := f"{run.repo_folder}/trash")
     with log.best_effort("move the run aside"):  # so that a crash does not leave half of a run
         os.rename(run.folder, trash)
+    with Tree(run.repo_folder) as tree:
+        nfs.delete_files(tree, "trash")
     remove(trash)
     remove(run.folder)
 

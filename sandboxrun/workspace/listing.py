@@ -6,7 +6,7 @@ import stat
 from contextlib import suppress
 
 from sandboxrun import log
-from sandboxrun.fs import clock, durable
+from sandboxrun.fs import clock, durable, nfs
 from sandboxrun.fs.paths import join, name_of
 from sandboxrun.fs.tree import FOLDER
 from sandboxrun.judge import builtin
@@ -96,7 +96,7 @@ def _is_notable(entry: os.DirEntry[str], folder: str, owner: tuple[int, int]) ->
             return True
     elif not entry.is_file() and not entry.is_dir():
         return True
-    return name == builtin.VIRTUALENV_MARK or builtin.is_git(name)
+    return name == builtin.VIRTUALENV_MARK or name.startswith(nfs.REMNANT) or builtin.is_git(name)
 
 
 def _is_hidden(rules: Rules, path: str, entry: os.DirEntry[str]) -> bool:

@@ -143,9 +143,8 @@ def open_repository(caller: Caller, repo: str, rules: Rules, run: RunFolder) -> 
     """Survey the repository as it is now. This starts the run's scratch folder afresh."""
     remove(run.scratch)
     os.mkdir(run.scratch, 0o700)
-    survey = take_survey(
-        repo, rules, caller.environ, f"{run.repo_folder}/listing", run.listing, clock.stamp(run.scratch)
-    )
+    started = clock.stamp_for(repo, run.scratch)
+    survey = take_survey(repo, rules, caller.environ, f"{run.repo_folder}/listing", run.listing, started)
     repository = Repository(caller, rules, survey)
     if os.path.isdir(run.ignore_rules):
         repository.use_ignore_rules(run.ignore_rules)

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Container
 
 from sandboxrun.errors import HostError
-from sandboxrun.fs import clock
+from sandboxrun.fs import clock, nfs
 from sandboxrun.fs.paths import join, name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge import builtin
@@ -92,7 +92,7 @@ class Comparison:
         is_original = is_copy and self.workspace.copied.get(folder) == os.fstat(fd).st_ino
         at_start = set(self.survey.names(folder))
         names = os.listdir(fd) if is_copy or self.skipped is not None else undo_copy_ups(fd)
-        for name in names:
+        for name in [name for name in names if not nfs.is_remnant(fd, name)]:
             path = join(folder, name)
             if not self.is_within_limits(path):
                 continue

@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from sandboxrun import log
 from sandboxrun.errors import HostError
+from sandboxrun.fs import nfs
 from sandboxrun.fs.paths import ancestors, join, name_of, parent_of
 from sandboxrun.fs.tree import FOLDER, Tree, opened
 from sandboxrun.judge import builtin
@@ -189,7 +190,8 @@ def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str, undecided: lis
     is_dir, is_link, is_file = (test(status.st_mode) for test in (stat.S_ISDIR, stat.S_ISLNK, stat.S_ISREG))
     if name == ".git":
         survey.checkouts.append(folder)
-    if builtin.is_too_deep(path) or not (is_dir or is_link or is_file) or (builtin.is_git(name) and name != ".git"):
+    is_special = not (is_dir or is_link or is_file) or nfs.is_remnant(*tree.at(path))  # it may have been a secret
+    if builtin.is_too_deep(path) or is_special or (builtin.is_git(name) and name != ".git"):
         survey.hidden.add(path)
     elif rules.hide.match(path, not is_file or name == ".git"):
         survey.hide(path)

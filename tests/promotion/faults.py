@@ -12,7 +12,7 @@ from .fixture import forked
 CALLS = "open write sendfile ftruncate fsync rename link symlink mknod mkdir rmdir unlink chmod chown utime"
 CALLS += " setxattr removexattr"
 # These calls into the C library change no file.
-HARMLESS = ("posix_spawn_", "posix_spawnattr_", "sigaddset")
+HARMLESS = ("posix_spawn_", "posix_spawnattr_", "sigaddset", "fstatfs")
 HARMLESS_SYSCALLS = [libc.syscall_number(name) for name in ("memfd_create", "pidfd_open")]
 KILLED = 9
 
