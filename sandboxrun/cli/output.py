@@ -4,7 +4,6 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 
 from sandboxrun.cli.summary import problem_lines, summary
 from sandboxrun.cli.text import Screen, escape, escape_for_github
@@ -14,7 +13,7 @@ from sandboxrun.linux.libc import write_all
 from sandboxrun.store.runs import Report
 
 _LEVELS = {"refuse": "error", "hold": "warning", "warn": "notice"}
-_MAX_ANNOTATIONS = 50
+_MAX_ANNOTATIONS = 10  # GitHub shows this many of each level for a step, and drops the rest without a word
 _MAX_LINES, _MAX_WIDTH = 500, 500  # GitHub drops a summary of more than 1 MiB
 _IN_MESSAGE = str.maketrans({"%": "%25"})  # `escape` has dealt with line breaks
 _IN_PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
@@ -66,16 +65,23 @@ def print_error(error: SandboxrunError) -> int:
 
 
 def annotate(screen: Screen, report: Report) -> None:
-    screen.write("".join(line + "\n" for line in islice(_annotations(report), _MAX_ANNOTATIONS)))
+    screen.write("".join(line + "\n" for line in _annotations(report)))
 
 
 def _annotations(report: Report) -> Iterator[str]:
     if report.error:
         yield _workflow_command("error", f"{report.error.message} ({report.error.hint})", title="sandboxrun")
-    for finding in sorted(report.findings, key=lambda finding: list(_LEVELS).index(finding.action)):
-        place = {"file": _from_workspace(report, finding.path)} if finding.path else {}
-        message = f"{finding.message} ({finding.source})" if finding.source else finding.message
-        yield _workflow_command(_LEVELS[finding.action], message, **place, title=f"sandboxrun {finding.rule}")
+    for action, level in _LEVELS.items():
+        findings = [finding for finding in report.findings if finding.action == action]
+        # GitHub adds an error of its own to a step that fails.
+        room = _MAX_ANNOTATIONS - (1 + bool(report.error) if level == "error" else 0)
+        shown = findings if len(findings) <= room else findings[: room - 1]
+        for finding in shown:
+            place = {"file": _from_workspace(report, finding.path)} if finding.path else {}
+            message = f"{finding.message} ({finding.source})" if finding.source else finding.message
+            yield _workflow_command(level, message, **place, title=f"sandboxrun {finding.rule}")
+        if rest := len(findings) - len(shown):
+            yield _workflow_command(level, f"{rest:,} more findings: see the job summary", title="sandboxrun")
 
 
 def _from_workspace(report: Report, path: str) -> str:

@@ -33,10 +33,12 @@ SYSCALL_NUMBERS: dict[str, tuple[int, int | None]] = {
     "mount_setattr": (442, 442), "landlock_create_ruleset": (444, 444), "landlock_add_rule": (445, 445),
     "landlock_restrict_self": (446, 446), "mkdir": (83, None), "mkdirat": (258, 34), "fsconfig": (431, 431),
     "fspick": (433, 433), "memfd_create": (319, 279), "pidfd_open": (434, 434), "pidfd_send_signal": (424, 424),
+    "kill": (62, 129), "tkill": (200, 130), "tgkill": (234, 131), "rt_sigqueueinfo": (129, 138), "fcntl": (72, 25),
+    "rt_tgsigqueueinfo": (297, 240), "truncate": (76, 45), "prctl": (157, 167),
 }  # fmt: skip
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 MFD_CLOEXEC = 1
-PR_SET_PDEATHSIG, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 24, 36, 38
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 4, 24, 36, 38
 
 
 def call(name: str, *arguments: object) -> int:
@@ -73,8 +75,8 @@ def pidfd_open(pid: int) -> int:
     return syscall("pidfd_open", pid, 0)
 
 
-def pidfd_send_signal(pidfd: int, number: int) -> None:
-    syscall("pidfd_send_signal", pidfd, int(number), None, 0)
+def pidfd_send_signal(pidfd: int, number: int, info: bytes | None = None) -> None:
+    syscall("pidfd_send_signal", pidfd, int(number), info, 0)
 
 
 def forbid_new_privileges() -> None:

@@ -1,13 +1,12 @@
 """Pausing a tree of processes. A hostile one can wake another, so nothing that must be safe may rely on the pause."""
 
-import os
 import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from sandboxrun.linux.libc import closing_fd, pidfd_open, pidfd_send_signal
-from sandboxrun.linux.process import status_field
+from sandboxrun.linux.process import children_of, of_each_thread, status_field
 
 _STOP_SECONDS, _BLOCKED_SECONDS = 1.0, 0.005
 
@@ -22,7 +21,7 @@ def paused(first: int) -> Iterator[None]:
     with ExitStack() as stack:
         while time.monotonic() < deadline:
             # At the end we look at all of them again, since an orphan moves to another parent.
-            parents = _new_children(parents, family) or _new_children(family, family)
+            parents = [*(children_of(parents) - family or children_of(family) - family)]
             if not parents:
                 break
             family.update(parents)
@@ -32,11 +31,6 @@ def paused(first: int) -> Iterator[None]:
 
 def is_stopped(pid: int) -> bool:
     return b"T" in _states(pid)
-
-
-def _new_children(parents: Iterable[int], known: set[int]) -> list[int]:
-    listed = (text for parent in parents for text in _of_each_thread(parent, "children"))
-    return [pid for text in listed for pid in map(int, text.split()) if pid not in known]
 
 
 def _stop(pid: int, family: set[int], stack: ExitStack) -> bool:
@@ -66,12 +60,4 @@ def _wait_until_stopped(pids: list[int]) -> None:
 
 
 def _states(pid: int) -> set[bytes]:
-    return {text.rpartition(b") ")[2][:1] for text in _of_each_thread(pid, "stat")}
-
-
-def _of_each_thread(pid: int, name: str) -> Iterator[bytes]:
-    with suppress(FileNotFoundError, ProcessLookupError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            path = f"/proc/{pid}/task/{thread}/{name}"
-            with suppress(FileNotFoundError, ProcessLookupError), open(path, "rb", buffering=0) as file:
-                yield file.read()
+    return {text.rpartition(b") ")[2][:1] for text in of_each_thread(pid, "stat")}

@@ -105,11 +105,24 @@ def prepare_exec(streams: tuple[int, int, int], passed: Iterable[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def children(pid: int) -> list[int]:
-    """List the children of a single-threaded process."""
-    with suppress(FileNotFoundError), open(f"/proc/{pid}/task/{pid}/children", "rb") as listing:
-        return [int(child) for child in listing.read().split()]
-    return []
+def children_of(parents: Iterable[int]) -> set[int]:
+    return {int(pid) for parent in parents for text in of_each_thread(parent, "children") for pid in text.split()}
+
+
+def descendants(pid: int) -> set[int]:
+    found, parents = set[int](), {pid}
+    while parents := children_of(parents) - found:
+        found |= parents
+    return found
+
+
+def of_each_thread(pid: int, name: str) -> Iterator[bytes]:
+    """Yield the content of a file of /proc for each thread of a process."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            path = f"/proc/{pid}/task/{thread}/{name}"
+            with suppress(FileNotFoundError, ProcessLookupError), open(path, "rb", buffering=0) as file:
+                yield file.read()
 
 
 def status_field(pid: int, name: bytes, base: int = 10) -> int:

@@ -61,6 +61,8 @@ BASELINE = (
     *(Case(call, fail(errno.EPERM), (0, CLONE_NEWUSER, CLONE_NEWUSER)) for call in ("unshare", "clone")),
     Case("clone3", fail(errno.ENOSYS)),  # a filter cannot read its flags, and libc falls back to clone
     Case("io_uring_setup", fail(errno.ENOSYS)),  # its operations, such as opening a socket, bypass the filter
+    # This succeeds without effect. We could not read the calls of a process that is not dumpable, such as ssh-agent.
+    Case("prctl", fail(0), (0, libc.PR_SET_DUMPABLE)),
 )
 
 
@@ -99,6 +101,7 @@ class Call(Struct):
     _listener: int
     _id: int
     _memory: int = -1  # /proc/PID/mem, which is opened at the first read
+    is_unreadable: bool = False  # whether the kernel has denied us the caller's memory
 
     def close(self) -> None:
         if self._memory >= 0:
@@ -123,7 +126,12 @@ class Call(Struct):
     def read(self, address: int, size: int) -> bytes:
         """Read the caller's memory. The result is shorter than `size` if the mapping ends first."""
         if self._memory < 0:
-            self._memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+            try:
+                self._memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+            except PermissionError:
+                self.check_still_waiting()  # the memory of a process that has ended is denied too
+                self.is_unreadable = True
+                raise
         data = os.pread(self._memory, size, address & (1 << 63) - 1)
         if size and not data:  # the memory of a dead process reads as empty
             raise ProcessLookupError(errno.ESRCH, "the caller is gone")
@@ -179,6 +187,7 @@ class Listener:
     def __init__(self, fd: int, calls: Iterable[str], handlers: Mapping[str, Handler] | None = None) -> None:
         """Start to answer. Without `handlers`, the filtered process must be a launcher that is about to exec."""
         self.handlers = dict(handlers or {})  # a call without a handler continues
+        self.has_met_unreadable = False
         self._fd = fd
         self._names = {libc.syscall_number(call): call for call in calls}
         self._stop = os.eventfd(0)
@@ -205,6 +214,7 @@ class Listener:
             call = Call(self._names[number], pid, tuple(arguments), self._fd, call_id)
             with closing(call):
                 _answer(self._fd, call_id, partial(self.handlers.get(call.name, lambda _: None), call))
+            self.has_met_unreadable |= call.is_unreadable
         return True
 
     def stop(self) -> None:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sandboxrun.network.ingress import Approaches
 
 MOUNTS_HINT = "if it needs files outside the repository, use `sandboxrun allow mount PATH`, or `mounts` in a policy"
+LISTENER_HINT = "run where no other seccomp listener is in place; under WSL, set networkingMode=nat in .wslconfig"
 
 
 class SandboxPlan(Struct, frozen=True):

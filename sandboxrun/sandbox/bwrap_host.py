@@ -82,13 +82,17 @@ def _failure(child: Child) -> ChildFailed | None:
 def _hint_for(program: str, cause: str) -> str:
     if "option" in cause:
         return _INSTALL
+    is_setuid = False
+    with log.best_effort("see whether bubblewrap is setuid"):
+        is_setuid = bool(os.geteuid() and os.stat(program).st_mode & stat.S_ISUID)
+    if "mount proc" not in cause and not is_setuid and apparmor_profile(program):
+        return "AppArmor withholds user namespaces: `sandboxrun doctor` prints a profile that frees bubblewrap alone"
+    from sandboxrun.linux import landlock
+
+    if problem := landlock.diagnose():
+        return f"allow user namespaces, or make Landlock work: {problem.hint}"
     if "mount proc" in cause:
         return "parts of /proc are covered, as in a container, so no fresh one can be mounted: use --isolation landlock"
-    with log.best_effort("see whether bubblewrap is setuid"):
-        if os.geteuid() and os.stat(program).st_mode & stat.S_ISUID:
-            return "a setuid bubblewrap needs user namespaces too, for the proxy's sake: use --isolation landlock"
-    if any(map(os.path.exists, _CONTAINER_FILES)):
-        return "use --isolation landlock, which needs no change to the container"
-    if apparmor_profile(program):
-        return "AppArmor withholds user namespaces: `sandboxrun doctor` prints a profile that frees bubblewrap alone"
+    if is_setuid:
+        return "a setuid bubblewrap needs user namespaces too, for the proxy's sake: use --isolation landlock"
     return "use --isolation landlock, which needs no namespaces"

@@ -18,7 +18,7 @@ from sandboxrun.linux.mounts import RUNTIME_FOLDER
 from sandboxrun.linux.process import closed_in_background
 from sandboxrun.network.ports import PortServer
 from sandboxrun.repo.state import Location, RunFolder
-from sandboxrun.sandbox.backends import BACKENDS, Backend, HostView, Sandbox
+from sandboxrun.sandbox.backends import BACKENDS, LISTENER_HINT, Backend, HostView, Sandbox
 from sandboxrun.sandbox.contents import plan_sandbox
 from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS, FolderCalls
 from sandboxrun.sandbox.job import Execution, Job
@@ -42,6 +42,10 @@ if TYPE_CHECKING:
     from sandboxrun.sandbox.terminal import Terminal
 
 _RETRIES = 10
+_UNREADABLE_NOTE = (
+    "some system calls of a process may have failed, because its memory cannot be read: "
+    "if its program is executable but not readable, run `chmod u+r` on it"
+)
 
 
 def launch(job: Job, repository: Repository, run: RunFolder) -> Execution:
@@ -133,6 +137,8 @@ class _Attempt(Struct):
         if terminal:
             plan = replace(plan, streams=terminal.streams, terminal=terminal.master)
         sandbox = stack.enter_context(closing(self.backend.load()(plan, self.host, workspace.view)))
+        if workspace.overlays and not sandbox.listener and job.choice.workspace == "auto":
+            raise OverlayRefused("another seccomp listener is in place, so folders could not be renamed in an overlay")
         os.fchmod(sandbox.view, repository.survey.top_mode)
         if not job.is_throwaway:
             self.union = save_union_bases(repository, run, sandbox.view)
@@ -195,6 +201,8 @@ class _Attempt(Struct):
             contacts = server.close() if server else ()
             change_set = ChangeSet(touches=watcher.collect() if watcher else ())
         self.gaps += sorted(programs.gaps)
+        if sandbox.listener and sandbox.listener.has_met_unreadable:
+            self.notes.append(_UNREADABLE_NOTE)
         if ending.exit_code and programs.missing:
             self.notes += filter(None, [self._mounts_hint(programs.missing)])
         self.notes += filter(None, [self._linked_packages_hint(sandbox)])
@@ -232,7 +240,7 @@ class _Attempt(Struct):
             supervisor.at_end.append(sandbox.listener.stop)
         elif gate:
             problem = "programs cannot be controlled here: another seccomp listener is in place"
-            raise HostError(problem, "run elsewhere, or take `commands` and `limits.commands` out of the policy")
+            raise HostError(problem, f"take `commands` and `limits.commands` out of the policy, or {LISTENER_HINT}")
         else:
             self.gaps.append("the programs that it started: another seccomp listener is in place on this machine")
         return programs

@@ -13,7 +13,7 @@ from sandboxrun.fs import clock
 from sandboxrun.fs.tree import space_used
 from sandboxrun.judge.findings import limit_reached
 from sandboxrun.linux.mounts import MARKER
-from sandboxrun.linux.process import children
+from sandboxrun.linux.process import children_of
 from sandboxrun.policy.keys import Limit
 from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.backends import Sandbox
@@ -36,7 +36,7 @@ class Cgroup:
                     (self._folder / "memory.swap.max").write_text("0")
             if processes is not None:  # the kernel counts threads, so this only stops a fork bomb between two polls
                 (self._folder / "pids.max").write_text(str(int(processes + 1) * _THREADS_PER_PROCESS))
-            for member in (pid, *children(pid)):
+            for member in (pid, *children_of([pid])):
                 (self._folder / "cgroup.procs").write_text(str(member))
         except OSError:
             self.close()

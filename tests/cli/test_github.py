@@ -37,3 +37,8 @@ def test_a_summary_that_cannot_be_written_changes_no_outcome(box, github):
 def test_a_patch_is_left_as_it_is(box, github):
     box.lands("echo '##[group]' > bots/a")
     assert "+##[group]\n" in box.cli("diff", "last", env=github).out
+
+
+def test_the_annotations_that_github_shows_say_how_many_more_there_are(box, github):
+    lines = commands(box.stays_out("touch $(seq 30)", env=github).err)
+    assert len(lines) == 9 and lines[-1].endswith("::22 more findings: see the job summary")

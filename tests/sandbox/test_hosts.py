@@ -62,10 +62,20 @@ def test_bubblewrap_gives_way_quietly(make_box, host, workspace):
 
 
 def test_the_hint_names_no_back_end_that_has_just_failed(box):
-    old_kernel = "import sandboxrun.linux.landlock as n; n._NEEDS = {99: 'TCP'}"
-    box.launcher = [*NO_NAMESPACES, *pretending(old_kernel)]
+    no_effect = "import sandboxrun.linux.landlock as n; n.restrict_self = lambda ruleset: None"
+    box.launcher = [*NO_NAMESPACES, *pretending(no_effect)]
     error = box.stays_out("true", code=125).err
-    assert "cannot protect TCP" in error and "--isolation landlock" not in error
+    assert "does not protect files" in error and "--isolation landlock" not in error
+    assert "--isolation landlock" not in box.cli("doctor").out
+
+
+def test_another_seccomp_listener_as_under_wsl_with_mirrored_networking(box):
+    taken = "from sandboxrun.linux import seccomp as s; s.install(s.assemble([s.Case('syslog', s.NOTIFY)]))"
+    box.launcher = pretending(taken)
+    report = box.lands("git mv bots/old bots/new").report
+    assert report["workspace"] == "copy" and "another seccomp listener" in report["not_checked"][0]
+    assert "networkingMode" in box.stays_out("true", code=125, flags=["--isolation", "landlock"]).err
+    assert "networkingMode" in box.stays_out("true", WIDE + "limits: {commands: 9}\n", code=125).err
 
 
 def test_the_copy_under_bubblewrap_where_only_it_has_namespaces(box):

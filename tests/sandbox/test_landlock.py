@@ -1,4 +1,4 @@
-"""The gaps that Landlock alone leaves. Each test holds under bubblewrap too."""
+"""The gaps that Landlock alone leaves, on new kernels and on old ones."""
 
 import os
 import socket
@@ -7,12 +7,22 @@ import tempfile
 
 import pytest
 
+from sandboxrun.linux.libc import syscall_number
 from tests.support.box import NARROW, SECRET, snapshot
 from tests.support.servers import serve
 
 CONNECT = "import socket, sys; socket.socket(1).connect(sys.argv[1])"
 PROBE = """
-import os, resource, socket, threading
+import ctypes, fcntl, os, resource, signal, socket, struct, termios, threading
+libc = ctypes.CDLL(None, use_errno=True)
+def call(name, *arguments):
+    if getattr(libc, name)(*arguments) < 0:
+        raise OSError(ctypes.get_errno(), name)
+def by_sigio(set_owner):
+    ours, theirs = socket.socketpair()
+    set_owner(ours)
+    fcntl.fcntl(ours, fcntl.F_SETFL, os.O_ASYNC)
+    theirs.send(b'!')
 def attempt(action):
     try:
         action()
@@ -22,9 +32,31 @@ def attempt(action):
 """
 
 
-def succeeded(box, *actions):
+# This makes the kernel refuse the rights that came after Linux 6.1, as that kernel does.
+AS_LINUX_6_1 = """
+import sandboxrun.linux.landlock as n
+create = n._empty_ruleset
+n._empty_ruleset = lambda files, net, scopes: create(1 << 63 if files >> 14 or net or scopes else files, 0, 0)
+"""
+
+
+@pytest.fixture
+def old_landlock(make_box):
+    box = make_box("--isolation", "landlock")
+    box.launch_after(AS_LINUX_6_1)
+    return box
+
+
+@pytest.fixture(params=["as it is", "as on Linux 6.1"])
+def any_landlock(make_box, request):
+    return (
+        make_box("--isolation", "landlock") if request.param == "as it is" else request.getfixturevalue("old_landlock")
+    )
+
+
+def succeeded(box, *actions, policy=NARROW):
     script = PROBE + "".join(f"print(attempt(lambda: {action}))\n" for action in actions)
-    answers = box.lands(["python3", "-c", script]).out.split()
+    answers = box.lands(["python3", "-c", script], policy).out.split()
     return [action for action, answer in zip(actions, answers, strict=True) if answer == "True"]
 
 
@@ -171,3 +203,102 @@ def test_a_mounted_folder_gives_up_no_socket_and_no_secret(each):
         server.listen()
         script = f"cd {each.root}/kit; cat sub/data; ! cat .env; ! python3 -c '{CONNECT}' {path}"
         assert each.lands(script + " || echo reached", NARROW + f"mounts: [{each.root}/kit]\n").out == "x"
+
+
+def test_no_file_outside_is_truncated(any_landlock):
+    box = any_landlock
+    box.write({"kit/data": "kept"}, box.root)
+    box.sh(f"ln -s {box.root}/kit/data bots/link")
+    attempts = []
+    for path in (f"b'{box.root}/kit/data'", "b'bots/link'", f"b'{box.repo}/README.md'"):
+        attempts += [f"os.truncate({path}, 0)", f"os.open({path}, os.O_TRUNC)", f"os.open({path}, 3 | os.O_TRUNC)"]
+        attempts += [f"call('syscall', 437, -100, {path}, struct.pack('3Q', os.O_TRUNC, 0, 0), 24)"]
+    inside = ["os.truncate('main.go', 7)", "open('bots/old/notes.txt', 'w').truncate(1)"]
+    assert succeeded(box, *attempts, *inside, policy=NARROW + f"mounts: [{box.root}/kit]\n") == inside
+    assert (box.root / "kit/data").read_text() + box.read("README.md") + box.read("main.go") == "keptreadme\npackage"
+
+
+def test_no_signal_leaves_the_run(any_landlock):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as other:
+        pid, tkill = other.pid, syscall_number("tkill")
+        owner = f"struct.pack('2i', 1, {pid})"
+        succeeded(
+            any_landlock,
+            f"os.kill({pid}, 9)",
+            f"os.killpg({pid}, 9)",
+            f"call('tgkill', {pid}, {pid}, 9)",
+            f"call('syscall', {tkill}, {pid}, 9)",
+            f"call('sigqueue', {pid}, 9, 0)",
+            f"call('syscall', 424, libc.syscall(434, {pid}, 0), 9, None, 0)",
+            f"by_sigio(lambda fd: fcntl.fcntl(fd, fcntl.F_SETOWN, {pid}))",
+            f"by_sigio(lambda fd: fcntl.fcntl(fd, 15, {owner}))",
+            f"by_sigio(lambda fd: fcntl.ioctl(fd, 0x8901, struct.pack('i', {pid})))",
+            f"by_sigio(lambda fd: fcntl.ioctl(fd, 0x8902, struct.pack('i', {pid})))",
+        )
+    assert other.returncode == 0
+
+
+def test_signals_work_within_the_run(any_landlock):
+    script = """
+import ctypes, os, signal, subprocess, threading
+libc = ctypes.CDLL(None)
+for send in (
+    lambda pid: os.kill(pid, 15), lambda pid: os.killpg(pid, 9), lambda pid: libc.sigqueue(pid, 15, 0),
+    lambda pid: libc.tgkill(pid, pid, 15), lambda pid: libc.syscall(424, libc.syscall(434, pid, 0), 15, None, 0),
+):
+    child = subprocess.Popen(["sleep", "60"], process_group=0)
+    send(child.pid)
+    print(child.wait())
+signal.signal(signal.SIGUSR1, lambda *_: print("caught"))
+signal.raise_signal(signal.SIGUSR1)
+print(libc.kill(child.pid, 0))
+"""
+    assert any_landlock.lands(["python3", "-c", script]).out == "-15\n-9\n-15\n-15\n-15\ncaught\n-1\n"
+    assert any_landlock.run("timeout 0.1 sleep 60").code == 124
+
+
+def test_a_device_outside_answers_no_ioctl(any_landlock):
+    count = "fcntl.ioctl(os.open('/dev/{}', {}), 0x{:x}, bytes(8))".format
+    attempts = [count("ptmx", 3, 0x80045430), count("random", 3, 0x80045200)]
+    usual = ["fcntl.ioctl(os.pipe()[0], termios.FIONREAD, bytes(4))", "termios.tcgetattr(os.openpty()[1])"]
+    assert succeeded(any_landlock, *attempts, *usual) == usual
+
+
+def test_a_socket_that_is_swapped_in_during_bind_listens_on_no_other_address(old_landlock):
+    script = """
+import ctypes, os, socket, struct, threading, time
+libc, anywhere = ctypes.CDLL(None), struct.pack("H14x", socket.AF_INET)
+unix, tcp = socket.socket(socket.AF_UNIX), socket.socket()
+fd, deadline = os.dup(unix.fileno()), time.monotonic() + 2
+def swap():
+    while True:
+        libc.dup2(tcp.fileno(), fd), libc.dup2(unix.fileno(), fd)
+def bind():
+    while not tcp.getsockname()[1] and time.monotonic() < deadline:
+        libc.bind(fd, anywhere, 16)
+threading.Thread(target=swap, daemon=True).start()
+while time.monotonic() < deadline and tcp.getsockname() != ("0.0.0.0", tcp.getsockname()[1] or -1):
+    tcp = socket.socket()
+    bind()
+print(tcp.getsockname()[0], libc.listen(tcp.fileno(), 1))
+"""
+    assert old_landlock.lands(["python3", "-c", script]).out.split() != ["0.0.0.0", "0"]
+
+
+def test_a_process_that_asks_not_to_be_dumpable_works(each):
+    script = """
+import ctypes, os, socket
+ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)
+socket.socket(socket.AF_UNIX).bind(os.environ.get('TMPDIR', '/tmp') + '/agent')
+os.chmod('main.go', 0o755)
+os.rename('bots/old', 'bots/new')
+os.execv('/bin/true', ['true'])
+"""
+    report = each.lands(["python3", "-c", script]).report
+    assert each.has("bots/new/notes.txt") and report["commands"][-1]["argv"] == ["true"]
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can read every process")
+def test_a_program_that_cannot_be_read_is_explained(old_landlock):
+    script = "cp /bin/chmod $TMPDIR/c; chmod 100 $TMPDIR/c; $TMPDIR/c 755 main.go"
+    assert "executable but not readable" in old_landlock.stays_out(script, code=1).err

@@ -1,5 +1,6 @@
-"""Changes of modes, owners and times, which Landlock does not cover. We make them, but only in writable folders."""
+"""Changes of modes, owners, times and sizes that Landlock may not cover. We make them in writable folders."""
 
+import ctypes
 import errno
 import os
 import re
@@ -22,6 +23,7 @@ CALLS: dict[str, tuple[int | None, int | None, int, int | None]] = {
     "lchown": (None, 0, 1, None),
     "fchown": (0, None, 1, None),
     "fchownat": (0, 1, 2, 4),
+    "truncate": (None, 0, 1, None),
     "utime": (None, 0, 1, None),
     "utimes": (None, 0, 1, None),
     "futimesat": (0, 1, 2, None),
@@ -41,6 +43,8 @@ def change(writable: tuple[str, ...], call: Call) -> int:
     with open_writable(call, folder, path, writable, follow=follow) as fd:
         if "chmod" in call.name:
             os.chmod(f"/proc/self/fd/{fd}", call.number(value_at) & 0o7777)
+        elif call.name == "truncate":
+            os.truncate(f"/proc/self/fd/{fd}", ctypes.c_int64(call.arguments[value_at]).value)
         elif "chown" in call.name:  # the command already owns every file, and may not give one away
             uid, gid = call.number(value_at), call.number(value_at + 1)
             is_own = uid in (-1, os.geteuid()) and gid in (-1, os.getegid())

@@ -5,7 +5,7 @@ import os
 import re
 from contextlib import suppress
 
-from sandboxrun.linux.process import status_field
+from sandboxrun.linux.process import descendants, status_field
 from sandboxrun.linux.seccomp import Call
 
 IOPRIO_WHO_PROCESS = 1
@@ -28,7 +28,7 @@ def open_entry(reaper: int, caller: int, path: str) -> int | None:
         pid = caller if entry[1] == "thread-self" else int(entry[1])
     fd = os.open(f"/proc/{pid}{entry[2]}", os.O_RDONLY)
     with suppress(OSError):  # the process has ended, so access is denied
-        if _is_inside(pid, reaper):
+        if is_inside(pid, reaper):
             return fd
     os.close(fd)
     raise PermissionError(errno.EACCES, path)
@@ -36,12 +36,10 @@ def open_entry(reaper: int, caller: int, path: str) -> int | None:
 
 def open_files(reaper: int) -> set[str]:
     """Return the link text in /proc of every descriptor that the run's processes have open."""
-    import psutil
-
     found = set()
-    for process in psutil.Process(reaper).children(recursive=True):
+    for pid in descendants(reaper):
         with suppress(OSError):  # the process has ended
-            for fd in os.listdir(folder := f"/proc/{process.pid}/fd"):
+            for fd in os.listdir(folder := f"/proc/{pid}/fd"):
                 with suppress(OSError):  # the descriptor has been closed
                     found.add(os.readlink(f"{folder}/{fd}"))
     return found
@@ -52,10 +50,10 @@ def check_target(reaper: int, call: Call) -> int | None:
     if call.name in _ONE_PROCESS and call.number(0) != _ONE_PROCESS[call.name]:
         return errno.EPERM
     pid = call.number(call.name in _ONE_PROCESS)
-    return None if pid == 0 or _is_inside(pid, reaper) else errno.EPERM
+    return None if pid == 0 or is_inside(pid, reaper) else errno.EPERM
 
 
-def _is_inside(pid: int, reaper: int) -> bool:
+def is_inside(pid: int, reaper: int) -> bool:
     while pid > 1:
         if (pid := status_field(pid, b"PPid:")) == reaper:
             return True

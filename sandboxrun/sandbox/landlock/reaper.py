@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sandboxrun.fs.tree import remove
-from sandboxrun.linux import libc, seccomp
+from sandboxrun.linux import landlock, libc, seccomp
 from sandboxrun.linux.libc import open_descriptors, pidfd_open
-from sandboxrun.linux.process import Send, children, prepare_exec
+from sandboxrun.linux.process import Send, children_of, prepare_exec
 from sandboxrun.linux.spawn import c_strings
 from sandboxrun.sandbox.backends import SandboxPlan
 
@@ -25,7 +25,7 @@ def run_reaper(start: Callable[[], object], kill_fd: int, status: int, temporary
     """Start the command, and write its pid to `status`. Write its exit code there once all descendants are dead.
 
     A byte on `kill_fd` kills them all. Orphans become our children, so none escapes. They cannot signal us, since we
-    are outside their Landlock domain.
+    count as outside the run.
     """
     supervisor = pidfd_open(os.getppid())
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -45,7 +45,7 @@ def run_reaper(start: Callable[[], object], kill_fd: int, status: int, temporary
         while not poller.poll(_REAP_MS):
             _reap(command, codes, os.WNOHANG)
     finally:
-        while alive := children(os.getpid()):
+        while alive := children_of([os.getpid()]):
             for pid in alive:
                 os.kill(pid, signal.SIGKILL)
             _reap(command, codes, 0)
@@ -65,7 +65,7 @@ def exec_command(plan: SandboxPlan, program: str, ruleset: int, code: bytes, rel
     argv = c_strings(plan.argv)
     environment = c_strings(f"{name}={value}" for name, value in plan.environment.items())
     _drop_capabilities()
-    libc.syscall("landlock_restrict_self", ruleset, 0)
+    landlock.restrict_self(ruleset)
     listener = seccomp.install(code)
     send([listener])
     os.close(listener)
@@ -85,8 +85,7 @@ def _reap(command: int, codes: dict[int, int], options: int) -> None:
 
 
 def _drop_capabilities() -> None:
-    """Drop all capabilities. With no_new_privs set, not even root regains them from an exec."""
-    libc.forbid_new_privileges()
+    """Drop all capabilities. Once no_new_privs is set, not even root regains them from an exec."""
     with suppress(OSError):  # this fails after the last capability, or at once for an ordinary user
         for capability in range(64):
             libc.call("prctl", libc.PR_CAPBSET_DROP, capability, 0, 0, 0)

@@ -1,10 +1,9 @@
 """A sandbox made by Landlock and seccomp."""
 
-import errno
 import os
 import socket
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,31 +15,15 @@ from sandboxrun.linux import landlock
 from sandboxrun.linux.libc import closing_fd
 from sandboxrun.linux.mounts import TcpServer
 from sandboxrun.linux.process import Child, ChildFailed
-from sandboxrun.linux.seccomp import ALLOW, BASELINE, NOTIFY, Case, Listener, assemble, fail
-from sandboxrun.sandbox.backends import MOUNTS_HINT, HostView, Sandbox
-from sandboxrun.sandbox.landlock import layout, metadata, processes, reaper
+from sandboxrun.linux.seccomp import Listener
+from sandboxrun.sandbox.backends import LISTENER_HINT, MOUNTS_HINT, HostView, Sandbox
+from sandboxrun.sandbox.landlock import layout, metadata, processes, reaper, signals
 from sandboxrun.sandbox.landlock.files import FileBroker
-from sandboxrun.sandbox.landlock.sockets import SOCK_TYPE_MASK, SocketBroker
+from sandboxrun.sandbox.landlock.filter import seccomp_filter
+from sandboxrun.sandbox.landlock.sockets import SocketBroker
 
 if TYPE_CHECKING:
     from sandboxrun.network.ingress import Approaches
-
-_FIRST_UNKNOWN = 463  # setxattrat; newer calls may be further ways around Landlock
-_DISABLED_CALLS = """
-    bpf perf_event_open fanotify_init setns syslog mq_open mq_unlink msgctl msgget msgrcv msgsnd
-    semctl semget semop semtimedop shmat shmctl shmget
-"""
-_XATTR_CALLS = ("setxattr", "lsetxattr", "fsetxattr", "removexattr", "lremovexattr", "fremovexattr")
-# These ioctls change a file's attributes, and need only a descriptor that is open for reading.
-_ATTRIBUTE_IOCTLS = {
-    "FS_IOC_SETFLAGS": 0x40086602,
-    "FS_IOC_FSSETXATTR": 0x401C5820,
-    "FS_IOC_SETVERSION": 0x40087602,
-    "EXT4_IOC_SETVERSION": 0x40086604,
-    "FS_IOC_ENABLE_VERITY": 0x40806685,
-    "FS_IOC_SET_ENCRYPTION_POLICY": 0x800C6613,
-}
-_NOT_PLAIN_READING = os.O_ACCMODE | os.O_CREAT | os.O_PATH
 
 
 class LandlockSandbox(Sandbox):
@@ -69,25 +52,32 @@ class LandlockSandbox(Sandbox):
         files = self._stack.enter_context(closing(FileBroker(access, layout.texts(plan), shared_memory)))
         handlers = sockets.handlers | files.handlers
         handlers |= dict.fromkeys(metadata.CALLS, partial(metadata.change, writable))
-        calls = [*plan.intercepted_calls, *handlers, *processes.CALLS]
+        signal_calls = () if "signals" in landlock.enforced() else signals.CALLS
+        calls = [*plan.intercepted_calls, *handlers, *processes.CALLS, *signal_calls]
+        code = seccomp_filter(calls, landlock.enforced())
         ruleset = self._own(landlock.create_ruleset(access))
         release, self._release = map(self._own, os.pipe())
         kill_fd, self._kill_writer = map(self._own, os.pipe())
         program = relocated(plan.argv[0], host.moves)
-        command = partial(reaper.exec_command, plan, program, ruleset, _seccomp_filter(calls), release)
+        command = partial(reaper.exec_command, plan, program, ruleset, code, release)
         with closing_fd(self._open_status()) as status:
             self._reaper = Child(lambda send: reaper.run_reaper(partial(command, send), kill_fd, status, outer))
         self._stack.callback(self._destroy)
         try:
             fds = self._reaper.descriptors()
         except ChildFailed as failure:
-            hint = "make bubblewrap work, or run where no other seccomp listener is in place; see `sandboxrun doctor`"
-            raise NoIsolation(f"Landlock and seccomp cannot be set up ({failure.reason})", hint) from None
+            raise NoIsolation(f"Landlock and seccomp cannot be set up ({failure.reason})", LISTENER_HINT) from None
         self._pgid = int(self._status.readline())
         sockets.reaper = files.reaper = self.pid = self._reaper.pid
         handlers |= dict.fromkeys(processes.CALLS, partial(processes.check_target, self.pid))
+        handlers |= dict.fromkeys(signal_calls, partial(signals.send, self.pid))
         self.listener = Listener(fds[0], calls, handlers)
         self._stack.callback(self.listener.close)
+        try:
+            os.close(os.open(f"/proc/{self._pgid}/mem", os.O_RDONLY))
+        except PermissionError:
+            problem = "Landlock needs to read the arguments of the command's system calls, which this machine forbids"
+            raise NoIsolation(problem, "set kernel.yama.ptrace_scope to 1") from None
 
     def listen(self) -> list[socket.socket]:
         return self._servers
@@ -115,22 +105,3 @@ class LandlockSandbox(Sandbox):
     def _destroy(self) -> None:
         self.kill()
         self._reaper.reap()
-
-
-def _seccomp_filter(calls: Iterable[str]) -> bytes:
-    cases = []
-    for call, at in (("openat", 2), ("open", 1)):
-        cases.append(Case(call, NOTIFY, (at, 0, _NOT_PLAIN_READING)))
-        cases.append(Case(call, NOTIFY, (at, os.O_RDWR, os.O_ACCMODE | os.O_PATH)))
-    cases += BASELINE
-    cases += (Case(call, fail(errno.ENOSYS)) for call in _DISABLED_CALLS.split())
-    cases += (Case(call, fail(errno.ENOTSUP)) for call in _XATTR_CALLS)
-    cases += (Case("ioctl", fail(errno.ENOTSUP), (1, request)) for request in _ATTRIBUTE_IOCTLS.values())
-    for call, at in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # with MSG_FASTOPEN, a send also connects
-        cases.append(Case(call, fail(errno.EPERM), (at, socket.MSG_FASTOPEN, socket.MSG_FASTOPEN)))
-    for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET):
-        cases.append(Case("socketpair", ALLOW, (1, kind, SOCK_TYPE_MASK)))
-    cases.append(Case("socketpair", fail(errno.EPERM)))  # one end of a datagram pair can send to any address
-    cases.append(Case("prlimit64", ALLOW, (0, 0)))
-    cases += (Case(call, NOTIFY) for call in calls if call not in ("open", "openat"))
-    return assemble(cases, _FIRST_UNKNOWN)

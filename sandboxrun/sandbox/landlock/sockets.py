@@ -88,7 +88,7 @@ class SocketBroker:
     def _bind(self, call: Call) -> int | None:
         sock = self._find(call)[1]
         if sock is None or sock.family == socket.AF_UNIX:
-            return None  # Landlock judges the path, and refuses TCP
+            return None  # Landlock judges the path, and `_listen` a TCP socket that takes the descriptor meanwhile
         host, port = _internet_address(call, sock)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)  # or it could join a server of the host's
         if host == "::" and not sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
@@ -113,6 +113,8 @@ class SocketBroker:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
             if not sock.getsockname()[1]:  # the kernel would take every address
                 sock.bind(("127.0.0.1" if sock.family == socket.AF_INET else "::1", 0))
+            if sock.getsockname()[0].removeprefix("::ffff:") not in (*_LOOPBACK.values(), *_ASIDE):
+                return errno.EADDRNOTAVAIL
         sock.listen(call.number(1))
         name = sock.getsockname()
         self._listeners.setdefault(name if sock.family == socket.AF_UNIX else name[1], set()).add(inode)
