@@ -13,7 +13,7 @@ from sandboxrun.fs import clock
 from sandboxrun.fs.tree import space_used
 from sandboxrun.judge.findings import limit_reached
 from sandboxrun.linux.mounts import MARKER
-from sandboxrun.linux.process import children
+from sandboxrun.linux.process import children_of
 from sandboxrun.policy.keys import Limit
 from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.backends import Sandbox
@@ -41,9 +41,9 @@ class Cgroup:
             if processes is not None:  # the kernel counts threads, so this only stops a fork bomb between two polls
                 (self._folder / "pids.max").write_text(str(int(processes + 1) * _THREADS_PER_PROCESS))
             # Once the first process has started the command it stays outside, since it must live to end the rest.
-            if not children(pid):
+            if not children_of([pid]):
                 (self._folder / "cgroup.procs").write_text(self._first)
-            for member in children(pid):
+            for member in children_of([pid]):
                 (self._folder / "cgroup.procs").write_text(str(member))
         except OSError:
             self.close()
