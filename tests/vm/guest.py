@@ -19,7 +19,7 @@ KERNELS = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
 PACKAGES = ["qemu-system-x86", "busybox-static", "cpio", "kmod", "e2fsprogs", "xfsprogs", "btrfs-progs"]
 PACKAGES += ["nfs-kernel-server", "podman", "crun", "bubblewrap"]
 ENV = {"PATH": "/usr/bin:/usr/sbin", "LANG": "C.UTF-8"}
-BOOT_MODULES = ["virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "crc32c_generic", "ext4"]
+BOOT_MODULES = ["virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "loop"]
 HOST_SETTINGS = ["alternatives", "ld.so.cache", "netconfig", "nsswitch.conf", "profile", "protocols", "services"]
 # With fixed addresses QEMU translates a library once, not once for each process.
 COMMAND_LINE = "console=ttyS0 quiet panic=-1 mitigations=off nokaslr norandmaps init_on_alloc=0 cryptomgr.notests"

@@ -11,19 +11,19 @@ NEED_BUBBLEWRAP = {
     "test_auto_takes_the_copy_where_an_overlay_cannot_work",
     "test_auto_falls_back_says_so_and_can_be_forbidden",
 }
-for name, test in (vars(test_containment) | vars(test_landlock)).items():
-    if name.startswith("test_") and name not in NEED_BUBBLEWRAP:
-        globals()[name] = test
+for name, value in (vars(test_containment) | vars(test_landlock)).items():  # the tests, and their fixtures
+    if name.isidentifier() and not name.startswith("_") and name not in NEED_BUBBLEWRAP:
+        globals()[name] = value
 
 
 @pytest.fixture
-def box(tmp_path):
-    return Box(tmp_path)
+def make_box(tmp_path):
+    return lambda *flags: Box(tmp_path, *flags)
 
 
 @pytest.fixture
-def each(tmp_path):
-    return Box(tmp_path, "--isolation", "landlock")
+def each(make_box):
+    return make_box("--isolation", "landlock")
 
 
 def test_it_falls_back_to_landlock(box):
