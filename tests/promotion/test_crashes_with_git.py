@@ -13,7 +13,7 @@ from sandboxrun.pipeline.kept import describe_runs
 from sandboxrun.pipeline.undo import undo_run
 from tests.support.box import snapshot
 
-from .faults import killed_at
+from .faults import intercepted, killed_at
 
 COMMAND = "sed -i 1s/1/agent/ list; git commit -qam agent; git switch -qc feature"
 GIT = "git for-each-ref; cat .git/HEAD; git ls-files --stage; find .git -name '*.lock' -o -name 'sandboxrun*'"
@@ -58,3 +58,14 @@ def test_a_lock_that_a_killed_git_left_is_cleared(box):
     assert box.run(COMMAND, None, env={"PATH": f"{box.root}/bin:{box.env['PATH']}"}).code == -9
     assert "rolled back" in box.cli("runs").err and (snapshot(box.repo), box.sh(GIT)) == before
     assert box.cli("apply", "last").code == 0 and box.sh("git branch --show-current") == "feature\n"
+
+
+def test_head_is_synced_before_it_is_replaced(box):
+    synced = []
+    assert box.run("git switch -qc feature", None, ["--review"]).code == 121
+    with intercepted(lambda name, given: name == "fsync" and synced.append(os.readlink(f"/proc/self/fd/{given[0]}"))):
+        apply_run(Caller(str(box.repo), box.env, agent_secrets), "last", ApplyOptions())
+    assert f"{box.repo}/.git/HEAD.lock" in synced
+    assert (
+        box.sh("git branch --show-current; git fsck; git switch -q -; git branch --show-current") == "feature\nmain\n"
+    )

@@ -77,18 +77,19 @@ def land(workspace, files, condition):
     SAVED.write_bytes(pickle.dumps((box, {"old": old, "new": state_of(box)})))
 
 
+def damage(found, states):
+    """Describe how what was found differs from the nearer of the states."""
+    files = min(({path for path, _ in found[0].items() ^ state[0].items()} for state in states.values()), key=len)
+    lines = min((set(found[1].splitlines()) - set(state[1].splitlines()) for state in states.values()), key=len)
+    return f"damaged: files {sorted(files)[:5]}, git {sorted(lines)[:5]}"
+
+
 def recover(name):
     box, states = pickle.loads(SAVED.read_bytes())
 
     def verdict():
         found = state_of(box)
-        return next((which for which, state in states.items() if state == found), f"damaged: {difference(found)}")
-
-    def difference(found):
-        paths = [{path for path, _ in found[0].items() ^ files.items()} for files, _ in states.values()]
-        return sorted(min(paths, key=len))[:5], [
-            sorted({*found[1].splitlines()} ^ {*git.splitlines()})[:5] for _, git in states.values()
-        ]
+        return next((which for which, state in states.items() if state == found), damage(found, states))
 
     row = {"mixed": verdict() not in states, "journal": has_journal(box), "problem": ""}
     results = [box.cli("runs")]
