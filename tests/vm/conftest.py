@@ -8,7 +8,7 @@ from tests.vm import guest
 PYTEST = f"{sys.executable} -m pytest -q --tb=short -p no:cacheprovider -p no:xdist -p no:hypothesispytest"
 
 
-@pytest.fixture(params=guest.KERNELS)
+@pytest.fixture(params=guest.KERNELS, ids="{}.x".format)  # so that `-k 6.1.x` does not choose 6.12
 def kernel(request):
     if missing := guest.missing_packages():
         pytest.exit(f"these tests need Debian 12, and: apt-get install --no-install-recommends {' '.join(missing)}", 1)

@@ -91,6 +91,7 @@ def recover(name):
         found = state_of(box)
         return next((which for which, state in states.items() if state == found), damage(found, states))
 
+    (box.root / "report.json").unlink(missing_ok=True)  # the cut may have left it empty
     row = {"mixed": verdict() not in states, "journal": has_journal(box), "problem": ""}
     results = [box.cli("runs")]
     row["state"] = verdict()
