@@ -1,11 +1,16 @@
-"""sandboxrun beside the bare command and its peers, interleaved. Needs npm, socat and ripgrep, for srt."""
+"""The time that sandboxrun and its peers add to a command, interleaved. srt needs npm, socat and ripgrep.
+
+try is measured if it is on PATH, together with its try-summary and try-commit.
+"""
 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import time
+from typing import NamedTuple
 
 from bench import ROOT, SANDBOXRUN, bench
 
@@ -17,76 +22,114 @@ here, system = os.getcwd(), ["/usr", "/lib", "/lib64", "/bin", "/etc", "/proc", 
 box = Sandbox(fs_readable=system, fs_writable=[here, "/dev/null"], workdir=here, cwd=here, on_exit="commit")
 sys.exit(not box.run(sys.argv[1:]).success)
 """
-EDIT = "echo more >> README.md"
-# Each has a repository, a script, and a check that the script's work is in the repository, which also resets it.
+SAVE = """
+import os
+for number in range(1500):
+    with open("src/p0/.draft", "w") as draft:
+        draft.write(f"{number}")
+    os.rename("src/p0/.draft", f"src/p0/m{number % 10}/f0.py")
+"""
+NARROW = "write: {allow: [src/p0/, src/p1/, src/p2/]}"
+EDIT = "echo '# more' >> src/p0/m0/f1.py", "grep -q more src/p0/m0/f1.py; truncate -s -7 src/p0/m0/f1.py"
+EDITED = "src/p[01]/*/* src/p2/m[1-4]?/*"
+PROGRAMS = "for n in $(seq 600); do /bin/true; done"
+
+
+class Workload(NamedTuple):
+    size: str
+    script: str
+    check: str = "true"  # fails unless the script's work is in the repository, and takes it out again
+    audit: str = "{}"
+    counts: bool = True
+
+
 WORKLOADS = {
-    "One edit, small": ("small", EDIT, "grep -q more README.md; echo readme > README.md"),
-    "One edit, large": ("large", EDIT, "grep -q more README.md; echo readme > README.md"),
-    "Create 10,000 files": (
+    "One edit, small": Workload("small", *EDIT),
+    "One edit, large": Workload("large", *EDIT),
+    "Create 4,000 files": Workload(
         "small",
-        "mkdir new; cd new; for d in $(seq 100); do mkdir $d; for f in $(seq 100); do echo $f > $d/$f.txt; done; done",
-        "test -s new/100/100.txt; mv new ../used-$$",
+        "for d in $(seq 40); do mkdir -p src/p0/new/$d; for f in $(seq 100); do echo $f > src/p0/new/$d/$f; done; done",
+        "test -s src/p0/new/40/100; mv src/p0/new ../used-$$",
     ),
-    "Edit 5,000 files": (
+    "Edit 2,400 files": Workload(
         "large",
-        "for f in src/p[0-4]/*/*; do echo '# more' >> $f; done",
-        "grep -q more src/p4/m99/f9.py; truncate -s -7 src/p[0-4]/*/*",
+        f"for f in {EDITED}; do echo '# more' >> $f; done",
+        f"grep -q more src/p2/m49/f9.py; truncate -s -7 {EDITED}",
     ),
-    "Search 20,000 files": ("large", "grep -r 'return 996' src/p? src/p1? > /dev/null", "true"),
-    "Start 300 programs": ("small", "for n in $(seq 300); do /bin/true; done", "true"),
+    "Search 9,600 files": Workload("large", "grep -r 'return 996' src/p[0-8] src/p9/m[1-6]? > /dev/null"),
+    "Save 1,500 times by rename": Workload(
+        "small", "/usr/bin/python3 -S save.py", "grep -q 1499 src/p0/m9/f0.py; truncate -s 1 src/p0/m?/f0.py"
+    ),
+    "Start 600 programs": Workload("small", PROGRAMS, audit="{programs: false}"),
+    "The same, each recorded (not in the mean)": Workload("small", PROGRAMS, counts=False),
 }
-SIZES = {"small": 236, "large": 100_000}
 
 
-def launchers(root):
+def launchers(session, workload):
+    def policy(name, text):
+        (path := session.root / f"{name}.yaml").write_text(f"version: 1\n{text}\naudit: {workload.audit}\n")
+        return ["--policy", str(path)]
+
     settings = {
         "network": {"allowedDomains": [], "deniedDomains": []},
         "filesystem": {"denyRead": ["./**/.env"], "allowWrite": ["."], "denyWrite": []},
     }
-    (root / "srt.json").write_text(json.dumps(settings))
-    return {
+    (session.root / "srt.json").write_text(json.dumps(settings))
+    shipped = (ROOT / "policies/default.yaml").read_text().replace("version: 1", "")
+    default = [] if workload.audit == "{}" else policy("default", shipped)
+    tools = {
         "bare": ["sh", "-ec"],
-        "sandboxrun": [SANDBOXRUN, "--", "sh", "-ec"],
+        "default": [SANDBOXRUN, *default, "--", "sh", "-ec"],
+        "narrow": [SANDBOXRUN, *policy("narrow", NARROW), "--", "sh", "-ec"],
         "sandlock": [f"{PEERS}/bin/python", "-c", SANDLOCK, "sh", "-ec"],
-        "srt": [f"{PEERS}/node_modules/.bin/srt", "--settings", f"{root}/srt.json", "-c"],
+        "srt": [f"{PEERS}/node_modules/.bin/srt", "--settings", f"{session.root}/srt.json", "-c"],
     }
+    if program := shutil.which("try"):
+        tools["try"] = ["env", f"PATH={os.path.dirname(program)}:{session.env['PATH']}", "SHELL=/bin/sh", "try", "-y"]
+    return tools
 
 
-def measure(session, tools, repo, script, check, rounds):
+def measure(session, tools, repo, workload, rounds):
     samples = {tool: [] for tool in tools}
     for _ in range(rounds + 1):
         for tool, launcher in tools.items():
             os.sync()  # nobody pays for the writes of the one before
             time.sleep(0.1)
-            samples[tool].append(session.time([*launcher, script], repo))
-            session.sh(check, repo)
-    return {
-        tool: [statistics.median(column) for column in zip(*runs[1:], strict=True)] for tool, runs in samples.items()
-    }
+            samples[tool].append(session.time([*launcher, workload.script], repo)[0])
+            session.sh(workload.check, repo)
+    return {tool: statistics.median(runs[1:]) for tool, runs in samples.items()}
 
 
 def main():
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--rounds", type=int, default=5, help="after one to warm up")
     options.add_argument("--only", default="", help="the workloads with this in their name")
-    options.add_argument("--without", action="append", default=[], choices=["sandlock", "srt"])
+    options.add_argument("--without", action="append", default=[], choices=["sandlock", "srt", "try"])
+    options.add_argument("--small", type=int, default=240, help="how many files the small repository has")
+    options.add_argument("--large", type=int, default=84_000, help="how many files the large repository has")
     chosen = options.parse_args()
     subprocess.run([ROOT / "bin/install-tools", "benchmarks/peers"], check=True)
+    added, repos = {}, {}
     with bench() as session:
-        tools = {name: argv for name, argv in launchers(session.root).items() if name not in chosen.without}
-        ratios = {peer: [] for peer in list(tools)[2:]}
-        repos = {}
-        print("| Workload |", " | ".join(tools), "|\n" + "|---" * (len(tools) + 1) + "|")
-        for name, (size, script, check) in WORKLOADS.items():
-            if chosen.only in name:
-                repos[size] = repos.get(size) or session.repository(size, SIZES[size])
-                medians = measure(session, tools, repos[size], script, check, chosen.rounds)
-                cells = [f"{medians['bare'][0]:,.0f} ms", "{:,.0f} ms, {:.0f} MB".format(*medians["sandboxrun"])]
-                for peer, found in ratios.items():
-                    found.append(medians[peer][0] / medians["sandboxrun"][0])
-                    cells.append("{:,.0f} ms, {:.0f} MB".format(*medians[peer]) + f" ({found[-1]:.1f}x)")
-                print(f"| {name} |", " | ".join(cells), "|", flush=True)
-        print("| Geometric mean | | |", *(f"{statistics.geometric_mean(found):.2f}x |" for found in ratios.values()))
+        for name, workload in WORKLOADS.items():
+            if chosen.only not in name:
+                continue
+            if workload.size not in repos:
+                repos[workload.size] = session.repository(workload.size, getattr(chosen, workload.size))
+                (repos[workload.size] / "save.py").write_text(SAVE)
+            tools = {tool: argv for tool, argv in launchers(session, workload).items() if tool not in chosen.without}
+            if not added:
+                print("| Workload |", " | ".join(tools), "|\n|---" + "|--:" * len(tools) + "|")
+            medians = measure(session, tools, repos[workload.size], workload, chosen.rounds)
+            bare = medians.pop("bare")
+            for tool, median in medians.items():
+                added.setdefault(tool, []).extend([max(median - bare, 1)] * workload.counts)
+            print(f"| {name} | {bare:,.0f} |", *(f"+{median - bare:,.0f} |" for median in medians.values()), flush=True)
+    means = {tool: statistics.geometric_mean(times) for tool, times in added.items() if times}
+    print("| Geometric mean | |", *(f"+{mean:,.0f} |" for mean in means.values()))
+    for ours in list(means)[:2]:
+        ratios = (f"{mean / means[ours]:.2f} |" for mean in list(means.values())[2:])
+        print(f"| Times what {ours} adds | | | |", *ratios)
 
 
 if __name__ == "__main__":
