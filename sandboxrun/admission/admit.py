@@ -1,4 +1,4 @@
-"""From a request to a grant: everything that is decided before a sandbox is built."""
+"""The admission of a request: everything that is decided before a sandbox is built."""
 
 import os
 from collections.abc import Iterator
@@ -87,7 +87,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return self.caller.interrupts.pending() if self.caller.interrupts else 0
 
 
-class Grant(Struct, frozen=True, kw_only=True):
+class Admission(Struct, frozen=True, kw_only=True):
     request: Request
     location: Location
     sources: tuple[Source, ...]  # the policy's layers, as they were read
@@ -163,25 +163,25 @@ def locate(request: Request) -> Location:
     return location
 
 
-def admit(request: Request, location: Location) -> Grant:
+def admit(request: Request, location: Location) -> Admission:
     """Load the policy, and check the user, the locks, the requirements and the quotas on runs."""
     if not request.argv:
         raise UsageError("no command given", "put it after `--`, as in `sandboxrun -- claude -p 'fix the tests'`")
     for kind, _ in request.grants if request.policy or request.parent else ():
         hint = f"list it under {GRANT_KEYS[kind]} in {request.policy or 'the policy'}"
         raise UsageError(f"{GRANT_OPTIONS[kind]} cannot widen a named policy", hint)
-    grant = _grant_under(request, location, *_sources(request, location))
-    if not request.policy and len(grant.policy.layers) > 1:
-        _warn_of_repository_file(grant)
-    log.debug(f"the policy's layers are {', '.join(layer.path for layer in grant.policy.layers)}")
-    log.debug(f"the agent profile is {grant.agent.name}")
-    if request.land == "turn" and not grant.agent.profile.turns:
+    admission = _admission_under(request, location, *_sources(request, location))
+    if not request.policy and len(admission.policy.layers) > 1:
+        _warn_of_repository_file(admission)
+    log.debug(f"the policy's layers are {', '.join(layer.path for layer in admission.policy.layers)}")
+    log.debug(f"the agent profile is {admission.agent.name}")
+    if request.land == "turn" and not admission.agent.profile.turns:
         hint = "leave out --land, and use `sandboxrun apply last` to land its work while it runs"
         raise UsageError(f"{request.argv[0]} is no agent that can tell when its turn ends", hint)
     try:
-        return _check_conditions(grant)
+        return _check_conditions(admission)
     except Unreachable as error:
-        return replace(grant, denials=(unreachable_ledger(error, "refuse"),))
+        return replace(admission, denials=(unreachable_ledger(error, "refuse"),))
 
 
 def nearest_policy(request: Request, location: Location) -> Policy:
@@ -191,9 +191,11 @@ def nearest_policy(request: Request, location: Location) -> Policy:
     return parse_policy([literal_layer("built-in", "hide", ())])
 
 
-def narrowed(grant: Grant, sources: tuple[Source, ...]) -> Grant:
+def narrowed(admission: Admission, sources: tuple[Source, ...]) -> Admission:
     """Return the same run under more layers."""
-    return replace(_grant_under(grant.request, grant.location, grant.parents, sources), required=grant.required)
+    return replace(
+        _admission_under(admission.request, admission.location, admission.parents, sources), required=admission.required
+    )
 
 
 def judge_user(policy: Policy, user: str, caller: Caller) -> Iterator[Finding]:
@@ -242,25 +244,27 @@ def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tup
     return parents, sources
 
 
-def _warn_of_repository_file(grant: Grant) -> None:
+def _warn_of_repository_file(admission: Admission) -> None:
     from sandboxrun.admission.ineffective import ineffective_lines, line_warning
 
-    lines = ineffective_lines(grant.policy, grant.location.repo, grant.cwd)
+    lines = ineffective_lines(admission.policy, admission.location.repo, admission.cwd)
     for rule, message in islice((line for line in lines if REPOSITORY_FILE in str(line[0].source)), _MAX_WARNINGS):
         warning = line_warning(rule, message)
-        grant.request.caller.notify(replace(warning, message=f"{rule.key}: {warning.message}"))
+        admission.request.caller.notify(replace(warning, message=f"{rule.key}: {warning.message}"))
 
 
-def _grant_under(request: Request, location: Location, parents: tuple[str, ...], sources: tuple[Source, ...]) -> Grant:
+def _admission_under(
+    request: Request, location: Location, parents: tuple[str, ...], sources: tuple[Source, ...]
+) -> Admission:
     """Work out what these layers mean for the request, without checking any condition."""
     environ, policy = request.caller.environ, parse_policy(sources, location.policy_cache)
     agent = find_agent(policy, request.argv, environ) if request.bundle is None else NO_AGENT
     cwd = os.path.realpath(request.caller.cwd)
     cwd = cwd if is_within(cwd, location.repo) else location.repo
     rules = compile_rules(policy, location.repo, agent.profile.discard)
-    grant = Grant(request=request, location=location, sources=sources, rules=rules, cwd=cwd, parents=parents)
+    admission = Admission(request=request, location=location, sources=sources, rules=rules, cwd=cwd, parents=parents)
     if request.bundle is not None:
-        return grant
+        return admission
     program = find_command(request.argv[0], environ, cwd)
     for rule in policy.credentials:
         if rule.value.from_command and not environ.get(rule.value.env, "").strip():
@@ -268,22 +272,22 @@ def _grant_under(request: Request, location: Location, parents: tuple[str, ...],
 
             fetch_credential(request.caller, rule, location.repo)
     access = find_access(agent, policy, request.argv, environ, location.state)
-    return replace(grant, program=program, agent=agent, access=access)
+    return replace(admission, program=program, agent=agent, access=access)
 
 
-def _check_conditions(grant: Grant) -> Grant:
-    request, caller, location = grant.request, grant.request.caller, grant.location
+def _check_conditions(admission: Admission) -> Admission:
+    request, caller, location = admission.request, admission.request.caller, admission.location
     denials = lockdown_findings(caller, location.state, "refuse")
     if any(denial.rule == "ledger" for denial in denials):  # asking it about the task would wait for it again
-        return replace(grant, denials=tuple(denials))
-    denials += judge_user(grant.policy, request.claimed_user, caller)
+        return replace(admission, denials=tuple(denials))
+    denials += judge_user(admission.policy, request.claimed_user, caller)
     denials += task_findings(caller, location, request.task) if request.task else ()
-    if not denials and grant.policy.requires:
-        required = check_policy_requirements(caller, location, grant.rules, request.choice)
+    if not denials and admission.policy.requires:
+        required = check_policy_requirements(caller, location, admission.rules, request.choice)
         denials += required.findings
-        grant = replace(narrowed(grant, (*grant.sources, required.layer)), required=required.frozen)
-    if not denials and grant.policy.quotas:
+        admission = replace(narrowed(admission, (*admission.sources, required.layer)), required=required.frozen)
+    if not denials and admission.policy.quotas:
         from sandboxrun.admission.quotas import charge_run
 
-        denials += charge_run(caller, location, grant.policy, request.claimed_user)
-    return replace(grant, denials=tuple(denials))
+        denials += charge_run(caller, location, admission.policy, request.claimed_user)
+    return replace(admission, denials=tuple(denials))

@@ -23,7 +23,8 @@ _REVERSED: dict[Op, Op] = {"add": "delete", "modify": "modify", "delete": "add"}
 _MAX_LISTED = 12
 _UNTOUCHED = "nothing changed in the repository"
 _NEEDS_NO_ACTION = re.compile(
-    r"^the exit codes of|: none of its files changed$|: its command runs only once|': there is no "
+    r"^the exit codes of|audit.programs is false$"
+    r"|: none of its files changed$|: its command runs only once|': there is no "
 )
 
 

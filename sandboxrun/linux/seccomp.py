@@ -196,7 +196,7 @@ class Listener:
             self._poller.register(readable, select.POLLIN)
         with log.best_effort("ask for fast seccomp wake-ups, which need Linux 6.6"):
             fcntl.ioctl(fd, SECCOMP_IOCTL_NOTIF_SET_FLAGS, SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
-        if handlers is None and is_readable(fd, HELPER_SECONDS):
+        if handlers is None and "execve" in self._names.values() and is_readable(fd, HELPER_SECONDS):
             self._answer_next()  # the launcher then need not wait for our thread to start
         self._thread = start_thread("seccomp listener", self._serve)
 

@@ -1,4 +1,4 @@
-"""The stage that produces the changes of a granted run, by running its command or by unpacking a bundle."""
+"""The stage that produces the changes of an admitted run, by running its command or by unpacking a bundle."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from sandboxrun.admission.admit import Grant
+from sandboxrun.admission.admit import Admission
 from sandboxrun.admission.locks import LockdownWatch
 from sandboxrun.agents.home import AgentHome
 from sandboxrun.agents.profile import without_agent_inserts
@@ -26,31 +26,33 @@ from sandboxrun.threads import thread_group
 from sandboxrun.workspace.repository import Repository
 
 
-def execute(grant: Grant, repository: Repository, run: Run, attempt: Attempt, origin: Origin | None) -> Execution:
+def execute(
+    admission: Admission, repository: Repository, run: Run, attempt: Attempt, origin: Origin | None
+) -> Execution:
     """Return what the command did. Without `origin`, nothing can land or be looked at while it runs."""
-    if grant.request.bundle is not None:
+    if admission.request.bundle is not None:
         from sandboxrun.store.transfer import import_bundle
 
-        return import_bundle(repository, run, grant.request.bundle)
+        return import_bundle(repository, run, admission.request.bundle)
     attempt = attempt.permitted_in(repository)
     attempt.mark_stale(repository, run)
-    with thread_group(), closing(LockdownWatch(grant.request.caller, run.state)) as lockdown:
-        job = _job(grant, repository, attempt, lockdown)
+    with thread_group(), closing(LockdownWatch(admission.request.caller, run.state)) as lockdown:
+        job = _job(admission, repository, attempt, lockdown)
         if origin:
-            attend = partial(attending, repository, run, partial(_serve, grant, repository, run, origin))
-            job = replace(job, attend=attend, publish=grant.published_ports)
+            attend = partial(attending, repository, run, partial(_serve, admission, repository, run, origin))
+            job = replace(job, attend=attend, publish=admission.published_ports)
         if attempt.number == 1 and attempt.earlier and os.path.isdir(attempt.earlier.commits):
             from sandboxrun.store.transfer_git import carry_commits
 
             job = replace(job, prepare_git=partial(carry_commits, repository, attempt.earlier, run))
         execution = launch(job, repository, run)
-    change_set = without_agent_inserts(grant.agent, execution.change_set, repository.path, run.files)
+    change_set = without_agent_inserts(admission.agent, execution.change_set, repository.path, run.files)
     change_set, notes = collect_git_results(repository, run, change_set, recorded_commands(execution.programs))
     return replace(execution, change_set=change_set, notes=(*attempt.notes, *execution.notes, *notes))
 
 
 def _serve(
-    grant: Grant,
+    admission: Admission,
     repository: Repository,
     run: Run,
     origin: Origin,
@@ -61,30 +63,32 @@ def _serve(
     from sandboxrun.live.session import LiveSession
     from sandboxrun.pipeline.live import LiveStages
 
-    stages = LiveStages(grant, repository, origin)
-    with closing(LiveSession(repository, run, grant.agent, stages, observers, inbox)) as session:
+    stages = LiveStages(admission, repository, origin)
+    with closing(LiveSession(repository, run, admission.agent, stages, observers, inbox)) as session:
         session.serve(control)
 
 
-def _job(grant: Grant, repository: Repository, attempt: Attempt, lockdown: LockdownWatch) -> Job:
-    request, environ, profile = grant.request, grant.request.caller.environ, grant.agent.profile
-    network = plan_network(grant.policy, environ, grant.access.gateways, grant.access.hosts, grant.access.keys)
+def _job(admission: Admission, repository: Repository, attempt: Attempt, lockdown: LockdownWatch) -> Job:
+    request, environ, profile = admission.request, admission.request.caller.environ, admission.agent.profile
+    network = plan_network(
+        admission.policy, environ, admission.access.gateways, admission.access.hosts, admission.access.keys
+    )
     network = replace(
         network,
-        policy_file=grant.policy_file,
-        current_hosts=grant.current_hosts,
+        policy_file=admission.policy_file,
+        current_hosts=admission.current_hosts,
         quiet=profile.quiet_hosts,
         guard=replace(network.guard, lockdown=lockdown.exemptions),
     )
-    network = with_keys(network, grant.policy, environ, repository.survey, grant.location.state)
-    turn_port = network.spare_port(grant.published_ports) if grant.lands_by_turn else None
+    network = with_keys(network, admission.policy, environ, repository.survey, admission.location.state)
+    turn_port = network.spare_port(admission.published_ports) if admission.lands_by_turn else None
     home = AgentHome(
-        agent=grant.agent,
-        endpoints=grant.access.endpoints,
-        login=grant.access.login,
-        policy=grant.policy,
-        location=grant.location,
-        cwd=grant.cwd,
+        agent=admission.agent,
+        endpoints=admission.access.endpoints,
+        login=admission.access.login,
+        policy=admission.policy,
+        location=admission.location,
+        cwd=admission.cwd,
         network=network,
         known_secrets=lambda: repository.known_secrets,
         feedback=attempt.feedback,
@@ -92,8 +96,8 @@ def _job(grant: Grant, repository: Repository, attempt: Attempt, lockdown: Lockd
     )
     return Job(
         argv=request.argv,
-        program=grant.program,
-        cwd=grant.cwd,
+        program=admission.program,
+        cwd=admission.cwd,
         environ=environ,
         streams=request.streams,
         choice=request.choice,

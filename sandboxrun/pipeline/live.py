@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandboxrun.admission.admit import Grant
+from sandboxrun.admission.admit import Admission
 from sandboxrun.audit.trail import deliver_to_sinks
 from sandboxrun.errors import UsageError
 from sandboxrun.evaluation.evaluate import Proposal, evaluate, judge_paths
@@ -27,17 +27,17 @@ from sandboxrun.workspace.repository import Repository
 
 
 class LiveStages(Struct, frozen=True):
-    grant: Grant
+    admission: Admission
     repository: Repository
     origin: Origin
 
     def land_turn(self, part: Run, execution: Execution) -> Report:
         repository, reporter = self._prepare("turn", execution)
-        grant = replace(self.grant, request=replace(self.grant.request, caller=repository.caller))
+        admission = replace(self.admission, request=replace(self.admission.request, caller=repository.caller))
         has_work = execution.change_set.changes or execution.change_set.findings or os.path.isdir(part.commits)
         if not (has_work or judge_paths(repository, Proposal(execution.change_set, part.files)).findings):
             return replace(reporter, state=None).record(Decision("unchanged"))  # a turn of talk is not worth a record
-        return self._delivered(evaluate_and_land(grant, repository, part, Attempt(), reporter), reporter)
+        return self._delivered(evaluate_and_land(admission, repository, part, Attempt(), reporter), reporter)
 
     def apply(self, part: Run, execution: Execution, request: ControlRequest) -> Report:
         options = msgspec.convert(request.options, ApplyOptions)
@@ -63,8 +63,8 @@ class LiveStages(Struct, frozen=True):
         _ = self.repository.known_secrets  # so that each copy need not read them again
         repository = copy.copy(self.repository)
         repository.caller = self.repository.caller.in_background(cwd)
-        return repository, Reporter(repository.caller, self.grant.location.state, event, self.origin, execution)
+        return repository, Reporter(repository.caller, self.admission.location.state, event, self.origin, execution)
 
     def _delivered(self, report: Report, reporter: Reporter) -> Report:
-        deliver_to_sinks(reporter.caller, self.grant.location.state, self.grant.policy, report)
+        deliver_to_sinks(reporter.caller, self.admission.location.state, self.admission.policy, report)
         return report

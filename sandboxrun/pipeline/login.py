@@ -2,7 +2,7 @@
 
 import tempfile
 
-from sandboxrun.admission.admit import Grant, Request
+from sandboxrun.admission.admit import Admission, Request
 from sandboxrun.agents.access import Access
 from sandboxrun.agents.login import find_login, keep_sign_in, read_login
 from sandboxrun.caller import Caller
@@ -27,7 +27,7 @@ def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: 
         location = caller.open_location()
         grants = checked(UserGrants(host=allow_hosts), caller.cwd, location, caller.environ)
         sources = with_grants([Source("login", EMPTY_POLICY)], grants)
-        grant = Grant(
+        admission = Admission(
             request=Request(caller=caller, argv=argv, grants=grants),
             location=location,
             sources=sources,
@@ -39,8 +39,8 @@ def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: 
         )
         try:
             with create_run(location.folder) as run:
-                repository = open_repository(caller, location.repo, grant.rules, run)
-                execution = execute(grant, repository, run, Attempt(), None)
+                repository = open_repository(caller, location.repo, admission.rules, run)
+                execution = execute(admission, repository, run, Attempt(), None)
                 content = read_login(run.home, login)
         finally:
             remove(location.folder)

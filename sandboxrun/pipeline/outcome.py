@@ -6,7 +6,7 @@ import shlex
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.admission.admit import Grant
+from sandboxrun.admission.admit import Admission
 from sandboxrun.admission.locks import lock_task
 from sandboxrun.agents.profile import unchanged_notes
 from sandboxrun.checks.command import CheckSandbox
@@ -27,15 +27,17 @@ from sandboxrun.store.runs import Outcome, Report, Run
 from sandboxrun.workspace.repository import Repository
 
 
-def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter) -> Report:
+def evaluate_and_land(
+    admission: Admission, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter
+) -> Report:
     execution, change_set = reporter.execution, reporter.execution.change_set
     if len(change_set.changes) > durable.MAX_FSYNCS:
         durable.sync_in_background(run.files)
     sandbox = None  # the commands of checks run only after a success
     if execution.ending.exit_code == 0 and not execution.failure:
-        sandbox = CheckSandbox(reporter.caller, grant.location, grant.rules, grant.request.choice)
+        sandbox = CheckSandbox(reporter.caller, admission.location, admission.rules, admission.request.choice)
     reporter = replace(reporter, commits=kept_commits(run))
-    mode = git_mode(grant.policy, run)
+    mode = git_mode(admission.policy, run)
     with_commits, files, plan = bool(reporter.commits) and mode == "commits", Verdict(), None
 
     def judge(merge: Merge) -> Verdict:
@@ -54,7 +56,7 @@ def evaluate_and_land(grant: Grant, repository: Repository, run: Run, attempt: A
         reporter = replace(reporter, merge=merge, verdict=verdict)
         if mode == "follow":
             reporter, plan = plan_git(reporter, repository, run)
-        decision = _decide(grant, repository, run, attempt, reporter, with_commits)
+        decision = _decide(admission, repository, run, attempt, reporter, with_commits)
         if files.changes or files.discarded or change_set.findings or os.path.isdir(run.commits):
             save_changes(repository, run, merge, files, for_later=decision.outcome != "promoted")
         if _lands(decision.outcome, with_commits or bool(plan)):
@@ -88,10 +90,10 @@ def kept_commits(run: Run) -> tuple[NewCommit, ...]:
 
 
 def _decide(
-    grant: Grant, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter, with_commits: bool
+    admission: Admission, repository: Repository, run: Run, attempt: Attempt, reporter: Reporter, with_commits: bool
 ) -> Decision:
     """Decide how an attempt ends, and what follows it. A security finding also locks the run's task."""
-    request, execution, verdict = grant.request, reporter.execution, reporter.verdict
+    request, execution, verdict = admission.request, reporter.execution, reporter.verdict
     outcome, number = _outcome(reporter, request.review, with_commits), request.pending_signal()
     decision = Decision(outcome)
     if execution.failure:
@@ -99,11 +101,11 @@ def _decide(
     elif number and _lands(outcome, with_commits):
         decision = failure(request.caller, Interrupted(number))
     elif outcome == "unchanged" and not repository.earlier.count:
-        decision = Decision(outcome, notes=unchanged_notes(grant.agent, request.argv))
+        decision = Decision(outcome, notes=unchanged_notes(admission.agent, request.argv))
     # A copy of a hidden file that the user has would only replace the real one.
     barred = [p for p, is_allowed in verdict.left_behind.items() if not (is_allowed or repository.survey.is_hidden(p))]
     for path in barred[:3] if reporter.event == "run" else ():
-        copy = shlex.join(["cp", "-riT", f"{run.files}/{path}", f"{grant.location.repo}/{path}"])
+        copy = shlex.join(["cp", "-riT", f"{run.files}/{path}", f"{admission.location.repo}/{path}"])
         note = f"the policy does not let {path} land; to fetch it: {copy}"
         decision = replace(decision, notes=(*decision.notes, note))
     was_signalled = number or execution.ending.cause == "signal" or (execution.ending.exit_code or 0) > 128
@@ -112,7 +114,7 @@ def _decide(
     if step == "escalate":
         return Decision("held", notes=("escalated: every attempt was refused, so a person must decide",), step=step)
     if step == "terminate" and request.task:
-        lock_task(request.caller, grant.location, request.task, run.id)
+        lock_task(request.caller, admission.location, request.task, run.id)
         note = f"terminated by a security finding: the task stays locked until `sandboxrun unlock {request.task}`"
         decision = replace(decision, notes=(*decision.notes, note))
     return replace(decision, step=step)

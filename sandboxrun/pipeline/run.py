@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.admission.admit import Grant, Request, admit, locate, nearest_policy
+from sandboxrun.admission.admit import Admission, Request, admit, locate, nearest_policy
 from sandboxrun.admission.recovery import recover_if_needed
 from sandboxrun.agents.profile import NO_AGENT
 from sandboxrun.audit.trail import deliver_to_sinks
@@ -23,7 +23,7 @@ from sandboxrun.workspace.repository import open_repository, register_secrets
 
 def run(request: Request) -> Report:
     """Carry out a request. Every outcome is returned as a report, and so is every error."""
-    caller, location, grant = request.caller, None, None
+    caller, location, admission = request.caller, None, None
     try:
         caller.allow_signals()
         location = locate(request)
@@ -36,43 +36,43 @@ def run(request: Request) -> Report:
 
             with open_kept(caller, request.start_from) as kept:
                 request, attempt = going_on_from(request, location, kept)
-        grant = admit(request, location)
-        if grant.denials:
-            report = _never_started(request, location, grant, None)
-        elif (steps := planned_steps(grant.policy)) == ["finish"] or request.bundle is not None:
-            report = _run_attempt(grant, attempt)
+        admission = admit(request, location)
+        if admission.denials:
+            report = _never_started(request, location, admission, None)
+        elif (steps := planned_steps(admission.policy)) == ["finish"] or request.bundle is not None:
+            report = _run_attempt(admission, attempt)
         else:
             from sandboxrun.retries.loop import run_with_retries
 
-            report = run_with_retries(grant, attempt, steps, _run_attempt)
+            report = run_with_retries(admission, attempt, steps, _run_attempt)
     except (Exception, Interrupted) as error:
-        report = _never_started(request, location, grant, error)
-    if grant:
-        deliver_to_sinks(caller, grant.location.state, grant.policy, report)
+        report = _never_started(request, location, admission, error)
+    if admission:
+        deliver_to_sinks(caller, admission.location.state, admission.policy, report)
     return report
 
 
-def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
+def _run_attempt(admission: Admission, attempt: Attempt) -> Report:
     """Take one attempt through the stages. Each attempt is stored and recorded as a run of its own."""
-    request, caller, location = grant.request, grant.request.caller, grant.location
+    request, caller, location = admission.request, admission.request.caller, admission.location
     with create_run(location.folder) as run:
-        origin = replace(_origin(request, location, grant), run=run.id, attempt=attempt.number)
+        origin = replace(_origin(request, location, admission), run=run.id, attempt=attempt.number)
         reporter, execution = Reporter(caller, location.state, "run", origin), None
         try:
-            repository = open_repository(caller, location.repo, grant.rules, run)
+            repository = open_repository(caller, location.repo, admission.rules, run)
             for checkout in repository.checkouts[:1]:
                 checkout.prefetch_config()
-            run.save_start(grant.start_record())
+            run.save_start(admission.start_record())
             caller.on_start(run.id)
             caller.allow_signals()
-            execution = execute(grant, repository, run, attempt, origin)  # returns once every process is gone
+            execution = execute(admission, repository, run, attempt, origin)  # returns once every process is gone
             outside = keep_outside_work(repository, run, execution.home) if execution.home else ()
             reporter = replace(reporter, execution=replace(execution, notes=(*execution.notes, *outside)))
             if repository.earlier.count:
                 from sandboxrun.live.progress import standing_landings
 
                 reporter = replace(reporter, earlier=standing_landings(run))
-            report = evaluate_and_land(grant, repository, run, attempt, reporter)
+            report = evaluate_and_land(admission, repository, run, attempt, reporter)
         except BaseException as error:
             if not execution and (not run.has_begun() or isinstance(error, CommandNotRunnable)):
                 remove(run.folder)
@@ -82,24 +82,24 @@ def _run_attempt(grant: Grant, attempt: Attempt) -> Report:
             # No report is saved, so the next command that opens this run finds its work again.
             decision, note = failure(caller, error), f"the command's work is kept: see `sandboxrun show {run.id}`"
             return reporter.conclude(replace(decision, notes=(*decision.notes, note)))
-        report = _with_resume_hint(grant, report)
+        report = _with_resume_hint(admission, report)
         with log.best_effort("save the report"):
             run.save_report(report)
     return report
 
 
 def _never_started(
-    request: Request, location: Location | None, grant: Grant | None, error: Exception | Interrupted | None
+    request: Request, location: Location | None, admission: Admission | None, error: Exception | Interrupted | None
 ) -> Report:
     """Report a denial or an error. The command line is recorded, so the repository's secrets must be known first."""
     caller, state = request.caller, location.state if location else None
     if location:
-        register_secrets(caller, location, grant.policy if grant else nearest_policy(request, location))
-    decision = failure(caller, error) if error else Decision("denied", grant.denials if grant else ())
-    return Reporter(caller, state, "run", _origin(request, location, grant)).conclude(decision)
+        register_secrets(caller, location, admission.policy if admission else nearest_policy(request, location))
+    decision = failure(caller, error) if error else Decision("denied", admission.denials if admission else ())
+    return Reporter(caller, state, "run", _origin(request, location, admission)).conclude(decision)
 
 
-def _origin(request: Request, location: Location | None, grant: Grant | None) -> Origin:
+def _origin(request: Request, location: Location | None, admission: Admission | None) -> Origin:
     origin = Origin(
         command=Program(request.argv),
         repo=location.repo if location else None,
@@ -108,15 +108,17 @@ def _origin(request: Request, location: Location | None, grant: Grant | None) ->
         task=request.task,
     )
     return (
-        replace(origin.under(grant.sources, grant.policy), parents=grant.parents, required=grant.required)
-        if grant
+        replace(
+            origin.under(admission.sources, admission.policy), parents=admission.parents, required=admission.required
+        )
+        if admission
         else origin
     )
 
 
-def _with_resume_hint(grant: Grant, report: Report) -> Report:
-    if report.exit_code == 0 or grant.agent is NO_AGENT:
+def _with_resume_hint(admission: Admission, report: Report) -> Report:
+    if report.exit_code == 0 or admission.agent is NO_AGENT:
         return report
     from sandboxrun.retries.resume import resume_notes
 
-    return replace(report, notes=(*report.notes, *grant.request.caller.redact(resume_notes(grant, report))))
+    return replace(report, notes=(*report.notes, *admission.request.caller.redact(resume_notes(admission, report))))

@@ -197,15 +197,15 @@ class Allowlists(Key[tuple[RuleList[T], ...]]):
         return (rule for rule in written[-1].rules() if not any(self._overlap(rule.value, one) for one in granted))
 
 
-class Strictest(Key[Rule[str]]):
+class Strictest(Key[Rule[T]]):
     """A choice that the first layer makes. A later layer can only move it towards the end of `order`."""
 
-    def __init__(self, *order: str, default: str, kind: Any = None) -> None:
+    def __init__(self, *order: T, default: T, kind: Any = None) -> None:
         super().__init__(kind or Literal[order])
         self._order, self._default = order, default
 
-    def combine(self, written: list[_Written]) -> Rule[str]:
-        first = written[0].rule() if written[0].value else Rule(written[0].key, self._default)
+    def combine(self, written: list[_Written]) -> Rule[T]:
+        first = Rule(written[0].key, self._default) if written[0].value in (None, "") else written[0].rule()
         choices = (first, *(each.rule() for each in written[1:]))
         return max(choices, key=lambda rule: self._order.index(rule.value) if rule.value in self._order else -1)
 

@@ -170,7 +170,11 @@ def parse_policy(sources: Iterable[Source], cache: str | None = None) -> Policy:
     layers: list[Layer] = []
     for source in sources:
         layers = widened(layers, grants_in([source])) if source.path == _GRANTS else [*layers, _layer(source, cache)]
-    return Policy(layers)
+    policy = Policy(layers)
+    if not policy.audit.programs.value and policy.controls_programs:
+        problem = f"{policy.audit.programs.source}: audit.programs: `commands` and `limits.commands` need that record"
+        raise PolicyError(problem, "remove this line, or those keys")
+    return policy
 
 
 def fingerprint(sources: tuple[Source, ...]) -> str:

@@ -96,6 +96,7 @@ class Retries(Section):
 
 class Audit(Section):
     sinks = Concatenated[Sink](Sink)
+    programs = Strictest(False, True, default=True, kind=bool)
 
 
 class Policy(Section):
@@ -121,6 +122,10 @@ class Policy(Section):
     commands = Group(Commands)
     recovery = Group(Retries)
     audit = Group(Audit)
+
+    @property
+    def controls_programs(self) -> bool:
+        return bool(self.limits.commands or self.commands.allow or self.commands.deny)
 
     @cached_property
     def secret_variables(self) -> set[str]:

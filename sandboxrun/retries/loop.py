@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from sandboxrun.admission.admit import Grant, narrowed
+from sandboxrun.admission.admit import Admission, narrowed
 from sandboxrun.judge.changes import changes_without
 from sandboxrun.judge.findings import Finding, refused_paths
 from sandboxrun.linux.libc import write_all
@@ -24,41 +24,41 @@ _BLOCK = select.PIPE_BUF  # a write of this size to a ready pipe never blocks
 
 
 def run_with_retries(
-    grant: Grant, attempt: Attempt, steps: Sequence[Step], run_attempt: Callable[[Grant, Attempt], Report]
+    admission: Admission, attempt: Attempt, steps: Sequence[Step], run_attempt: Callable[[Admission, Attempt], Report]
 ) -> Report:
     """Return the report of the last attempt. Only that attempt's output reaches stdout."""
-    stdin, stdout, stderr = grant.request.streams
-    profile, state = grant.policy.recovery.reduce_to, grant.location.state
-    reduced = narrowed(grant, with_profile(grant.sources, profile)) if profile else grant
+    stdin, stdout, stderr = admission.request.streams
+    profile, state = admission.policy.recovery.reduce_to, admission.location.state
+    reduced = narrowed(admission, with_profile(admission.sources, profile)) if profile else admission
     with thread_group(), tempfile.TemporaryFile(dir=state) as spool:
         replay = _Replay(stdin, spool.fileno())
         for step in steps:
             with replay.from_the_start() as source, tempfile.TemporaryFile(dir=state) as output:
                 streams = (source, stdout if step == "escalate" else output.fileno(), stderr)
-                request = replace(grant.request, streams=streams)
-                report = run_attempt(replace(grant, request=request), replace(attempt, on_refusal=step))
+                request = replace(admission.request, streams=streams)
+                report = run_attempt(replace(admission, request=request), replace(attempt, on_refusal=step))
                 if report.step not in ("reprompt", "reduce"):
                     _copy_out(output.fileno(), stdout)
                     break
             if report.step == "reduce":
-                grant = replace(reduced, request=replace(reduced.request, review=True))
+                admission = replace(reduced, request=replace(reduced.request, review=True))
             again = f"once more under the profile '{profile}', for review" if report.step == "reduce" else "again"
-            attempt = _next_attempt(grant, attempt, report, again)
+            attempt = _next_attempt(admission, attempt, report, again)
     return report
 
 
-def _next_attempt(grant: Grant, attempt: Attempt, report: Report, again: str) -> Attempt:
+def _next_attempt(admission: Admission, attempt: Attempt, report: Report, again: str) -> Attempt:
     refusals = [finding for finding in report.findings if finding.action == "refuse"][:_MAX_REASONS]
     reasons = [f"{finding.path}: {finding.message}" if finding.path else finding.message for finding in refusals]
     more = ", …" if len(reasons) > 1 else ""
     message = f"attempt {attempt.number} was refused ({reasons[0]}{more}); trying {again}"
-    grant.request.caller.notify(Finding("recovery", "warn", message))
+    admission.request.caller.notify(Finding("recovery", "warn", message))
     feedback = (
         "sandboxrun refused your previous attempt at this task:\n"
         + "".join(f"- {reason}\n" for reason in reasons)
         + "Your permitted changes are still in place, and the others are gone. Finish without repeating these.\n"
     )
-    run = find_run(grant.location.state, grant.location.folder, str(report.run))
+    run = find_run(admission.location.state, admission.location.folder, str(report.run))
     landing = {change.path for change in report.changes}
     saved = run.load_changes()
     changes = [change for change in saved.changes if change.path in landing]

@@ -5,7 +5,7 @@ import shlex
 
 from msgspec.structs import replace
 
-from sandboxrun.admission.admit import Grant, Request
+from sandboxrun.admission.admit import Admission, Request
 from sandboxrun.agents.turns import resume_command
 from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import SECRET_RULE, correctable_paths, is_security_finding
@@ -48,17 +48,17 @@ def going_on_from(request: Request, location: Location, kept: KeptRun) -> tuple[
     return replace(request, hidden_before=hidden), attempt
 
 
-def resume_notes(grant: Grant, report: Report) -> tuple[str, ...]:
+def resume_notes(admission: Admission, report: Report) -> tuple[str, ...]:
     """Give the command that goes on with both the files and the conversation, if that can lead to a landing."""
-    request, argv = grant.request, resume_command(grant.agent, grant.request.argv)
+    request, argv = admission.request, resume_command(admission.agent, admission.request.argv)
     if not (argv and (report.changes or report.commits)) or any(map(is_security_finding, report.findings)):
         return ()
     options = [f"{GRANT_OPTIONS[kind]}={_without_secret(kind, value)}" for kind, value in request.grants]
     for name in ("policy", "profile", "parent", "user", "task", "env_file"):
         options += [f"--{name.replace('_', '-')}={value}"] if (value := getattr(request, name)) else []
     # Under Landlock each run has another working folder, by which some agents look their conversations up.
-    is_remembered = grant.policy.home.value == "keep" and (
-        report.isolation == "bwrap" or bool(grant.agent.profile.sessions)
+    is_remembered = admission.policy.home.value == "keep" and (
+        report.isolation == "bwrap" or bool(admission.agent.profile.sessions)
     )
     command = shlex.join(
         ["sandboxrun", "--from", str(report.run), *options, "--", *(argv if is_remembered else request.argv[:1])]

@@ -66,7 +66,7 @@ def plan_sandbox(
         streams=job.streams,
         overlays=workspace.overlays + tools.overlays,
         ports=(*(job.network.ports if job.network else ()), *filter(None, [job.turn_port])),
-        intercepted_calls=EXEC_CALLS + MKDIR_CALLS + (RENAME_CALLS if workspace.kind == "overlay" else ()),
+        intercepted_calls=_intercepted_calls(repository, workspace),
     )
 
 
@@ -80,6 +80,11 @@ def passes_variable(policy: Policy, name: str, value: str, hidden_names: Callabl
         return True
     has_login = re.search(r"://[^/\s]*@", value)
     return not (is_secret_variable(name) or name in policy.secret_variables or has_login or name in hidden_names())
+
+
+def _intercepted_calls(repository: Repository, workspace: Workspace) -> tuple[str, ...]:
+    calls = (*MKDIR_CALLS, *(EXEC_CALLS if repository.policy.audit.programs.value else ()))
+    return (*calls, *RENAME_CALLS) if workspace.kind == "overlay" else calls
 
 
 def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -> dict[str, str]:

@@ -23,7 +23,7 @@ from sandboxrun.sandbox.contents import plan_sandbox
 from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS, FolderCalls
 from sandboxrun.sandbox.job import Execution, Job
 from sandboxrun.sandbox.observers import Observers
-from sandboxrun.sandbox.programs import EXEC_CALLS, ProgramRecorder, command_gate
+from sandboxrun.sandbox.programs import EXEC_CALLS, NOT_RECORDED, ProgramRecorder, command_gate
 from sandboxrun.sandbox.publishing import published
 from sandboxrun.sandbox.streams import safe_streams
 from sandboxrun.sandbox.supervisor import Supervisor
@@ -231,6 +231,7 @@ class _Attempt(Struct):
     def _intercept_calls(self, supervisor: Supervisor, sandbox: Sandbox, watcher: Watcher | None) -> ProgramRecorder:
         gate = None if self.job.is_check else command_gate(self.repository.policy, supervisor)
         programs = ProgramRecorder(sandbox.shims, gate)
+        self.gaps += [] if self.repository.policy.audit.programs.value else [NOT_RECORDED]
         if sandbox.listener:
             repo = self.repository.path
             folders = FolderCalls(sandbox.view, repo, relocated(repo, self.host.moves), watcher)

@@ -21,6 +21,7 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.supervisor import Supervisor
 
 EXEC_CALLS = ("execve", "execveat")
+NOT_RECORDED = "the programs that it started, since audit.programs is false"
 MAX_RECORDED = 20_000
 PIDFD_GET_INFO, PIDFD_INFO_SIZE_VER0, PIDFD_INFO_EXIT = 0xC040FF0B, 64, 8
 _MAX_ARGUMENTS, _RECORDED_CHARACTERS = 8192, 4096
@@ -125,12 +126,11 @@ def recorded_commands(programs: Sequence[Program]) -> list[tuple[str, ...]] | No
 
 def command_gate(policy: Policy, supervisor: Supervisor) -> Gate | None:
     """Enforce `commands` and `limits.commands`, on the listener's thread. Return None if the policy has neither."""
-    limit = policy.limits.commands
-    if not (limit or policy.commands.allow or policy.commands.deny):
+    if not policy.controls_programs:
         return None
     from sandboxrun.judge.commands import judge_command
 
-    numbers = count()
+    limit, numbers = policy.limits.commands, count()
     reported: set[Finding] = set()
 
     def gate(path: str, argv: tuple[str, ...], is_implied: bool) -> bool:

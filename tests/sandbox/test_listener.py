@@ -71,3 +71,16 @@ def test_a_secret_that_the_host_creates_meanwhile_leaves_the_view(each, create):
     result = each.finish(process, "go\n")
     assert (result.code, result.out) == (0, ""), result.err
     assert before.items() < snapshot(each.repo).items()
+
+
+def test_the_record_of_programs_can_be_turned_off_unless_a_rule_needs_it(each):
+    policy = WIDE + "audit: {programs: false}\n"
+    result = each.lands("git mv bots/old bots/new", policy)
+    assert result.report["commands"] == [] and "audit.programs" in result.report["not_checked"][0]
+    assert each.has("bots/new/notes.txt") and "not checked" not in result.err
+    for rule in ("commands: {deny: [rm]}\n", "limits: {commands: 5}\n"):
+        assert "policy.yaml:3: audit.programs" in each.stays_out("true", policy + rule, 125).err
+
+
+def test_a_later_layer_cannot_turn_the_record_off(box):
+    assert box.lands("true", "extends: default\naudit: {programs: false}\n").report["commands"]
