@@ -29,7 +29,7 @@ def open_view(request: HistoryRequest, packs: str) -> HistoryView:
             known_key, known_state, view = stored.load(f"{folder}/view.json", tuple[str, str | None, HistoryView])
         is_intact = known_key == key + _fingerprint(folder)
         if not is_intact or state is None or state != known_state:
-            from sandboxrun.git.search import build_view
+            from sandboxrun.git.building import build_view
 
             # Without view.json the rest of the cache is not trusted, so a crash cannot leave a partial one in use.
             for name in ["view.json"] if is_intact else os.listdir(folder):
@@ -73,10 +73,8 @@ def hiding_patterns(rules: Rules) -> list[list[str]]:
 
 def _key(request: HistoryRequest) -> str:
     """Describe everything that decides whether a name is hidden."""
-    code = [
-        os.stat(file).st_ctime_ns
-        for file in (f"{os.path.dirname(__file__)}/search.py", builtin.__file__, secret_files.__file__, table.__file__)
-    ]
+    own = (f"{os.path.dirname(__file__)}/{name}.py" for name in ("building", "search", "versions", "withholding"))
+    code = [os.stat(file).st_ctime_ns for file in (*own, builtin.__file__, secret_files.__file__, table.__file__)]
     virtualenvs = sorted(path for path in request.survey.virtualenvs if request.rules.hides(path, True))
     return ascii((code, request.checkout.git_dir, request.places, hiding_patterns(request.rules), virtualenvs))
 

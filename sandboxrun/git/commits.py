@@ -200,7 +200,7 @@ def _own_repository(checkout: Checkout, folder: str, stores: list[str]) -> Git:
     os.makedirs(f"{folder}/refs", exist_ok=True)
     if shallow := read_or_empty(f"{checkout.common_dir}/shallow"):
         write_files(folder, {"shallow": shallow})
-    return Git(checkout.program, folder, folder, {"GIT_CONFIG_NOSYSTEM": "1"})
+    return Git(checkout.program, folder, folder, {"GIT_CONFIG_NOSYSTEM": "1"}, checkout.object_format)
 
 
 def load_commits(run: RunFolder) -> list[KeptCommits]:

@@ -1,9 +1,13 @@
 """Listing the objects of an object folder without starting git."""
 
+import hashlib
 import os
 import re
+from collections.abc import Iterator
 
 from sandboxrun.fs.host import names_in
+
+_IDS_PER_READ = 10_000
 
 
 def loose_objects(store: str) -> list[str]:
@@ -18,11 +22,12 @@ def pack_indexes(folder: str) -> list[str]:
     return [f"{folder}/{name}" for name in sorted(names) if name.endswith(".idx") and f"{name[:-4]}.pack" in names]
 
 
-def ids_in_pack(index: str, width: int) -> list[str]:
+def ids_in_pack(index: str, object_format: str) -> Iterator[str]:
     """Read the ids from a pack index. They follow 256 running counts, and in version 1 each follows an offset."""
     with open(index, "rb") as file:
-        data = file.read()
-    header, gap = (8, 0) if data.startswith(b"\xfftOc") else (0, 4)
-    count = int.from_bytes(data[header + 1020 : header + 1024], "big")
-    start = header + 1024 + gap
-    return [data[at : at + width].hex() for at in range(start, start + count * (width + gap), width + gap)]
+        header, gap = (8, 0) if file.read(4) == b"\xfftOc" else (0, 4)
+        file.seek(header + 1020)
+        count, width = int.from_bytes(file.read(4), "big"), gap + hashlib.new(object_format).digest_size
+        for start in range(0, count, _IDS_PER_READ):
+            entries = file.read(width * min(count - start, _IDS_PER_READ)).hex(" ", -width).split()
+            yield from [entry[2 * gap :] for entry in entries] if gap else entries

@@ -52,11 +52,8 @@ def pack_of(git: Git, kept: KeptCommits, ids: Mapping[str, str], tips: Iterable[
     span, store = [*tips, *(f"^{id_}" for id_ in known)], f"{git.git_dir}/objects"
     needed = git.lines("rev-list", "--objects", "--no-object-names", "--missing=allow-any", "--stdin", given=span)
     # Only what the command wrote is packed. A tree may name one of the user's blobs, even a secret one.
-    width = len(span[0]) // 2 if span else 0
-    own = {
-        *loose_objects(store),
-        *(id_ for index in pack_indexes(f"{store}/pack") for id_ in ids_in_pack(index, width)),
-    }
+    packed = (id_ for index in pack_indexes(f"{store}/pack") for id_ in ids_in_pack(index, git.object_format))
+    own = {*loose_objects(store), *packed}
     return git.git("pack-objects", "-q", "--stdout", stdin=as_lines(id_ for id_ in needed if id_ in own))
 
 

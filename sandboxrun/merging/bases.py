@@ -11,7 +11,7 @@ from sandboxrun.fs.tree import NEW_FILE, Tree, opened, remove
 from sandboxrun.git.filters import checked_out
 from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.linux.libc import write_all
-from sandboxrun.repo.edits import RAW, parse_edits
+from sandboxrun.repo.edits import diff_tree, parse_edits
 from sandboxrun.repo.git import Checkout, GitError, nearest_checkout
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
@@ -53,12 +53,12 @@ def find_base(repository: Repository, run: RunFolder, path: str, digest: str, mo
     checkout = nearest_checkout(repository.checkouts, path)
     if not checkout or not digest or repository.survey.is_hidden(path):
         return
-    options = ("--stdin", "--root", "--no-commit-id", *RAW)
     own, literal = relative_to(path, checkout.path), {"GIT_LITERAL_PATHSPECS": "1"}
     os.makedirs(run.bases, 0o700, exist_ok=True)
     with log.best_effort(f"search the history of {path}", GitError), Tree(run.bases) as bases:
-        commits = checkout.git("rev-list", f"--max-count={_MAX_VERSIONS}", "HEAD", "--", own, variables=literal)
-        edits = parse_edits(checkout.git("diff-tree", *options, "--", own, stdin=commits, variables=literal))
+        commits = checkout.lines("rev-list", f"--max-count={_MAX_VERSIONS}", "HEAD", "--", own, **literal)
+        output = diff_tree(checkout, "-r", "--stdin", "--root", "--no-commit-id", "--", own, given=commits)
+        edits = (edit for parts in output for edit in parse_edits(parts))
         for blob in dict.fromkeys(id_ for edit in edits if edit.path == own for id_ in (edit.id, edit.old_id)):
             content = _committed_version(checkout, blob, path)
             if content is not None and hashlib.sha256(content).hexdigest() == digest:

@@ -1,10 +1,13 @@
 """The differences between trees, as git lists them."""
 
+import hashlib
+from collections.abc import Iterable, Iterator
+
 from msgspec import Struct
 
-from sandboxrun.repo.git import Checkout, Git, fields
+from sandboxrun.repo.git import Checkout, Git
 
-RAW = ("-r", "--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
+_RAW = ("--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
 ABSENT, FOLDER_MODE, LINK, SUBMODULE = "000000", "040000", "120000", "160000"
 
 
@@ -20,8 +23,8 @@ class Edit(Struct, frozen=True, gc=False):
         return self.mode not in (ABSENT, SUBMODULE)
 
 
-def parse_edits(output: bytes) -> list[Edit]:
-    parts, edits = fields(output), []
+def parse_edits(parts: list[str]) -> list[Edit]:
+    edits = []
     for header, path in zip(parts[::2], parts[1::2], strict=True):
         words = header.lstrip(":").split()
         sides = len(words) // 2  # more than two for a merge
@@ -29,14 +32,22 @@ def parse_edits(output: bytes) -> list[Edit]:
     return edits
 
 
+def diff_tree(git: Git, *arguments: str, given: Iterable[str] = ()) -> Iterator[list[str]]:
+    """Yield the output of `git diff-tree` in parts. Paths among the arguments are no patterns."""
+    # Git would read the whole index, which a comparison of trees does not need.
+    variables = {"GIT_INDEX_FILE": f"{git.git_dir}/sandboxrun-no-index", "GIT_LITERAL_PATHSPECS": "1"}
+    return git.records("diff-tree", *_RAW, *arguments, given=given, size=2, **variables)
+
+
 def between(git: Git, old: str | None, new: str | None, *options: str) -> list[Edit]:
-    return parse_edits(git.git("diff-tree", *RAW, *options, old or _empty_tree(git), new or _empty_tree(git)))
+    output = diff_tree(git, "-r", *options, old or empty_tree(git), new or empty_tree(git))
+    return [edit for parts in output for edit in parse_edits(parts)]
 
 
 def staged(checkout: Checkout, head: str | None, index: str) -> list[Edit]:
-    base = head or _empty_tree(checkout)
-    return parse_edits(checkout.git("diff-index", "--cached", *RAW, base, variables={"GIT_INDEX_FILE": index}))
+    arguments = ("diff-index", "--cached", *_RAW, head or empty_tree(checkout))
+    return [edit for parts in checkout.records(*arguments, size=2, GIT_INDEX_FILE=index) for edit in parse_edits(parts)]
 
 
-def _empty_tree(git: Git) -> str:
-    return git.lines("hash-object", "-t", "tree", "--stdin")[0]
+def empty_tree(git: Git) -> str:
+    return hashlib.new(git.object_format, b"tree 0\0").hexdigest()

@@ -2,14 +2,16 @@
 
 import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 
 from sandboxrun import log
 from sandboxrun.errors import HostError
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.fs.paths import is_within
+from sandboxrun.linux.libc import memory_file
 from sandboxrun.linux.process import output_of
 from sandboxrun.repo.settings import Setting, named_scripts, overrides, trusted_search_path, unsafe_filters
 from sandboxrun.threads import start_thread
@@ -24,6 +26,7 @@ _OFFLINE = {
 _SAFE_SETTINGS = ("core.fsmonitor=", "core.hooksPath=/dev/null", "core.splitIndex=false", "index.sparse=false")
 # These commands run no filter and fire no hook, so they need not wait for the user's settings to be read.
 _INERT = ("config", "ls-files", "check-ignore", "check-attr", "rev-parse", "rev-list", "symbolic-ref", "for-each-ref")
+_CHUNK_BYTES = 1 << 21
 
 
 class GitError(HostError):
@@ -35,8 +38,10 @@ class GitError(HostError):
 class Git:
     """A runner of git commands on one git folder. It runs no hook and fetches nothing."""
 
-    def __init__(self, program: str, root: str, git_dir: str, environ: Mapping[str, str]) -> None:
-        self.program, self.root, self.git_dir = program, root, git_dir
+    def __init__(
+        self, program: str, root: str, git_dir: str, environ: Mapping[str, str], object_format: str = "sha1"
+    ) -> None:
+        self.program, self.root, self.git_dir, self._object_format = program, root, git_dir, object_format
         self._environ = {name: environ[name] for name in _PASSED_VARIABLES if name in environ} | _OFFLINE
 
     def git(
@@ -66,9 +71,32 @@ class Git:
     def _overrides(self) -> dict[str, str]:
         return {}
 
+    @property
+    def object_format(self) -> str:
+        return self._object_format
+
     def lines(self, *arguments: str, given: Iterable[str] = (), **variables: str) -> list[str]:
         output = self.git(*arguments, stdin=as_lines(given), variables=variables)
         return os.fsdecode(output).split("\n")[:-1]
+
+    def records(
+        self, *arguments: str, given: Iterable[str] = (), size: int = 1, **variables: str
+    ) -> Iterator[list[str]]:
+        """Yield the fields of a long output of `-z`, some at a time, without parting a record of `size` fields.
+
+        Whatever follows the last whole record comes at the end, by itself.
+        """
+        with memory_file() as output:
+            self.git(*arguments, stdin=as_lines(given), stdout=output.fileno(), variables=variables)
+            output.seek(0)
+            rest = b""
+            while chunk := output.read(_CHUNK_BYTES):
+                data = rest + chunk
+                count = data.count(b"\0")
+                rest = data.split(b"\0", count - count % size)[-1]
+                yield fields(data[: len(data) - len(rest)])
+            if rest:
+                yield os.fsdecode(rest).split("\0")
 
     def resolve(self, name: str) -> str | None:
         return self.git("rev-parse", "--quiet", "--verify", name, codes=(0, 1)).decode().strip() or None
@@ -154,7 +182,7 @@ class Checkout(Git):
 
     @cached_property
     def tracked(self) -> frozenset[str]:
-        return frozenset(fields(self.git("ls-files", "-z")))
+        return frozenset(chain.from_iterable(self.records("ls-files", "-z")))
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
         """Return the paths that the ignore rules match. A folder must be given with a trailing slash."""
