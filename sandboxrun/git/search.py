@@ -90,8 +90,8 @@ class HistorySearch:
         return {id_: (tree, parents) for id_, tree, *parents in map(str.split, lines[1::2])}
 
     def _secret_among(self, versions: list[Version]) -> Iterator[Version]:
-        hidden, listed = self._classify({path for path, _ in versions})
-        yield from (version for version in versions if version[0] in hidden)
+        hidden, listed = self._classify([path for path, _ in versions])
+        yield from (version for version in versions if version[0] in hidden) if hidden else ()
         suspects = defaultdict(set)
         for path, id_ in versions if listed else ():
             if path in listed:
@@ -102,18 +102,17 @@ class HistorySearch:
             for id_ in batch:
                 yield from ((path, id_) for path in suspects[id_] if self._is_secret(path, contents.get(id_)))
 
-    def _classify(self, paths: set[str]) -> tuple[set[str], set[str]]:
+    def _classify(self, paths: list[str]) -> tuple[set[str], set[str]]:
         """Return the paths that are hidden whatever they hold, and those whose content decides."""
         rules, hidden, listed = self._request.rules, set[str](), set[str]()
         for top in (join(place, "") for place in self._request.places):
-            folders = defaultdict(list)
-            for path in paths:
-                if is_too_deep(whole := top + path) or rules.hide.match(whole):
-                    hidden.add(path)
+            wholes, folders = [top + path for path in dict.fromkeys(paths)], defaultdict(list)
+            hidden.update(whole[len(top) :] for whole in (*filter(is_too_deep, wholes), *filter(rules.hide.match, wholes)))
+            for whole in wholes:
                 folder, _, name = whole.rpartition("/")
                 folders[folder].append(name)
-            wholes = (join(folder, name) for folder, names in folders.items() for name in listed_among(folder, names))
-            listed.update(whole[len(top) :] for whole in wholes if not rules.is_revealed(whole))
+            found = (join(folder, name) for folder, names in folders.items() for name in listed_among(folder, names))
+            listed.update(whole[len(top) :] for whole in found if not rules.is_revealed(whole))
         return hidden, listed - hidden
 
     def _is_secret(self, path: str, content: bytes | None) -> bool:
