@@ -16,12 +16,15 @@ _DELETE = 'rm -rf "$1" || { find "$1" -type d ! -perm -700 -exec chmod 700 {} ";
 
 def delete_tree(folder: str, holder: str) -> None:
     """Delete a folder. A large one is moved into `holder`, on the same filesystem, and deleted in the background."""
-    if not _is_large(folder):
+    if _is_large(folder):
+        delete_later(move_to_trash(folder, holder))
+    else:
         remove(folder)
-        return
-    trash = f"{holder}/{_PREFIX}{os.urandom(8).hex()}"
-    os.rename(folder, trash)
-    delete_later(trash)
+
+
+def move_to_trash(folder: str, holder: str) -> str:
+    os.rename(folder, trash := f"{holder}/{_PREFIX}{os.urandom(8).hex()}")
+    return trash
 
 
 def trash_in(holder: str) -> list[str]:

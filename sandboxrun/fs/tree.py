@@ -4,7 +4,7 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
@@ -169,6 +169,22 @@ def statuses_below(top: str) -> Iterator[os.stat_result]:
                 yield status
                 if stat.S_ISDIR(status.st_mode):
                     pending.append(entry.path)
+
+
+def statuses_in(root: int, folder: str, inode: int, names: Iterable[str]) -> list[os.stat_result] | None:
+    """Return the status of each name in a folder, or None if one is out of reach or the folder has another inode.
+
+    This is for visiting every file of a large tree. It follows links above the folder, which the inode makes harmless.
+    """
+    try:
+        fd = os.open(folder or ".", FOLDER, dir_fd=root)
+        try:
+            statuses = [os.stat(name, dir_fd=fd, follow_symlinks=False) for name in names]
+            return statuses if os.fstat(fd).st_ino == inode else None
+        finally:
+            os.close(fd)
+    except OSError:
+        return None
 
 
 @contextmanager

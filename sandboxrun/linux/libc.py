@@ -34,7 +34,7 @@ SYSCALL_NUMBERS: dict[str, tuple[int, int | None]] = {
     "landlock_restrict_self": (446, 446), "mkdir": (83, None), "mkdirat": (258, 34), "fsconfig": (431, 431),
     "fspick": (433, 433), "memfd_create": (319, 279), "pidfd_open": (434, 434), "pidfd_send_signal": (424, 424),
     "kill": (62, 129), "tkill": (200, 130), "tgkill": (234, 131), "rt_sigqueueinfo": (129, 138), "fcntl": (72, 25),
-    "rt_tgsigqueueinfo": (297, 240), "truncate": (76, 45), "prctl": (157, 167),
+    "rt_tgsigqueueinfo": (297, 240), "truncate": (76, 45), "prctl": (157, 167), "rmdir": (84, None),
 }  # fmt: skip
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 MFD_CLOEXEC = 1

@@ -67,7 +67,7 @@ def evaluate_and_land(
     if decision.outcome == "promoted" and not has_landed:
         save_changes(repository, run, merge, files, for_later=True)
     with log.best_effort("tidy the run's folder"):
-        prune_workspace(run, files.discarded + (() if has_landed else files.changes))
+        prune_workspace(run, files.discarded + (() if has_landed else files.changes), execution.warm)
         if has_landed:
             sweep_if_due(run)
     if with_commits and _lands(report.outcome, with_commits):

@@ -16,6 +16,7 @@ from sandboxrun.fs.paths import ancestors, is_within
 from sandboxrun.fs.tree import remove
 from sandboxrun.linux.mounts import MARKER, SYSTEM_FOLDERS
 
+WARM_COPY = "warm-copy"  # in a repository's part of the state folder
 _ADVICE = "set SANDBOXRUN_STATE_DIR to a folder of your own, outside the repository"
 
 
@@ -46,6 +47,7 @@ class RunFolder:
         self.top = os.path.dirname(parent) if os.path.basename(parent) in ("landings", "previews") else folder
         self.repo_folder = os.path.dirname(os.path.dirname(self.top))
         self.state = os.path.dirname(os.path.dirname(self.repo_folder))
+        self.warm_copy = f"{self.repo_folder}/{WARM_COPY}"
         self.files = f"{folder}/files"  # what the command wrote, each file at its own path
         self.commits = f"{folder}/commits"  # exists only if the command changed a git reference
         self.bases = f"{folder}/bases"  # the versions on which its changes build, each at its own path

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, cast
 from msgspec import Struct
 
 from sandboxrun.errors import NoIsolation, UsageError
+from sandboxrun.linux.listener import Listener
 from sandboxrun.linux.mounts import Bind, Mount, Overlay, TcpServer
-from sandboxrun.linux.seccomp import Listener
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location
 
@@ -77,8 +77,8 @@ class Sandbox(ABC):
 
     @staticmethod
     @abstractmethod
-    def find_problem(host: HostView, *, thorough: bool) -> NoIsolation | None:
-        """Say why this back end cannot work here. Unless `thorough`, look only for what is quick to find."""
+    def find_problem(host: HostView, *, has_overlay: bool) -> NoIsolation | None:
+        """Say why this back end cannot work here. With `has_overlay`, leave out what mounting one will show anyway."""
 
     @abstractmethod
     def _build(self, host: HostView, workspace: str) -> None: ...

@@ -15,6 +15,7 @@ from sandboxrun.errors import CommandNotRunnable, HostError, MountGone, NoIsolat
 from sandboxrun.fs.host import trusted_program
 from sandboxrun.linux import seccomp
 from sandboxrun.linux.libc import closing_fd, is_readable, memory_file, pidfd_open, pidfd_send_signal
+from sandboxrun.linux.listener import Listener
 from sandboxrun.linux.mounts import (
     Bind,
     Link,
@@ -43,16 +44,14 @@ class BubblewrapSandbox(Sandbox):
     _was_killed = False
 
     @staticmethod
-    def find_problem(host: HostView, *, thorough: bool) -> NoIsolation | None:
+    def find_problem(host: HostView, *, has_overlay: bool) -> NoIsolation | None:
         program = trusted_program("bwrap", host.environ, host.location.repo)
-        return diagnose(program) if thorough or not program else None
+        return diagnose(program) if not program or needs_probe(has_overlay=has_overlay) else None
 
     def _build(self, host: HostView, workspace: str) -> None:
         if len(self.plan.argv) > _MAX_ARGUMENTS:
             raise UsageError(f"the command has more than {_MAX_ARGUMENTS} arguments", "pass them in a file or on stdin")
         self._program = str(trusted_program("bwrap", host.environ, host.location.repo))
-        if needs_probe(has_overlay=bool(self.plan.overlays)) and (problem := diagnose(self._program)):
-            raise problem
         shim = _shim(self.plan)
         self.shims = 2 if shim else 0  # setsid and sh
         self._release_reader, self._release = map(self._own, os.pipe())
@@ -80,7 +79,7 @@ class BubblewrapSandbox(Sandbox):
             if self.plan.overlays:
                 self.picked = self._own(listener_fds.pop(0))
             if listener_fds:
-                self.listener = seccomp.Listener(listener_fds[0], self.plan.intercepted_calls)
+                self.listener = Listener(listener_fds[0], self.plan.intercepted_calls)
                 self._stack.callback(self.listener.close)
             self._bwrap.receive()
         except ChildFailed as failure:

@@ -21,6 +21,7 @@ from sandboxrun.sandbox.toolchains.settings import with_options
 from sandboxrun.sandbox.toolchains.tools import READ_ONLY_CACHES, Tools, empty_view
 from sandboxrun.sandbox.trust import Trust, plan_trust
 from sandboxrun.secrets.variables import is_secret_variable
+from sandboxrun.workspace.copy_ups import UNDOING_CALLS, are_followed
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
 
@@ -84,7 +85,9 @@ def passes_variable(policy: Policy, name: str, value: str, hidden_names: Callabl
 
 def _intercepted_calls(repository: Repository, workspace: Workspace) -> tuple[str, ...]:
     calls = (*MKDIR_CALLS, *(EXEC_CALLS if repository.policy.audit.programs.value else ()))
-    return (*calls, *RENAME_CALLS) if workspace.kind == "overlay" else calls
+    if workspace.kind != "overlay":
+        return calls
+    return (*calls, *RENAME_CALLS, *(UNDOING_CALLS if are_followed(repository.survey, repository.rules) else ()))
 
 
 def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -> dict[str, str]:

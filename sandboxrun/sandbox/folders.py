@@ -11,8 +11,9 @@ from msgspec import Struct
 from sandboxrun.fs.paths import is_within, join, name_of, relative_to
 from sandboxrun.fs.tree import FOLDER, opened
 from sandboxrun.linux.libc import AT_FDCWD, closing_fd
+from sandboxrun.linux.listener import Call, Handler
 from sandboxrun.linux.process import status_field
-from sandboxrun.linux.seccomp import Call
+from sandboxrun.workspace.copy_ups import UNDOING_CALLS
 from sandboxrun.workspace.live import make_movable
 from sandboxrun.workspace.watcher import Watcher
 
@@ -27,7 +28,16 @@ class FolderCalls(Struct, frozen=True):
     inside: str  # the workspace's path, as the command sees it
     watcher: Watcher | None
 
-    def on_mkdir(self, call: Call) -> int | None:
+    def handlers(self) -> dict[str, Handler]:
+        handlers: dict[str, Handler] = dict.fromkeys(MKDIR_CALLS, self._on_mkdir)
+        handlers |= dict.fromkeys(RENAME_CALLS, self._on_rename)
+        return handlers | dict.fromkeys(UNDOING_CALLS if self.watcher and self.watcher.upper else (), self._catch_up)
+
+    def _catch_up(self, _: Call) -> None:
+        if self.watcher and self.watcher.upper:
+            self.watcher.drain()
+
+    def _on_mkdir(self, call: Call) -> int | None:
         """Make the folder ourselves, so that it is watched before the command can create and delete a file in it."""
         args = call.arguments if call.name == "mkdirat" else (AT_FDCWD, *call.arguments)
         with suppress(OSError), self._parent(call, args[0], args[1]) as (parent, path):  # the call reports the error
@@ -41,10 +51,13 @@ class FolderCalls(Struct, frozen=True):
                 return 0
         return None
 
-    def on_rename(self, call: Call) -> None:
+    def _on_rename(self, call: Call) -> None:
         """Make a folder of the overlay movable, unless the call is going to fail anyway."""
         args = (AT_FDCWD, call.arguments[0], AT_FDCWD, call.arguments[1]) if call.name == "rename" else call.arguments
         flags = args[4] if call.name == "renameat2" else 0
+        self._catch_up(call)
+        if not flags & RENAME_EXCHANGE and call.is_surely_no_folder(args[0], args[1]):
+            return  # most renames save a file, and need no more than this
         with suppress(OSError), self._parent(call, args[0], args[1]) as (parent, old):  # the call reports the error
             if not (flags & RENAME_EXCHANGE or _is_folder(parent, name_of(old))):
                 return

@@ -20,7 +20,7 @@ from sandboxrun.network.ports import PortServer
 from sandboxrun.repo.state import Location, RunFolder
 from sandboxrun.sandbox.backends import BACKENDS, LISTENER_HINT, Backend, HostView, Sandbox
 from sandboxrun.sandbox.contents import plan_sandbox
-from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS, FolderCalls
+from sandboxrun.sandbox.folders import FolderCalls
 from sandboxrun.sandbox.job import Execution, Job
 from sandboxrun.sandbox.observers import Observers
 from sandboxrun.sandbox.programs import EXEC_CALLS, NOT_RECORDED, ProgramRecorder, command_gate
@@ -30,16 +30,19 @@ from sandboxrun.sandbox.supervisor import Supervisor
 from sandboxrun.sandbox.toolchains.tools import empty_view
 from sandboxrun.sandbox.toolchains.view import linked_packages_hint, mounts_hint
 from sandboxrun.threads import thread_group
+from sandboxrun.workspace.copy_ups import are_followed
 from sandboxrun.workspace.host_watch import HostWatch
 from sandboxrun.workspace.overlay import Workspace, make_overlay, save_baseline
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
 from sandboxrun.workspace.snapshot import SnapshotTaker, WriteOrder, save_union_bases
 from sandboxrun.workspace.states import apply_patch
-from sandboxrun.workspace.watcher import TouchReporter, Watcher
+from sandboxrun.workspace.touch_reporter import TouchReporter
+from sandboxrun.workspace.watcher import Watcher
 
 if TYPE_CHECKING:
     from sandboxrun.sandbox.terminal import Terminal
+    from sandboxrun.workspace.warm import WarmCopy
 
 _RETRIES = 10
 _UNREADABLE_NOTE = (
@@ -79,6 +82,7 @@ class _Attempt(Struct):
     gaps: list[str] = []  # what could not be observed
     home: str = ""  # the private home on the host
     terminal: "Terminal | None" = None
+    warm: "WarmCopy | None" = None
     union: set[str] = set()  # the files whose bases were saved as the command found them
 
     def execute(self, kind: str) -> Execution:
@@ -103,12 +107,14 @@ class _Attempt(Struct):
         log.debug(f"the command ended with {execution.ending.exit_code}")
         changes = ChangeSet(findings=tuple(finding for finding in supervisor.findings if finding.action != "warn"))
         if observers:
-            changes = observers.completed(scan(self.repository, workspace, self.run), execution.change_set.touches)
+            scanned = scan(self.repository, workspace, self.run, self.warm.changed if self.warm else None)
+            changes = observers.completed(scanned, execution.change_set.touches)
         return replace(
             execution,
             isolation=self.backend.name,
             workspace=kind,
             home=self.home,
+            warm=self.warm,
             change_set=replace(changes, gaps=(*self.gaps, *changes.gaps)),
             warnings=tuple(finding for finding in supervisor.findings if finding.action == "warn"),
             notes=tuple(self.notes),
@@ -128,7 +134,7 @@ class _Attempt(Struct):
         else:
             from sandboxrun.workspace.copy import make_copy
 
-            workspace = make_copy(repository, run.files, moves)
+            workspace, self.warm = make_copy(repository, run, moves, may_reuse=not job.is_throwaway)
         git_mounts, git_notes = ([], []) if job.is_check else make_scratch_gits(repository, run, moves)
         if job.prepare_git:
             job.prepare_git()
@@ -160,9 +166,10 @@ class _Attempt(Struct):
         with closing(host), ExitStack() as stack:
             watcher = server = observers = None
             if not job.is_throwaway:
-                watcher = stack.enter_context(
-                    closing(Watcher(sandbox.view, repository.survey, repository.rules, host.masked))
-                )
+                is_followed = workspace.overlays and are_followed(repository.survey, repository.rules)
+                upper = workspace.files if is_followed and sandbox.listener else None
+                watcher = Watcher(sandbox.view, repository.survey, repository.rules, host.masked, upper)
+                stack.enter_context(closing(watcher))
                 watcher.pardoned.update(job.pardoned)
                 TouchReporter(repository, watcher, loop, job.unreported_names, supervisor.remember)
             slow_to_close = (sandbox.view, sandbox.picked, watcher.fileno() if watcher else None)
@@ -235,8 +242,7 @@ class _Attempt(Struct):
         if sandbox.listener:
             repo = self.repository.path
             folders = FolderCalls(sandbox.view, repo, relocated(repo, self.host.moves), watcher)
-            sandbox.listener.handlers |= dict.fromkeys(MKDIR_CALLS, folders.on_mkdir)
-            sandbox.listener.handlers |= dict.fromkeys(RENAME_CALLS, folders.on_rename)
+            sandbox.listener.handlers |= folders.handlers()
             sandbox.listener.handlers |= dict.fromkeys(EXEC_CALLS, programs.on_exec)
             supervisor.at_end.append(sandbox.listener.stop)
         elif gate:
@@ -252,13 +258,14 @@ def _launch_under(backend: Backend, job: Job, repository: Repository, run: RunFo
     moves = {} if backend.has_mounts else {repository.path: run.files, RUNTIME_FOLDER: f"{run.scratch}/own"}
     host = HostView(job.environ, Location(repository.path, run.state), moves)
     sandbox_class = backend.load()
-    if problem := sandbox_class.find_problem(host, thorough=False):
+    has_overlay = "overlay" in backend.workspaces and job.choice.workspace != "copy"
+    if problem := sandbox_class.find_problem(host, has_overlay=has_overlay):
         raise problem
-    if "overlay" in backend.workspaces and job.choice.workspace != "copy":
+    if has_overlay:
         try:
             return _Attempt(backend, host, job, repository, run, list(notes)).execute("overlay")
         except OverlayRefused as refusal:
-            if problem := sandbox_class.find_problem(host, thorough=True):
+            if problem := sandbox_class.find_problem(host, has_overlay=False):
                 raise problem from None
             if job.choice.workspace == "overlay":
                 raise HostError(refusal.message, "use --workspace copy") from None

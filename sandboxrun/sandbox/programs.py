@@ -15,8 +15,8 @@ from msgspec import Struct
 from sandboxrun import log
 from sandboxrun.judge.findings import Finding, limit_reached
 from sandboxrun.linux.libc import AT_FDCWD, pidfd_open
+from sandboxrun.linux.listener import Call
 from sandboxrun.linux.process import status_field
-from sandboxrun.linux.seccomp import Call
 from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.supervisor import Supervisor
 

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from sandboxrun import log
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.paths import ancestors, join, name_of
 from sandboxrun.fs.trash import delete_tree
-from sandboxrun.fs.tree import Tree
+from sandboxrun.fs.tree import Tree, remove
 from sandboxrun.judge.builtin import is_git
 from sandboxrun.judge.changes import Change, tree_order
 from sandboxrun.judge.findings import SECRET_RULE
@@ -20,6 +21,9 @@ from sandboxrun.merging.merge import restore_unmerged
 from sandboxrun.merging.result import Merge
 from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
+
+if TYPE_CHECKING:
+    from sandboxrun.workspace.warm import WarmCopy
 
 _MAX_HASHED_BYTES = 1 << 28
 
@@ -47,8 +51,14 @@ def save_changes(repository: Repository, run: Run, merge: Merge, verdict: Verdic
     run.save_changes(replace(change_set, changes=tuple(changes), touches=touches, findings=tuple(findings)))
 
 
-def prune_workspace(run: Run, kept: Sequence[Change]) -> None:
+def prune_workspace(run: Run, kept: Sequence[Change], warm: "WarmCopy | None" = None) -> None:
     """Delete the run's scratch folder, and every file of its workspace that is not among the kept changes."""
+    remove(run.baseline)  # after a crash, a scan would take what we remove here for the command's deletions
+    if warm:
+        from sandboxrun.workspace.warm import keep_warm
+
+        with log.best_effort("keep the copy warm"):
+            keep_warm(run, warm)
     if os.path.isdir(run.files):
         with Tree(run.files) as files:
             _keep_only(files, kept, run.scratch)

@@ -12,15 +12,16 @@ from sandboxrun.errors import DiskFull, SandboxrunError
 from sandboxrun.fs import nfs
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import names_in
-from sandboxrun.fs.trash import delete_later, trash_in
+from sandboxrun.fs.trash import delete_later, move_to_trash, trash_in
 from sandboxrun.fs.tree import Tree, remove, space_used
 from sandboxrun.promotion import landed
 from sandboxrun.promotion.journal import JOURNAL, UNDO, needs_recovery
+from sandboxrun.repo.state import WARM_COPY, repository_folders
 from sandboxrun.store.runs import Run, list_runs
 
 UNDO_SECONDS = 14 * 86400
 UNDO_BYTES = 1 << 30  # for each repository
-_SWEEP_SECONDS = 3600
+_SWEEP_SECONDS, _WARM_SECONDS = 3600, 7 * 86400
 
 
 class Freed(Struct):
@@ -38,6 +39,10 @@ def sweep_if_due(run: Run) -> None:
     for trash in trash_in(run.repo_folder):
         delete_later(trash)
     sweep(run.state, run.repo_folder, Freed(), UNDO_SECONDS, UNDO_BYTES)
+    for folder in repository_folders(run.state):  # a repository that is no longer used gets no sweep of its own
+        with suppress(FileNotFoundError):
+            if time.time() - os.stat(f"{folder}/{WARM_COPY}").st_mtime > _WARM_SECONDS:
+                delete_later(move_to_trash(f"{folder}/{WARM_COPY}", run.repo_folder))
 
 
 def sweep(state: str, repo_folder: str, freed: Freed, max_age: float, max_bytes: int) -> None:
@@ -57,7 +62,9 @@ def sweep(state: str, repo_folder: str, freed: Freed, max_age: float, max_bytes:
 
 
 def clear_leftovers(state: str, repo_folder: str, freed: Freed) -> None:
-    """Delete the trash, scratch folders and temporary runs that a crash left behind."""
+    """Delete the warm copy, and the trash, scratch folders and temporary runs that a crash left behind."""
+    with suppress(FileNotFoundError):
+        move_to_trash(f"{repo_folder}/{WARM_COPY}", repo_folder)
     for trash in trash_in(repo_folder):
         with suppress(FileNotFoundError), locked(trash):  # waits for a process that is still deleting it
             freed.bytes += space_used(trash)

@@ -3,102 +3,141 @@
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 
 from sandboxrun.fs import clock
 from sandboxrun.fs.copying import copy_file
-from sandboxrun.fs.paths import ancestors, is_within, join, parent_of, relative_to, relocated
-from sandboxrun.fs.tree import Tree
-from sandboxrun.repo.git import nearest_checkout
-from sandboxrun.workspace.editables import ORIGIN, local_installs, updated_records
+from sandboxrun.fs.paths import join, parent_of, relocated
+from sandboxrun.fs.tree import FOLDER, Tree, opened, remove, statuses_in
+from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.overlay import Workspace, copy_folder_modes
 from sandboxrun.workspace.placeholders import show_masked
+from sandboxrun.workspace.relocation import relocate_copy
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.sharing import SHARED, plan_sharing
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey
+from sandboxrun.workspace.warm import Versions, WarmCopy, can_stay_warm, take_warm
 
 _FOLDERS_PER_BATCH = 32
 _THREADS = 2  # more would only queue for the interpreter lock
-_MAX_SCRIPT_BYTES, _MAX_RECORD_BYTES = 1 << 20, 1 << 25
+_version_of = attrgetter("st_ino", "st_ctime_ns")
 
 
-def make_copy(repository: Repository, files: str, moves: Mapping[str, str]) -> Workspace:
-    """Copy the repository into `files`. Large sets of installed packages become links instead.
+def make_copy(
+    repository: Repository, run: RunFolder, moves: Mapping[str, str], *, may_reuse: bool
+) -> tuple[Workspace, WarmCopy | None]:
+    """Copy the repository into the run's `files`. Large sets of installed packages become links instead.
 
     The survey is corrected to what was really copied, so that no absence is taken for a deletion by the command.
     """
-    survey, sharing, place = repository.survey, plan_sharing(repository), relocated(repository.path, moves)
+    survey, sharing, files = repository.survey, plan_sharing(repository), run.files
     links = {package: f"{relocated(SHARED, moves)}/{package}" for package in sharing.packages}
-    os.mkdir(files, 0o777)
-    umask = ~os.stat(files).st_mode & 0o777  # os.umask would change it under other threads
-    os.chmod(files, 0o700)
+    is_reusable = may_reuse and can_stay_warm(survey.repo, run)
+    earlier, was_whole = take_warm(run) if is_reusable else ({}, 0)
+    os.makedirs(files, 0o700, exist_ok=True)
     with Tree(files) as target:
-        copied = _make_folders(survey, target, links)
-        folders = list(copied)
-        batches = [folders[at : at + _FOLDERS_PER_BATCH] for at in range(0, len(folders), _FOLDERS_PER_BATCH)]
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
-            results = pool.map(partial(_copy_files, survey, files, umask), batches)
-            progress = repository.caller.counted("copying", batches)
-            absolute = [link for _, found in zip(progress, results, strict=True) for link in found]
-        finally:
-            pool.shutdown(cancel_futures=True)
+        update = _Update(survey, target, earlier, {*survey.hidden, *survey.masked, *links})
+        update.make_folders(was_whole)
+        absolute = _copy_all(repository, run, update.lacking)
+        for folder in (folder for folder in update.lacking if not survey.folders[folder][1]):
+            del update.versions[folder]  # the host was changing it, so we do not know which versions we got
         for path, text in links.items():
             parent, name = target.at(path)
             os.symlink(text, name, dir_fd=parent)
         show_masked(survey, target)
-        altered: dict[str, str] = {}
-        if place != survey.repo:
-            altered |= _relocate_links(repository, target, place, absolute)
-            altered |= relocate_files(
-                repository, files, _virtualenv_files(survey), {survey.repo: place}, _MAX_SCRIPT_BYTES
-            )
-        for path, content, _ in updated_records(survey, files, is_copy=True):
-            altered |= _rewrite(repository, target, path, content)
-        digests = {} if clock.notices_mapped_writes(files) else _digests(target, folders)
-        copy_folder_modes(survey, target, set(copied) - {""})
+        altered = links | relocate_copy(repository, target, relocated(survey.repo, moves), absolute)
+        digests = {} if clock.notices_mapped_writes(files) else _digests(target, update.inodes)
+        copy_folder_modes(survey, target, update.other_modes - {""})
     ready = clock.stamp(files)
-    return Workspace("copy", files, files, (), sharing.mounts, sharing.stores, copied, ready, links | altered, digests)
+    workspace = Workspace(
+        "copy", files, files, (), sharing.mounts, sharing.stores, update.inodes, ready, altered, digests
+    )
+    # A file that could not be read is hidden by now, and must be tried again by the next run.
+    unfit = {*altered, *absolute, *survey.hidden, *survey.masked, *repository.rules.revealed}
+    return workspace, WarmCopy(workspace, update.versions, unfit) if is_reusable and not digests else None
 
 
-def relocate_files(
-    repository: Repository, files: str, paths: Iterable[str], moves: Mapping[str, str], limit: int = _MAX_RECORD_BYTES
-) -> dict[str, str]:
-    """Rewrite the paths in these text files of a copy. Return the new digest of each file that was altered."""
-    altered: dict[str, str] = {}
-    with Tree(files) as copy:
-        for path in paths:
-            text = os.fsdecode(copy.read(path, limit) or b"")
-            if "\0" not in text and (new := relocated(text, moves)) != text:
-                altered |= _rewrite(repository, copy, path, os.fsencode(new))
-    return altered
+class _Update:
+    """Gives a copy the repository's folders, and takes out each file that is outdated. The copy may be empty."""
+
+    def __init__(self, survey: Survey, copy: Tree, earlier: Versions, left_out: Collection[str]) -> None:
+        self._survey, self._copy, self._earlier, self._left_out = survey, copy, earlier, left_out
+        self.versions: Versions = {}
+        self.inodes: dict[str, int] = {}  # of the copy's folders, parents first
+        self.other_modes: set[str] = set()  # the folders that do not have the repository's mode
+        self.lacking: dict[str, list[str]] = {}  # by folder, the names that must be copied
+
+    def make_folders(self, was_whole: int) -> None:
+        """Compare every folder. One that has changed in the copy since the time `was_whole` may lack some entries."""
+        survey, top, holders = self._survey, self._copy.folder(""), set(map(parent_of, self._left_out))
+        with opened(survey.repo, FOLDER) as repo:
+            for folder, (inode, _, mode, joined, _, _) in survey.folders.items():
+                if folder and (parent_of(folder) not in self.inodes or folder in self._left_out):
+                    continue
+                names = joined.split("/") if joined else []
+                statuses = statuses_in(repo, folder, inode, names)
+                self.versions[folder] = (joined, [*map(hash, map(_version_of, statuses or ()))])
+                copied = os.stat(folder or ".", dir_fd=top, follow_symlinks=False)
+                self.inodes[folder] = copied.st_ino
+                is_same = statuses is not None and self._earlier.get(folder) == self.versions[folder]
+                if not is_same or folder in holders or clock.is_after(copied.st_ctime_ns, was_whole):
+                    self._renew(folder, names, statuses or ())
+                if folder in self.lacking or stat.S_IMODE(copied.st_mode) != mode:
+                    self.other_modes.add(folder)
+
+    def _renew(self, folder: str, names: list[str], statuses: Iterable[os.stat_result]) -> None:
+        old_names, old_hashes = self._earlier.get(folder, ("", []))
+        old, hashes = dict(zip(old_names.split("/"), old_hashes, strict=False)), self.versions[folder][1]
+        for at, status in enumerate(statuses):
+            # A file that has changed within this clock tick could change again with the same ctime.
+            if clock.is_after(status.st_ctime_ns, self._survey.started) or join(folder, names[at]) in self._left_out:
+                hashes[at] = 0
+        current = {name for name, now in zip(names, hashes, strict=False) if now and old.get(name) == now}
+        wanted = {name for name in names if name != ".git" and join(folder, name) not in self._left_out}
+        subfolders = {name for name in wanted if join(folder, name) in self._survey.folders}
+        os.fchmod(fd := self._copy.folder(folder), 0o700)
+        with os.scandir(fd) as scan:
+            present = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scan}
+        current -= subfolders
+        kept = {name for name, is_dir in present.items() if name in (subfolders if is_dir else current)}
+        for name in present.keys() - kept:
+            remove(name, fd)
+        for name in subfolders - kept:
+            os.mkdir(name, 0o700, dir_fd=fd)
+        self.lacking[folder] = sorted(wanted - subfolders - kept)
 
 
-def _make_folders(survey: Survey, target: Tree, links: Mapping[str, str]) -> dict[str, int]:
-    """Create the copy's folders, and return the inode of each, in tree order."""
-    wanted = {""}
-    for folder in survey.folders:
-        if parent_of(folder) in wanted and folder not in survey.hidden and folder not in links:
-            wanted.add(folder)
-    return {folder: os.fstat(target.folder(folder, create=True)).st_ino for folder in sorted(wanted)}
+def _copy_all(repository: Repository, run: RunFolder, lacking: Mapping[str, list[str]]) -> list[str]:
+    """Copy these names of each folder, and return the paths of the links that may not survive a move."""
+    os.mkdir(probe := f"{run.scratch}/umask", 0o777)
+    umask = ~os.stat(probe).st_mode & 0o777  # os.umask would change it under other threads
+    work, folders = partial(_copy_files, repository.survey, run.files, umask), sorted(lacking.items())
+    if len(folders) <= _FOLDERS_PER_BATCH:
+        return work(folders)
+    from concurrent.futures import ThreadPoolExecutor
+
+    batches = [folders[at : at + _FOLDERS_PER_BATCH] for at in range(0, len(folders), _FOLDERS_PER_BATCH)]
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        results = zip(repository.caller.counted("copying", batches), pool.map(work, batches), strict=True)
+        return [link for _, found in results for link in found]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _copy_files(survey: Survey, files: str, umask: int, folders: list[str]) -> list[str]:
-    """Copy the files and links in these folders, and return the paths of the links that may not survive a move."""
+def _copy_files(survey: Survey, files: str, umask: int, folders: Iterable[tuple[str, list[str]]]) -> list[str]:
     absolute = []
     with Tree(survey.repo) as source, Tree(files) as target:
-        for folder in folders:
-            left_out = (survey.hidden, survey.masked, survey.folders)
-            names = [name for name in survey.names(folder) if not any(join(folder, name) in each for each in left_out)]
-            missing, inode = set(names) - {".git"}, 0
+        for folder, names in folders:
+            missing, inode = set(names), 0
             if source.is_folder(folder):
                 with suppress(FileNotFoundError, NotADirectoryError):  # the host has just moved it
                     inode = os.fstat(source.folder(folder)).st_ino
-            for name in list(missing) if inode else ():
+            for name in names if inode else ():
                 try:
                     text = _copy_entry(source.folder(folder), target.folder(folder), name, umask)
                 except PermissionError:
@@ -132,51 +171,3 @@ def _copy_entry(source: int, target: int, name: str, umask: int) -> str | None:
 def _digests(copy: Tree, folders: Iterable[str]) -> dict[str, str]:
     paths = (join(folder, name) for folder in folders for name in copy.names(folder))
     return {path: copy.digest(path) for path in paths if (entry := entry_at(copy, path)) and entry.kind == "file"}
-
-
-def _may_alter(repository: Repository, path: str) -> bool:
-    """Tell whether we may alter a file: git must not then call it modified, and no edit of it may be able to land."""
-    checkout = nearest_checkout(repository.checkouts, path)
-    is_tracked = checkout and relative_to(path, checkout.path) in checkout.tracked
-    return not is_tracked and not repository.rules.names_exactly(path)
-
-
-def _relocate_links(repository: Repository, copy: Tree, place: str, links: Iterable[str]) -> dict[str, str]:
-    """Make links lead from `place`, where the command finds the copy, to what they led to. Return their new texts."""
-    repo, altered = repository.path, {}
-    for path in links:
-        old = new = copy.readlink(path)
-        if is_within(old, repo):
-            new = place + old.removeprefix(repo)
-        elif not is_within(target := os.path.normpath(os.path.join(repo, parent_of(path), old)), repo):
-            new = old if old.startswith("/") else target
-        if new != old and _may_alter(repository, path):
-            parent, name = copy.at(path)
-            altered[path] = new
-            os.unlink(name, dir_fd=parent)
-            os.symlink(new, name, dir_fd=parent)
-    return altered
-
-
-def _rewrite(repository: Repository, copy: Tree, path: str, content: bytes) -> dict[str, str]:
-    """Replace a file's content if we may, and return its new digest by its path."""
-    if path in repository.survey.masked or not (status := copy.stat(path)) or not _may_alter(repository, path):
-        return {}
-    parent, name = copy.at(path)
-    os.unlink(name, dir_fd=parent)
-    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
-        file.write(content)
-        os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
-    return {path: copy.digest(path)}
-
-
-def _virtualenv_files(survey: Survey) -> Iterator[str]:
-    """Yield the files of virtualenvs that hold absolute paths: scripts, and the files of editable installs."""
-    yield from (f"{install}/{ORIGIN}" for install in local_installs(survey))
-    for virtualenv in survey.virtualenvs:
-        yield from (f"{virtualenv}/bin/{name}" for name in survey.names(f"{virtualenv}/bin"))
-    for folder in survey.folders:
-        if folder.endswith("/site-packages") and not survey.virtualenvs.isdisjoint(ancestors(folder)):
-            for name in survey.names(folder):
-                if name.endswith((".pth", ".egg-link")) or name.startswith(("__editable__", "_editable_impl_")):
-                    yield join(folder, name)

@@ -89,16 +89,17 @@ def _open_folder(parent: int, name: str) -> Iterator[int]:
     """Open a folder, and give its owner full permissions until the block ends."""
     pinned = os.open(name, os.O_PATH | FOLDER, dir_fd=parent)
     handle, mode = f"/proc/self/fd/{pinned}", stat.S_IMODE(os.fstat(pinned).st_mode)
+    ours = (mode | 0o700) ^ stat.S_ISVTX  # if the command sets a mode meanwhile, the sticky bit shows that
     try:
         if mode & 0o700 != 0o700:
-            os.chmod(handle, mode | 0o700)
+            os.chmod(handle, ours)
         fd = os.open(handle, os.O_RDONLY)
         try:
             yield fd
         finally:
             os.close(fd)
     finally:
-        if mode & 0o700 != 0o700:
+        if mode & 0o700 != 0o700 and stat.S_IMODE(os.fstat(pinned).st_mode) == ours:
             with log.best_effort("restore the mode of a folder"):
                 os.chmod(handle, mode)
         os.close(pinned)

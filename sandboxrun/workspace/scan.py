@@ -3,11 +3,12 @@
 import os
 import stat
 from collections.abc import Container
+from operator import attrgetter
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs import clock, nfs
-from sandboxrun.fs.paths import join, name_of
-from sandboxrun.fs.tree import Tree
+from sandboxrun.fs.paths import ancestors, join, name_of, parent_of
+from sandboxrun.fs.tree import Tree, statuses_in
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, entry_of, tree_order
 from sandboxrun.judge.findings import Action, Finding
@@ -21,14 +22,21 @@ from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey, is_secret
 
 _OPAQUE = "user.overlay.opaque"  # marks a folder that was made anew, so that the lower layers do not show through it
+_ctime_of = attrgetter("st_ctime_ns")
 
 
-def scan(repository: Repository, workspace: Workspace, run: RunFolder) -> ChangeSet:
-    """Return what the command changed. This makes the workspace's files readable; the changes keep their real modes."""
+def scan(repository: Repository, workspace: Workspace, run: RunFolder, entered: set[str] | None = None) -> ChangeSet:
+    """Return what the command changed. This makes the workspace's files readable; the changes keep their real modes.
+
+    The folders in or below which something was written are added to `entered`.
+    """
     if not os.path.isdir(repository.path):
         hint = f"change to its new place to see the run; failing that, what the command wrote is in {run.files}"
         raise HostError(f"the repository is no longer at {repository.path}", hint)
-    return with_moves_and_credentials(repository, run, compare(repository, workspace))
+    found = compare(repository, workspace)
+    if entered is not None:
+        entered.update(workspace.copied.keys() - found.untouched)
+    return with_moves_and_credentials(repository, run, found)
 
 
 def compare(repository: Repository, workspace: Workspace, skipped: Container[str] | None = None) -> "Comparison":
@@ -63,6 +71,20 @@ def with_moves_and_credentials(repository: Repository, run: RunFolder, found: "C
     return change_set
 
 
+def _untouched_folders(workspace: Workspace, survey: Survey, top: int) -> set[str]:
+    """Return the folders of a copy in and below which nothing was written, so that they need no closer look."""
+    untouched = set() if workspace.digests else workspace.copied.keys() & survey.folders.keys()
+    replaced: set[str] = set()  # we follow no path through one of these, since it may be a link by now
+    for folder, inode in workspace.copied.items() if untouched else ():
+        is_reachable = not replaced or parent_of(folder) not in replaced
+        statuses = statuses_in(top, folder, inode, (".", *survey.names(folder))) if is_reachable else None
+        if not (statuses and folder in untouched) or clock.is_after(max(map(_ctime_of, statuses)), workspace.ready):
+            untouched.difference_update((folder, *ancestors(folder)))
+            if not (is_reachable and statuses_in(top, folder, inode, ["."])):
+                replaced.add(folder)
+    return untouched
+
+
 class Comparison:
     def __init__(
         self,
@@ -80,6 +102,7 @@ class Comparison:
         self.same: list[Change] = []  # the files that the command wrote, and that equal the user's
         self.bytes = 0
         self.skipped, self.synced = skipped, survey.synced
+        self.untouched = _untouched_folders(workspace, survey, files.folder(""))
 
     def folder(self, folder: str, *, replaces: bool, on_host: bool, swapped: bool) -> None:
         """Scan a folder. With `replaces`, whatever it lacks was deleted. With `on_host`, the repository has it too.
@@ -100,7 +123,7 @@ class Comparison:
             if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:  # a whiteout
                 if name in at_start or path not in self.synced.in_step:
                     self.delete(path, name in at_start, swapped)
-            elif self.synced.in_step and self.is_in_step(path, status):
+            elif path in self.untouched or (self.synced.in_step and self.is_in_step(path, status)):
                 continue
             elif stat.S_ISDIR(status.st_mode) and not builtin.is_git(name):
                 self.subfolder(path, status, name in at_start, replaces, on_host, swapped)

@@ -1,8 +1,9 @@
 """Watching with inotify what the command touches, including what it later undoes. This can only add findings."""
 
+import errno
 import os
 import threading
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 
@@ -12,12 +13,10 @@ from sandboxrun.fs.paths import is_within, join, name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Touch
-from sandboxrun.judge.paths import PathJudge, judge_touches
 from sandboxrun.judge.rules import Rules
 from sandboxrun.linux import inotify
-from sandboxrun.linux.loop import Loop
 from sandboxrun.secrets.files import is_secret_name
-from sandboxrun.workspace.repository import Repository
+from sandboxrun.workspace import copy_ups
 from sandboxrun.workspace.survey import Survey
 
 # Where the policy allows every write, only short-lived files with a secret's name matter, so few folders are watched.
@@ -26,15 +25,15 @@ _MAX_TOUCHES = 1_000_000
 _WATCH_FLAGS = inotify.IN_ONLYDIR | inotify.IN_DONT_FOLLOW | inotify.IN_EXCL_UNLINK
 _NAME_EVENTS = _WATCH_FLAGS | inotify.IN_CREATE | inotify.IN_DELETE | inotify.IN_MOVED_FROM | inotify.IN_MOVED_TO
 _ALL_EVENTS = _NAME_EVENTS | inotify.IN_MODIFY | inotify.IN_ATTRIB
-_BATCH_SECONDS = 0.01
-_REPORT_DELAY_SECONDS = 0.15  # long enough for a temporary file to be renamed onto its target
-_MAX_REPORTED = 20
 
 
 class Watcher:
-    def __init__(self, view: int, survey: Survey, rules: Rules, masked: Collection[str]) -> None:
-        """Watch the command's tree, on which `view` is open. The paths in its events have their links resolved."""
-        self._view, self._survey, self._rules = view, survey, rules
+    def __init__(self, view: int, survey: Survey, rules: Rules, masked: Collection[str], upper: str | None) -> None:
+        """Watch the command's tree, on which `view` is open. The paths in its events have their links resolved.
+
+        With `upper`, an overlay's upper layer, most folders are watched only once they appear there.
+        """
+        self._view, self._survey, self._rules, self.upper = view, survey, rules, upper
         self._masked = masked
         try:
             self._inotify = inotify.Inotify()
@@ -42,6 +41,7 @@ class Watcher:
             hint = "end some programs that watch files, or run fewer at once (fs.inotify.max_user_instances)"
             raise HostError(f"cannot watch the workspace: {error.strerror}", hint) from None
         self._folders: dict[int, str] = {}
+        self._upper_folders: dict[int, str] = {}
         self._unrestricted: set[int] = set()
         self._moves: dict[int, str] = {}
         self.touches: dict[str, Touch] = {}
@@ -54,10 +54,12 @@ class Watcher:
         self.lock = threading.RLock()  # a live run's landings are made on another thread
         self._is_ours = False
         is_unrestricted = not rules.restricts("")
-        for folder in survey.folders:
+        for folder in islice(survey.folders, copy_ups.WATCHED_AT_START if upper else None):
             if is_unrestricted and not self._budget:
                 break
             self.watch(folder)
+        with self.own_writes():
+            self._follow_upper("")
         self._budget = _MAX_UNRESTRICTED  # as many again for the folders that the command makes
 
     def fileno(self) -> int:
@@ -104,6 +106,28 @@ class Watcher:
                     self.lost_events = True
                 elif event.name and event.watch in self._folders:
                     self._handle(event, join(self._folders[event.watch], event.name))
+                elif event.mask & inotify.IN_ISDIR and event.watch in self._upper_folders:
+                    self._follow_upper(join(self._upper_folders[event.watch], event.name))
+
+    def _follow_upper(self, top: str) -> None:
+        """Watch a folder that has appeared in the upper layer and all below it there, and record what they hold."""
+        if not self.upper:
+            return
+        pending = [top]
+        with Tree(self.upper) as upper, Tree(self._survey.repo) as repo:
+            for folder in pending:
+                if _is_litter(folder) or not self._rules.restricts(folder):
+                    continue
+                try:
+                    place, watched = f"/proc/self/fd/{upper.folder(folder)}", len(self._folders)
+                    self._upper_folders[self._inotify.add_watch(place, copy_ups.EVENTS)] = folder
+                    if self.watch(folder) and len(self._folders) > watched:
+                        for path, is_dir in copy_ups.written_in(upper, repo, folder):
+                            self._record(path, is_dir)
+                    with os.scandir(upper.folder(folder)) as entries:
+                        pending += [join(folder, each.name) for each in entries if each.is_dir(follow_symlinks=False)]
+                except OSError as error:  # the command may remove, replace or lock the folder at any moment
+                    self.lost_events |= error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EMFILE)
 
     @contextmanager
     def own_writes(self) -> Iterator[None]:
@@ -184,48 +208,6 @@ class Watcher:
                     if not clock.is_after(status.st_mtime_ns, self._survey.started):
                         self._record(path, path in self._survey.folders)
             return tuple(touch for touch in self.touches.values() if not self._is_pardoned(touch))
-
-
-class TouchReporter:
-    """A reporter that notifies the caller of each forbidden touch while the command still runs."""
-
-    def __init__(
-        self,
-        repository: Repository,
-        watcher: Watcher,
-        loop: Loop,
-        unreported: Collection[str],
-        remember: Callable[[Touch], None],
-    ) -> None:
-        """Files with a name in `unreported` are passed over, since only their final content can decide about them."""
-        self._repository, self._watcher, self._loop = repository, watcher, loop
-        self._unreported, self._remember = unreported, remember
-        self._reported = 0
-        self._is_due = False
-        loop.in_batches(watcher.fileno(), self._drain, _BATCH_SECONDS)
-
-    def _drain(self) -> None:
-        self._watcher.drain()
-        if self._watcher.recent and not self._is_due and self._reported < _MAX_REPORTED:
-            self._is_due = True
-            batch, self._watcher.recent = self._watcher.recent, []
-            self._loop.after(_REPORT_DELAY_SECONDS, lambda: self._report(batch))
-
-    def _report(self, batch: list[str]) -> None:
-        self._watcher.drain()
-        with self._watcher.lock:
-            touches, virtualenvs = dict(self._watcher.touches), self._watcher.virtualenvs()
-        batch = [path for path in batch if path not in self._watcher.pardoned]
-        recent = [touches[path] for path in batch if path in touches and name_of(path) not in self._unreported]
-        with Tree(self._repository.path) as tree:
-            facts = self._repository.facts(tree, {touch.path: touch.is_dir for touch in recent})
-            paths = PathJudge(self._repository.rules, facts, virtualenvs)
-            for finding in islice(judge_touches(paths, recent, touches), _MAX_REPORTED - self._reported):
-                self._reported += 1
-                self._remember(touches[str(finding.path)])
-                self._repository.caller.notify(finding)
-        self._is_due = False
-        self._drain()
 
 
 def _is_litter(folder: str) -> bool:

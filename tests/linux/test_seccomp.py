@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from sandboxrun.linux import libc, seccomp
+from sandboxrun.linux.listener import Call, Listener
 from sandboxrun.linux.process import Child
 from tests.conftest import skip_unless_ci
 
@@ -37,7 +38,7 @@ def test_nothing_is_read_for_a_caller_that_no_longer_waits(is_memory_gone):
         os.kill(child.pid, signal.SIGKILL)
         child.reap()
         if not is_memory_gone:  # we have the same text at the same address, since the child was forked from us
-            call = seccomp.Call(call.name, os.getpid(), call.arguments, listener, call._id)
+            call = Call(call.name, os.getpid(), call.arguments, listener, call._id)
         try:
             seen.put(call.text(call.arguments[1]))
         except OSError as error:
@@ -45,6 +46,6 @@ def test_nothing_is_read_for_a_caller_that_no_longer_waits(is_memory_gone):
 
     child = Child(unlink)
     (listener,) = child.descriptors()
-    with closing(seccomp.Listener(listener, ["unlinkat"], {"unlinkat": handle})):
+    with closing(Listener(listener, ["unlinkat"], {"unlinkat": handle})):
         assert seen.get(timeout=10) == "/no/such/file"
         assert isinstance(seen.get(timeout=10), OSError)

@@ -10,9 +10,9 @@ from tests.support.box import WIDE, snapshot
 AROUND_THE_COPY = """
 from sandboxrun.workspace import copy
 make_copy = copy.make_copy
-def disturbed(*arguments):
+def disturbed(*arguments, **options):
     assert os.system({before!r}) == 0
-    workspace = make_copy(*arguments)
+    workspace = make_copy(*arguments, **options)
     assert os.system({after!r}) == 0
     return workspace
 copy.make_copy = disturbed

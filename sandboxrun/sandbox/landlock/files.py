@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 
 from sandboxrun.fs.paths import is_within
 from sandboxrun.linux.libc import closing_fd, memfd_create, write_all
-from sandboxrun.linux.seccomp import Call, Handler
+from sandboxrun.linux.listener import Call, Handler
 from sandboxrun.sandbox.landlock import processes
 
 _SHARED_MEMORY, _TERMINALS = "/dev/shm/", "/dev/pts/"

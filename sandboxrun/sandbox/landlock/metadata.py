@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from sandboxrun.fs.paths import is_within
 from sandboxrun.linux import libc
 from sandboxrun.linux.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
-from sandboxrun.linux.seccomp import Call
+from sandboxrun.linux.listener import Call
 
 # For each call, the positions of these arguments: the descriptor, the path, the first new value and the flags.
 CALLS: dict[str, tuple[int | None, int | None, int, int | None]] = {

@@ -5,8 +5,8 @@ import os
 import re
 from contextlib import suppress
 
+from sandboxrun.linux.listener import Call
 from sandboxrun.linux.process import descendants, status_field
-from sandboxrun.linux.seccomp import Call
 
 IOPRIO_WHO_PROCESS = 1
 _ENTRY = re.compile(

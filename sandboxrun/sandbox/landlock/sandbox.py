@@ -13,9 +13,9 @@ from sandboxrun.fs.paths import relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.linux import landlock
 from sandboxrun.linux.libc import closing_fd
+from sandboxrun.linux.listener import Listener
 from sandboxrun.linux.mounts import TcpServer
 from sandboxrun.linux.process import Child, ChildFailed
-from sandboxrun.linux.seccomp import Listener
 from sandboxrun.sandbox.backends import LISTENER_HINT, MOUNTS_HINT, HostView, Sandbox
 from sandboxrun.sandbox.landlock import layout, metadata, processes, reaper, signals
 from sandboxrun.sandbox.landlock.files import FileBroker
@@ -30,7 +30,7 @@ class LandlockSandbox(Sandbox):
     shares_network = True
 
     @staticmethod
-    def find_problem(host: HostView, *, thorough: bool) -> NoIsolation | None:
+    def find_problem(host: HostView, *, has_overlay: bool) -> NoIsolation | None:
         return landlock.diagnose()
 
     def _build(self, host: HostView, workspace: str) -> None:

@@ -10,8 +10,8 @@ import signal
 from contextlib import suppress
 
 from sandboxrun.linux import libc
+from sandboxrun.linux.listener import Call
 from sandboxrun.linux.process import descendants, status_field
-from sandboxrun.linux.seccomp import Call
 from sandboxrun.sandbox.landlock.processes import is_inside
 
 # For each call, the positions of the signal's number and of its siginfo_t. The first argument names the target.

@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from functools import partial
 
 from sandboxrun.linux.libc import AT_FDCWD
+from sandboxrun.linux.listener import Call, Handler
 from sandboxrun.linux.mounts import TcpServer, tcp_servers
-from sandboxrun.linux.seccomp import Call, Handler
 from sandboxrun.sandbox.landlock.metadata import open_writable
 from sandboxrun.sandbox.landlock.processes import open_files
 

@@ -125,7 +125,7 @@ class Tools(Struct):
 
     def _rename_caches(self, caches: list[HostCache], workspace: Workspace) -> None:
         """Make the files of a copy that record where a cache is, by a full or a relative path, name the private one."""
-        from sandboxrun.workspace.copy import relocate_files
+        from sandboxrun.workspace.relocation import relocate_files
 
         repo = self.repository.path
         for cache in caches:
