@@ -100,9 +100,9 @@ def _judge_refs(
     for old, new in moves.keys() - single:
         yield f"in moving {short_name(moves[old, new])}", judge_range(old, new, None).findings
     for ref, (_, new) in kept.refs.items():
-        tags = [new] if new != kept.targets[ref] else []
-        findings = _scan_texts(repository, git, tags[0] if tags else None, ref)
-        if tags and b"\ntype commit\n" not in (git.contents(tags)[0] or b"")[:100]:
+        tag = new if new != kept.targets[ref] else None
+        findings = _scan_texts(repository, git, tag, ref)
+        if tag and b"\ntype commit\n" not in (git.contents([tag])[0] or b"")[:100]:
             findings.append(Finding("builtin.history", "refuse", "it is a tag of another tag"))
         yield "in a tag" if ref.startswith("refs/tags/") else "in a branch", findings
 
@@ -116,6 +116,7 @@ def _evaluate_range(
     new: str,
     sandbox: CheckSandbox | None,
 ) -> Verdict:
+    """Judge the difference between two commits, by the rules for files and by those for commits alone."""
     with_folders = between(reader.git, old, new, "-t")
     edits = [edit for edit in with_folders if FOLDER_MODE not in (edit.old_mode, edit.mode)]
     for edit in edits:
@@ -127,7 +128,8 @@ def _evaluate_range(
     if empty := empty_folders(with_folders):  # no listing of files shows them, or their names
         return Verdict(findings=(Finding("builtin.history", "refuse", "an empty folder", join(kept.path, empty[0])),))
     patch = reader.patch(edits)
-    proposal = Proposal(ChangeSet(tuple(patch.changes)), patch.files, CommitTree(reader, old))
+    parent = CommitTree(reader, old, (edit.path for edit in edits))
+    proposal = Proposal(ChangeSet(tuple(patch.changes)), patch.files, parent)
     verdict = evaluate(repository, proposal, sandbox)
     findings = [
         Finding("write.discard", "refuse", "a path that never lands", change.path)

@@ -91,19 +91,13 @@ def extract_commits(
 ) -> KeptCommits:
     """Copy the new commits into a repository in `folder`. If this fails, the command's objects stay there, unread."""
     remove(folder)
-    stores = [os.path.dirname(baseline.packs), *{index.rsplit("/", 2)[0] for index in baseline.view.shared}]
-    unchecked = _own_repository(checkout, f"{folder}/unchecked", stores)
-    with Tree(unchecked.git_dir) as target:
-        for path in refs.plain_files(git_dir, "objects"):
-            if re.fullmatch(_OBJECT, path):
-                (source, name), (parent, _) = git_dir.at(path), target.at(path, create=True)
-                os.link(name, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False)
-    known, found = set(refs.tips(baseline.refs).values()), refs.tips(ended)
+    unchecked = _link_objects(checkout, baseline, git_dir, f"{folder}/unchecked")
+    git = _own_repository(checkout, folder, checkout.stores[:1])
+    before, found = refs.tips(baseline.refs), refs.tips(ended)
+    known = set(before.values())
     old = [f"^{id_}" for id_ in _peel(unchecked, sorted(known)).values()]
     peeled = _peel(unchecked, sorted(set(found.values()) - known))
     tips = {name: peeled[id_] for name, id_ in sorted(found.items(), key=_rank) if id_ in peeled}
-    git = _own_repository(checkout, folder, checkout.stores[:1])
-    before = refs.tips(baseline.refs)
     changed = {ref: id_ for ref, id_ in found.items() if refs.is_branch_or_tag(ref) and before.get(ref) != id_}
     targets = _peel(unchecked, [*changed.values(), *filter(None, [found.get("HEAD")])])
     changed = {
@@ -115,30 +109,23 @@ def extract_commits(
         pack = unchecked.git("pack-objects", "--quiet", "--stdout", stdin=as_lines(ids))
         git.git("index-pack", "--stdin", "--strict", stdin=pack)  # verifies every id, and refuses paths such as .git
         keep_objects(git, new, git_dir)
-    commits: list[Commit] = []
-    named: dict[str, str] = {}
-    for name, tip in tips.items():
-        label = _label(refs.current_branch(ended) or "detached" if name == "HEAD" else name, named)
-        if listed := _list_span(git, [tip, *old, *(f"^{id_}" for id_ in named.values())], label):
-            named[label] = tip
-            commits += listed
+    named, commits = _list_new(git, tips, old, refs.current_branch(ended))
     first, last = baseline.base, targets.get(found.get("HEAD", ""))
     descends = not first or not last or last == first or git.descends(last, first)
     tags = _new_tags(unchecked, before, found)
     remove(unchecked.git_dir)
     make_durable(folder)
-    view, name = baseline.view, os.path.basename(folder)
     kept = KeptCommits(
-        baseline.path,
-        name,
-        baseline.head,
-        view.stand_in,
-        view.hidden,
-        named,
-        tuple(commits),
-        descends,
-        tags,
-        frozenset(view.withheld),
+        path=baseline.path,
+        folder=os.path.basename(folder),
+        head=baseline.head,
+        stand_in=baseline.view.stand_in,
+        hidden=baseline.view.hidden,
+        tips=named,
+        commits=tuple(commits),
+        descends=descends,
+        tags=tags,
+        withheld=frozenset(baseline.view.withheld),
         refs={ref: (before.get(ref), id_) for ref, id_ in sorted(changed.items())},
         targets={ref: targets.get(id_, id_) for ref, id_ in changed.items()},
         heads=(refs.head_of(baseline.refs), refs.current_branch(ended) or last or ""),
@@ -207,6 +194,31 @@ def load_commits(run: RunFolder) -> list[KeptCommits]:
     names = filter(str.isdigit, names_in(run.commits))  # the other folders hold what the command wrote
     files = (f"{run.commits}/{name}/{_RECORD}" for name in sorted(names))
     return [stored.load(file, KeptCommits) for file in files if os.path.exists(file)]
+
+
+def _link_objects(checkout: Checkout, baseline: GitBaseline, git_dir: Tree, folder: str) -> Git:
+    """Make a repository with the objects that the command saw and wrote, and with nothing else of its .git."""
+    stores = [os.path.dirname(baseline.packs), *{index.rsplit("/", 2)[0] for index in baseline.view.shared}]
+    git = _own_repository(checkout, folder, stores)
+    with Tree(folder) as target:
+        for path in refs.plain_files(git_dir, "objects"):
+            if re.fullmatch(_OBJECT, path):
+                (source, name), (parent, _) = git_dir.at(path), target.at(path, create=True)
+                os.link(name, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False)
+    return git
+
+
+def _list_new(
+    git: Git, tips: Mapping[str, str], old: list[str], branch: str | None
+) -> tuple[dict[str, str], list[Commit]]:
+    """Return the tips that bring new commits, by their labels, and those commits. `branch` is the one at HEAD."""
+    named, commits = dict[str, str](), list[Commit]()
+    for name, tip in tips.items():
+        label = _label((branch or "detached") if name == "HEAD" else name, named)
+        if listed := _list_span(git, [tip, *old, *(f"^{id_}" for id_ in named.values())], label):
+            named[label] = tip
+            commits += listed
+    return named, commits
 
 
 def _peel(git: Git, ids: list[str]) -> dict[str, str]:

@@ -20,11 +20,12 @@ from sandboxrun.linux.libc import closing_fd
 from sandboxrun.repo.blobs import streamed_blob_id
 from sandboxrun.repo.edits import LINK, Edit
 from sandboxrun.repo.git import Checkout, Git, GitError
+from sandboxrun.repo.settings import as_variables
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.states import entry_at, set_aside
 
 _ENCODED = (LFS_HEADER, b"\0GITCRYPT\0")
-_OFFLINE = {"lfs.url": "file:///dev/null"}
+_OFFLINE = as_variables({"lfs.url": "file:///dev/null"})
 _CONVERSIONS = ("text", "eol", "crlf", "ident", "filter", "working-tree-encoding")
 
 
@@ -64,9 +65,7 @@ def converted_paths(checkout: Checkout, paths: Collection[str]) -> Collection[st
 
 def checked_out(checkout: Checkout, id_: str, path: str, stdout: int | None = None) -> bytes:
     """Return a blob as the user's git would write it to the path."""
-    return checkout.git(
-        "cat-file", "--filters", f"--path={path}", id_, stdout=stdout, variables=_as_variables(_OFFLINE)
-    )
+    return checkout.git("cat-file", "--filters", f"--path={path}", id_, stdout=stdout, variables=_OFFLINE)
 
 
 def decode_files(checkout: Checkout, run: RunFolder, changes: dict[str, Change]) -> list[Finding]:
@@ -111,20 +110,13 @@ def encode_edits(git: Git, checkout: Checkout, edits: list[Edit]) -> list[Edit]:
         if edit.path in filters and edit.id not in known:
             content = git.contents([edit.id])[0] or b""
             if not content.startswith(_ENCODED):
-                settings = _as_variables({f"filter.{filters[edit.path]}.required": "true"})
+                settings = as_variables({f"filter.{filters[edit.path]}.required": "true"})
                 settings["GIT_OBJECT_DIRECTORY"] = f"{git.git_dir}/objects"
                 id_ = checkout.git(
                     "hash-object", "-w", f"--path={edit.path}", "--stdin", stdin=content, variables=settings
                 )
                 encoded[edit] = replace(edit, id=id_.decode().strip())
     return [encoded.get(edit, edit) for edit in edits]
-
-
-def _as_variables(settings: Mapping[str, str]) -> dict[str, str]:
-    variables = {"GIT_CONFIG_COUNT": str(len(settings))}
-    for number, (key, value) in enumerate(settings.items()):
-        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-    return variables
 
 
 def _blob_id(checkout: Checkout, tree: Tree, path: str) -> str:

@@ -57,6 +57,7 @@ class _Planner:
         self._landed: dict[str, str] = {}
 
     def add_update(self) -> None:
+        """Plan the branches and tags, then HEAD and the index, and then side branches for whatever cannot follow."""
         kept, plan = self._kept, self._plan
         blocked = self._plan_refs()
         why_not = self._why_head_stays(blocked)
@@ -81,9 +82,11 @@ class _Planner:
             plan.deliveries.append(partial(send_objects, self._git, self._checkout, kept, self._ids, tips))
 
     def _id(self, id_: str | None) -> str | None:
+        """Return the id with which a commit lands."""
         return self._ids.get(id_, id_) if id_ else None
 
     def _land(self, tip: str | None, name: str) -> None:
+        """Record that the commits up to the tip land on this name, unless they land on another already."""
         self._landed = {commit.id: name for commit in self._kept.leading_to([tip or ""])} | self._landed
 
     def _plan_refs(self) -> dict[str, str]:
@@ -168,11 +171,11 @@ class _Planner:
         )
 
     def _side_branch(self, number: int, tip: str) -> str:
+        """Plan a branch for the tip under the first free name from this number on, and return that name."""
+        is_folder_taken = "refs/heads/sandboxrun" in (*self._state.ids, *self._refs)
+        stem = f"sandboxrun{'-' if is_folder_taken else '/'}{self._run.id}"
         for each in count(number):
-            name = (
-                f"sandboxrun{'-' if 'refs/heads/sandboxrun' in (*self._state.ids, *self._refs) else '/'}{self._run.id}"
-                + (f"-{each}" if each > 1 else "")
-            )
+            name = f"{stem}-{each}" if each > 1 else stem
             ref = f"refs/heads/{name}"
             old = self._state.ids.get(ref)  # an earlier landing of a live run may have made it
             is_free = ref not in self._refs and ref != self._state.head and not self._state.is_in_use(ref)
@@ -185,7 +188,7 @@ class _Planner:
     def _plan_index(self, old: str | None, new: str | None) -> list[Edit]:
         edits = between(self._git, old, new)
         planned, staying = index_edits(self._git, self._checkout, edits)
-        dirty = self._checkout.dirty([edit.path for edit in edits] if len(edits) <= 200 else ()) if edits else {}
+        dirty = self._checkout.dirty([edit.path for edit in edits]) if edits else {}
         if taken := [e.path for e in edits if e.path in dirty and e.path not in staying and self._built_on_users(e)]:
             self._plan.notes.append(f"the commits{self._where} took in your uncommitted work in {_listed(taken)}")
         if staying:
@@ -195,12 +198,10 @@ class _Planner:
     def _built_on_users(self, edit: Edit) -> bool:
         """Tell whether an uncommitted file was so already when the command saw it. Only then can it be taken in."""
         path = join(self._kept.path, edit.path)
-        if (
-            path in self._own_paths
-            or not os.path.isfile(base := f"{self._run.bases}/{path}")
-            or edit.old_mode == ABSENT
-        ):
-            return path not in self._own_paths
+        if path in self._own_paths:
+            return False
+        if edit.old_mode == ABSENT or not os.path.isfile(base := f"{self._run.bases}/{path}"):
+            return True
         return read_or_empty(base) != checked_out(self._checkout, edit.old_id, edit.path)
 
     def _add_remarks(self, *, has_followed: bool) -> None:

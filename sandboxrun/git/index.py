@@ -13,7 +13,8 @@ from sandboxrun.workspace.snapshot import MAX_BASE_BYTES
 
 def index_edits(git: Git, checkout: Checkout, edits: Sequence[Edit]) -> tuple[list[Edit], list[str]]:
     """Turn the difference between two commits into edits of the index. Also return the paths that stay as staged."""
-    entries = {path: entry[:2] for path, entry in index_entries(checkout, [edit.path for edit in edits]).items()}
+    found = index_entries(checkout, [edit.path for edit in edits])
+    entries = {path: (entry.mode, entry.id) for path, entry in found.items()}
     planned, staying = [], []
     for edit in edits:
         mode, id_ = entries.get(edit.path, (ABSENT, "0" * len(edit.id)))

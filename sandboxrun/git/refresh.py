@@ -25,10 +25,10 @@ from sandboxrun.git.refs import (
     tips,
 )
 from sandboxrun.git.scratch import GitBaseline, history_request, load_git_baselines
-from sandboxrun.git.updates import write_entries
 from sandboxrun.git.view import HistoryView, copy_index, with_replacements
 from sandboxrun.repo.edits import staged
 from sandboxrun.repo.git import Checkout, GitError
+from sandboxrun.repo.index import write_entries
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.survey import files_below

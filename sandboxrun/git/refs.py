@@ -49,12 +49,11 @@ class GitUpdate(Struct, frozen=True):
 
     def reversed(self) -> "GitUpdate":
         refs = tuple(replace(each, old=each.new, new=each.old) for each in self.refs)
-        index = tuple(Edit(edit.path, edit.mode, edit.id, edit.old_mode, edit.old_id) for edit in self.index)
-        return GitUpdate(self.checkout, refs, index)
+        return GitUpdate(self.checkout, refs, tuple(edit.reversed() for edit in self.index))
 
 
 def host_refs(checkout: Checkout) -> RefFiles:
-    if dict(checkout.config).get("extensions.refstorage", "files") != "files":
+    if not checkout.has_ref_files:
         branch = os.fsdecode(checkout.git("symbolic-ref", "-q", "HEAD", codes=(0, 1)))
         packed = as_lines(checkout.lines("for-each-ref", "--format=%(objectname) %(refname)"))
         head = f"ref: {branch}" if branch else f"{checkout.resolve('HEAD')}\n"

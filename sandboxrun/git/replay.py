@@ -12,6 +12,7 @@ from sandboxrun.git.objects import ids_in_pack, loose_objects, pack_indexes
 from sandboxrun.git.updates import DURABLE, chown_to_owner
 from sandboxrun.repo.edits import Edit, between
 from sandboxrun.repo.git import Checkout, Git, as_lines
+from sandboxrun.repo.index import write_entries
 
 
 def replay(git: Git, checkout: Checkout, kept: KeptCommits, branches: Mapping[str, str]) -> None:
@@ -80,8 +81,7 @@ def _rewrite(git: Git, commit: str, parents: tuple[str, ...], edits: list[Edit])
     remove(index)
     remove(f"{index}.lock")
     git.git("read-tree", parents[0] if parents else "--empty")
-    entries = (f"{edit.mode} {edit.id}\t{edit.path}" for edit in sorted(edits, key=lambda edit: edit.mode))
-    git.git("update-index", "-z", "--index-info", stdin=as_lines(entries, "\0"))
+    write_entries(git, index, edits)
     tree = git.lines("write-tree", "--missing-ok")[0]
     links = as_lines([f"tree {tree}", *(f"parent {id_}" for id_ in parents)])
     header, _, message = git.git("cat-file", "commit", commit).partition(b"\n\n")

@@ -107,7 +107,9 @@ class HistorySearch:
         rules, hidden, listed = self._request.rules, set[str](), set[str]()
         for top in (join(place, "") for place in self._request.places):
             wholes, folders = [top + path for path in dict.fromkeys(paths)], defaultdict(list)
-            hidden.update(whole[len(top) :] for whole in (*filter(is_too_deep, wholes), *filter(rules.hide.match, wholes)))
+            hidden.update(
+                whole[len(top) :] for whole in (*filter(is_too_deep, wholes), *filter(rules.hide.match, wholes))
+            )
             for whole in wholes:
                 folder, _, name = whole.rpartition("/")
                 folders[folder].append(name)

@@ -51,7 +51,7 @@ def rule_files(checkout: Checkout, environ: Mapping[str, str]) -> dict[str, byte
         path = config.get(f"core.{key}", f"{folder}/git/{default}")
         text = b""
         with log.best_effort(f"read core.{key}", PermissionError):
-            text = read_or_empty(os.path.join(checkout.root, home + path[1:] if path.startswith("~/") else path))
+            text = read_or_empty(checkout.configured_path(path))
         own = read_or_empty(f"{checkout.common_dir}/info/{name}")
         files[f"info/{name}"] = text + b"\n" + own if text else own
     return files

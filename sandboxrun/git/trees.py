@@ -3,17 +3,20 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from itertools import chain
 
 from sandboxrun.fs.copying import copy_file, copy_range
-from sandboxrun.fs.paths import ancestors, join, name_of, parent_of
+from sandboxrun.fs.paths import ancestors, join, name_of, parent_of, relative_to
 from sandboxrun.fs.tree import Tree
 from sandboxrun.git.lfs import object_of
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, Entry, tree_order
 from sandboxrun.repo.edits import ABSENT, FOLDER_MODE, LINK, SUBMODULE, Edit, between
-from sandboxrun.repo.git import Checkout, Git, as_lines, fields
+from sandboxrun.repo.git import LITERAL_PATHS, MAX_PATHSPECS, Checkout, Git, as_lines
 from sandboxrun.workspace.states import Patch, WorkingTree
+
+_MAX_LISTINGS = 10
+_NOTHING = ABSENT, ""
 
 
 class CommitReader:
@@ -76,29 +79,38 @@ class CommitReader:
 class CommitTree:
     """The repository as a commit has it. Paths outside the checkout, or in its submodules, come from the host."""
 
-    def __init__(self, reader: CommitReader, commit: str | None) -> None:
-        """If `commit` is None, the checkout is empty."""
+    def __init__(self, reader: CommitReader, commit: str | None, near: Iterable[str] = ()) -> None:
+        """If `commit` is None, the checkout is empty. `near` are the paths in it that are likely to be looked up."""
         self.root, self._reader, self._commit = reader.working_tree.root, reader, commit
+        self._top = reader.checkout.path
+        self._folders: dict[str, dict[str, tuple[str, str]]] = {}  # the mode and the id of each name, within `_top`
+        self._likely, self._listings = set(near), 0
 
-    @cached_property
-    def _folders(self) -> dict[str, dict[str, tuple[str, str]]]:
-        """The mode and the id of each name in each folder."""
-        top = self._reader.checkout.path
-        folders: dict[str, dict[str, tuple[str, str]]] = {top: {}}
-        if not self._commit:
-            return folders
-        for row in fields(self._reader.git.git("ls-tree", "-r", "-t", "-z", self._commit)):
-            details, _, path = row.partition("\t")
-            mode, _, id_ = details.split()
-            folders.setdefault(parent_of(join(top, path)), {})[name_of(path)] = mode, id_
-        return folders
+    def _entries(self, folder: str) -> dict[str, tuple[str, str]]:
+        """List a folder of the commit, with those that are likely to follow. If many are needed, list them all."""
+        if folder not in self._folders and self._commit:
+            wanted = {folder, *(above for path in self._likely for above in ancestors(path))}
+            self._likely, self._listings = set(), self._listings + 1
+            is_whole = len(wanted) > MAX_PATHSPECS or self._listings > _MAX_LISTINGS
+            options = ["-r", self._commit] if is_whole else [self._commit, "--", *(f"./{join(f, '')}" for f in wanted)]
+            rows = self._reader.git.records("ls-tree", "-t", "-z", *options, variables=LITERAL_PATHS)
+            for details, _, path in (row.partition("\t") for row in chain.from_iterable(rows)):
+                if is_whole or parent_of(path) in wanted:
+                    mode, _, id_ = details.split()
+                    self._folders.setdefault(parent_of(path), {})[name_of(path)] = mode, id_
+        return self._folders.setdefault(folder, {})
 
     def _object_at(self, path: str) -> tuple[str, str]:
-        return self._folders.get(parent_of(path), {}).get(name_of(path), (ABSENT, ""))
+        """Return the mode and the id at a path inside the checkout."""
+        found, folder = (FOLDER_MODE, ""), ""
+        for name in relative_to(path, self._top).split("/"):
+            found = self._entries(folder).get(name, _NOTHING) if found[0] == FOLDER_MODE else _NOTHING
+            folder = join(folder, name)
+        return found
 
     def _is_outside(self, path: str) -> bool:
-        is_inside = path.startswith(join(self._reader.checkout.path, ""))
-        return not is_inside or any(self._object_at(step)[0] == SUBMODULE for step in (path, *ancestors(path)))
+        inside = [step for step in (path, *ancestors(path)) if step.startswith(join(self._top, ""))]
+        return not inside or any(self._object_at(step)[0] == SUBMODULE for step in inside)
 
     def lookup(self, path: str) -> Entry | None:
         if not path or self._is_outside(path):
@@ -106,7 +118,9 @@ class CommitTree:
         return self._reader.entry(*self._object_at(path))
 
     def names(self, folder: str) -> Iterable[str]:
-        return self._folders[folder] if folder in self._folders else self._reader.working_tree.names(folder)
+        if folder == self._top or (not self._is_outside(folder) and self._object_at(folder)[0] == FOLDER_MODE):
+            return self._entries(relative_to(folder, self._top))
+        return self._reader.working_tree.names(folder)
 
     def content_of(self, path: str) -> tuple[Tree, str]:
         if self._is_outside(path):
@@ -118,6 +132,7 @@ class CommitTree:
         """Return what makes the user's files look like this commit. Files that git ignores stay as they are."""
         git, checkout = self._reader.git, self._reader.checkout
         paths = {edit.path for edit in between(git, checkout.resolve("HEAD"), self._commit)}.union(checkout.dirty())
+        self._likely |= paths
         edits = []
         for path in paths:
             whole = join(checkout.path, path)

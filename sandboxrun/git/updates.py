@@ -12,17 +12,20 @@ from itertools import chain, islice
 from sandboxrun.errors import HostError
 from sandboxrun.fs.durable import sync_folder
 from sandboxrun.fs.host import names_in
+from sandboxrun.fs.paths import ancestors
 from sandboxrun.fs.tree import opened, remove
 from sandboxrun.git.refs import OPERATIONS, GitUpdate, head_of, host_refs, short_name, tips
 from sandboxrun.git.view import copy_index
 from sandboxrun.linux.process import HELPER_SECONDS
 from sandboxrun.repo.edits import ABSENT, Edit
-from sandboxrun.repo.git import Checkout, as_lines, fields, read_or_empty
+from sandboxrun.repo.git import MAX_PATHSPECS, Checkout, read_or_empty
+from sandboxrun.repo.head import point_head
+from sandboxrun.repo.index import IndexEntry, mark_skipped, read_index, within_any, write_entries
+from sandboxrun.repo.settings import as_variables
 
-DURABLE = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.fsync", "GIT_CONFIG_VALUE_0": "all"}
+DURABLE = as_variables({"core.fsync": "all"})
 _BRANCH_FILES = ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")  # each names a branch in use
 _LOCK_SECONDS = 2.0  # an editor's `git status` holds a lock for less
-_MAX_PATHSPECS = 200
 
 
 class GitState:
@@ -105,12 +108,7 @@ def move(checkout: Checkout, update: GitUpdate, message: str) -> list[str]:
     made = [f"update {e.ref} {e.new} {e.old}" if e.old else f"create {e.ref} {e.new}" for e in refs if e.new]
     _update_refs(checkout, made, message)
     for head in (each for each in due if each.ref == "HEAD"):
-        # With this wording, `git switch -` goes back.
-        text = f"checkout: moving from {short_name(str(head.old))} to {short_name(str(head.new))}"
-        if str(head.new).startswith("refs/"):
-            checkout.git("symbolic-ref", "-m", text, "HEAD", str(head.new), variables=DURABLE)
-        else:
-            checkout.git("update-ref", "--no-deref", "-m", text, "HEAD", str(head.new), variables=DURABLE)
+        _move_head(checkout, str(head.old), str(head.new))
     _update_refs(checkout, [f"delete {each.ref} {each.old}" for each in refs if not each.new], message)
     _update_index(checkout, update.index)
     chown_to_owner(checkout)
@@ -130,17 +128,12 @@ def clear_stale_locks(checkout: Checkout, update: GitUpdate, began: float) -> No
                     os.unlink(path)
 
 
-def index_entries(checkout: Checkout, paths: Collection[str]) -> dict[str, tuple[str, str, bool]]:
-    """Return the mode, the id and the skip-worktree bit of the index's entries at, below and above these paths."""
-    tops = {path.partition("/")[0] for path in paths}
-    arguments = ("ls-files", "--stage", "-t", "-z", "--", *(tops if len(tops) <= _MAX_PATHSPECS else ()))
-    rows = (row.partition("\t") for row in fields(checkout.git(*arguments, variables={"GIT_LITERAL_PATHSPECS": "1"})))
-    return {path: (details.split()[1], details.split()[2], details[0] == "S") for details, _, path in rows}
-
-
-def write_entries(checkout: Checkout, index: str, edits: Sequence[Edit]) -> None:
-    rows = (f"{edit.mode} {edit.id}\t{edit.path}" for edit in sorted(edits, key=lambda edit: edit.mode))
-    checkout.git("update-index", "-z", "--index-info", stdin=as_lines(rows, "\0"), variables={"GIT_INDEX_FILE": index})
+def index_entries(checkout: Checkout, paths: Collection[str]) -> dict[str, IndexEntry]:
+    """Return the index's entries at, below and above these paths."""
+    is_asked, tops = within_any(paths), {path.partition("/")[0] for path in paths}
+    above = {folder for path in paths for folder in ancestors(path)}
+    entries = read_index(checkout, f"{checkout.git_dir}/index", tops if len(tops) <= MAX_PATHSPECS else ())
+    return {entry.path: entry for entry in entries if entry.path in above or is_asked(entry.path)}
 
 
 def chown_to_owner(checkout: Checkout) -> None:
@@ -169,6 +162,16 @@ def _lock_files(checkout: Checkout, update: GitUpdate) -> list[str]:
     return [f"{checkout.git_dir if ref == 'HEAD' else checkout.common_dir}/{ref}.lock" for ref in refs]
 
 
+def _move_head(checkout: Checkout, old: str, new: str) -> None:
+    message = f"checkout: moving from {short_name(old)} to {short_name(new)}"  # by which `git switch -` goes back
+    if not new.startswith("refs/"):
+        checkout.git("update-ref", "--no-deref", "-m", message, "HEAD", new, variables=DURABLE)
+    elif checkout.has_ref_files:
+        point_head(checkout, new, message)
+    else:
+        checkout.git("symbolic-ref", "-m", message, "HEAD", new, variables=DURABLE)
+
+
 def _update_refs(checkout: Checkout, commands: list[str], message: str) -> None:
     if commands:
         checkout.lines("update-ref", "--no-deref", "-m", message, "--stdin", given=commands, **DURABLE)
@@ -179,10 +182,11 @@ def _update_index(checkout: Checkout, edits: Sequence[Edit]) -> None:
     if not edits:
         return
     entries, index = index_entries(checkout, [edit.path for edit in edits]), f"{checkout.git_dir}/index"
-    due = [e for e in edits if entries.get(e.path, (ABSENT, e.old_id))[:2] == (e.old_mode, e.old_id)]
+    versions = {path: (entry.mode, entry.id) for path, entry in entries.items()}
+    due = [e for e in edits if versions.get(e.path, (ABSENT, e.old_id)) == (e.old_mode, e.old_id)]
     if not due:
         return
-    variables = {"GIT_INDEX_FILE": (draft := f"{checkout.git_dir}/sandboxrun-index")}
+    draft = f"{checkout.git_dir}/sandboxrun-index"
     remove(f"{draft}.lock")
     copy_index(index, draft)
     write_entries(checkout, draft, due)
@@ -191,12 +195,10 @@ def _update_index(checkout: Checkout, edits: Sequence[Edit]) -> None:
         edit.path
         for edit in due
         if edit.mode != ABSENT
-        if (entries[edit.path][2] if edit.path in entries else is_sparse)
+        if (entries[edit.path].is_skipped if edit.path in entries else is_sparse)
         if not (is_sparse and os.path.lexists(f"{checkout.root}/{edit.path}"))
     ]
-    if skipped:
-        marked = as_lines(skipped, "\0")
-        checkout.git("update-index", "--skip-worktree", "-z", "--stdin", stdin=marked, variables=variables)
+    mark_skipped(checkout, draft, skipped)
     with opened(draft) as fd:
         os.fchmod(fd, os.stat(index if os.path.exists(index) else f"{checkout.git_dir}/HEAD").st_mode & 0o777)
         os.fsync(fd)

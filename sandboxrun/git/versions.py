@@ -31,7 +31,7 @@ def versions_between(git: Git, pairs: Sequence[TreePair]) -> Iterator[list[Versi
 def versions_of_merges(git: Git, commits: Sequence[str]) -> Iterator[list[Version]]:
     """Yield the versions that each of these commits has, and none of its parents."""
     for parts in diff_tree(git, "-r", "-c", "--no-commit-id", "--stdin", given=commits) if commits else ():
-        yield [(edit.path, edit.id) for edit in parse_edits(parts) if edit.has_blob]
+        yield [(edit.path, edit.id) for edit in parse_edits([parts]) if edit.has_blob]
 
 
 def _compare(git: Git, pairs: list[TreePair], below: list[TreePair]) -> Iterator[list[Version]]:

@@ -17,7 +17,6 @@ from sandboxrun.repo.git import Checkout, GitError
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import EarlierLandings, Repository
 
-_MAX_PATHSPECS = 200
 _MAX_BYTES = 1 << 26
 
 
@@ -56,7 +55,7 @@ def _uncommitted_holds(
     usage: _GitUsage,
 ) -> Iterator[Finding]:
     """Hold each change that would undo the user's work. `files` has what the command wrote."""
-    found = checkout.dirty(list(changes) if len(changes) <= _MAX_PATHSPECS else ()) if changes else {}
+    found = checkout.dirty(list(changes)) if changes else {}
     dirty = {path: ids for path, ids in found.items() if path in changes}
     contents = iter(checkout.contents([id_ for ids in dirty.values() for id_ in ids]))
     converted = converted_paths(checkout, dirty)

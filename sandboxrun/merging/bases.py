@@ -12,7 +12,7 @@ from sandboxrun.git.filters import checked_out
 from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.linux.libc import write_all
 from sandboxrun.repo.edits import diff_tree, parse_edits
-from sandboxrun.repo.git import Checkout, GitError, nearest_checkout
+from sandboxrun.repo.git import LITERAL_PATHS, Checkout, GitError, nearest_checkout
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.snapshot import MAX_BASE_BYTES, Snapshot, copy_if, load_snapshot
@@ -53,12 +53,12 @@ def find_base(repository: Repository, run: RunFolder, path: str, digest: str, mo
     checkout = nearest_checkout(repository.checkouts, path)
     if not checkout or not digest or repository.survey.is_hidden(path):
         return
-    own, literal = relative_to(path, checkout.path), {"GIT_LITERAL_PATHSPECS": "1"}
+    own = relative_to(path, checkout.path)
     os.makedirs(run.bases, 0o700, exist_ok=True)
     with log.best_effort(f"search the history of {path}", GitError), Tree(run.bases) as bases:
-        commits = checkout.lines("rev-list", f"--max-count={_MAX_VERSIONS}", "HEAD", "--", own, **literal)
+        commits = checkout.lines("rev-list", f"--max-count={_MAX_VERSIONS}", "HEAD", "--", own, **LITERAL_PATHS)
         output = diff_tree(checkout, "-r", "--stdin", "--root", "--no-commit-id", "--", own, given=commits)
-        edits = (edit for parts in output for edit in parse_edits(parts))
+        edits = parse_edits(output)
         for blob in dict.fromkeys(id_ for edit in edits if edit.path == own for id_ in (edit.id, edit.old_id)):
             content = _committed_version(checkout, blob, path)
             if content is not None and hashlib.sha256(content).hexdigest() == digest:
@@ -116,11 +116,11 @@ def _keep_committed(repository: Repository, snapshot: Snapshot, path: str, bases
     checkout = nearest_checkout(repository.checkouts, path)
     if not checkout or checkout.path not in snapshot.heads:
         return
-    own, literal = relative_to(path, checkout.path), {"GIT_LITERAL_PATHSPECS": "1"}
+    own = relative_to(path, checkout.path)
     with log.best_effort(f"find the base of {path}", GitError):
         # Git calls a file clean without looking if it is marked assume-unchanged or skip-worktree.
-        is_unwatched = checkout.git("ls-files", "-v", "--", own, variables=literal).startswith((b"h", b"s", b"S"))
-        row = checkout.git("ls-tree", snapshot.heads[checkout.path], "--", own, variables=literal).split()
+        is_unwatched = checkout.git("ls-files", "-v", "--", own, variables=LITERAL_PATHS).startswith((b"h", b"s", b"S"))
+        row = checkout.git("ls-tree", snapshot.heads[checkout.path], "--", own, variables=LITERAL_PATHS).split()
         if is_unwatched or not row or not row[0].startswith(b"100"):
             return
         if (content := _committed_version(checkout, row[2].decode(), path)) is not None:

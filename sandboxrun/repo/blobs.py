@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from sandboxrun import log
 from sandboxrun.fs.paths import join, parent_of, relative_to
-from sandboxrun.repo.git import Checkout, GitError, fields, nearest_checkout
+from sandboxrun.repo.git import LITERAL_PATHS, Checkout, GitError, fields, nearest_checkout
 
 _PATHS_PER_CALL = 500
 
@@ -34,7 +34,7 @@ def committed_blobs(checkouts: Sequence[Checkout], paths: Iterable[str]) -> dict
         for start in range(0, len(own), _PATHS_PER_CALL):
             with log.best_effort("list the files of HEAD", GitError):  # a new repository has none
                 arguments = ("ls-tree", "-r", "-z", "HEAD", "--", *own[start : start + _PATHS_PER_CALL])
-                for row in fields(checkout.git(*arguments, variables={"GIT_LITERAL_PATHSPECS": "1"})):
+                for row in fields(checkout.git(*arguments, variables=LITERAL_PATHS)):
                     details, _, path = row.partition("\t")
                     blobs[join(checkout.path, path)] = details.split()[2]
     return blobs

@@ -27,6 +27,8 @@ _SAFE_SETTINGS = ("core.fsmonitor=", "core.hooksPath=/dev/null", "core.splitInde
 # These commands run no filter and fire no hook, so they need not wait for the user's settings to be read.
 _INERT = ("config", "ls-files", "check-ignore", "check-attr", "rev-parse", "rev-list", "symbolic-ref", "for-each-ref")
 _CHUNK_BYTES = 1 << 21
+LITERAL_PATHS = {"GIT_LITERAL_PATHSPECS": "1"}
+MAX_PATHSPECS = 200  # git tries each one on each path, so with more it is quicker to ask about all paths
 
 
 class GitError(HostError):
@@ -80,7 +82,7 @@ class Git:
         return os.fsdecode(output).split("\n")[:-1]
 
     def records(
-        self, *arguments: str, given: Iterable[str] = (), size: int = 1, **variables: str
+        self, *arguments: str, given: Iterable[str] = (), size: int = 1, variables: Mapping[str, str] | None = None
     ) -> Iterator[list[str]]:
         """Yield the fields of a long output of `-z`, some at a time, without parting a record of `size` fields.
 
@@ -144,11 +146,21 @@ class Checkout(Git):
     @property
     def hooks_folder(self) -> str:
         path = dict(self.config).get("core.hookspath") or f"{self.common_dir}/hooks"
-        return os.path.join(self.root, self._environ.get("HOME", "") + path[1:] if path.startswith("~/") else path)
+        return self.configured_path(path)
+
+    def configured_path(self, value: str, base: str = "") -> str:
+        """Return the file that a setting names. A relative path starts at `base`, or else at the checkout's top."""
+        path = self._environ.get("HOME", "") + value[1:] if value.startswith("~/") else value
+        return os.path.join(base or self.root, path)
 
     @property
     def object_format(self) -> str:
         return dict(self.config).get("extensions.objectformat", "sha1")
+
+    @property
+    def has_ref_files(self) -> bool:
+        """Whether the references are stored as plain files, and not in a reftable."""
+        return dict(self.config).get("extensions.refstorage", "files") == "files"
 
     @cached_property
     def stores(self) -> list[str]:
@@ -200,7 +212,8 @@ class Checkout(Git):
         return found
 
     def dirty(self, paths: Sequence[str] = ()) -> dict[str, list[str]]:
-        return self.status(paths)[1]
+        """Return the uncommitted files as `status` does. If many paths are given, it returns the others too."""
+        return self.status(paths if len(paths) <= MAX_PATHSPECS else ())[1]
 
     def status(self, paths: Sequence[str] = ()) -> tuple[str | None, dict[str, list[str]]]:
         """Return HEAD's commit and the uncommitted files, among `paths` if any are given.
@@ -209,7 +222,7 @@ class Checkout(Git):
         """
         options = ("--porcelain=v2", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=all")
         arguments = ("status", *options, "--branch", "--no-ahead-behind", "--", *paths)
-        entries = fields(self.git(*arguments, variables={"GIT_LITERAL_PATHSPECS": "1"}))
+        entries = fields(self.git(*arguments, variables=LITERAL_PATHS))
         head = entries[0].removeprefix("# branch.oid ")
         rows = (entry.split(" ", {"1": 8, "u": 10}.get(entry[0], 1)) for entry in entries if entry[0] != "#")
         return None if head == "(initial)" else head, {row[-1]: [] if row[0] == "?" else row[-3:-1] for row in rows}
@@ -218,11 +231,10 @@ class Checkout(Git):
         """Return the real paths that the user's git takes hooks, filters or settings from."""
         places = [f"{self.common_dir}/hooks"]
         for key, value in self.config:
-            path = self._environ.get("HOME", "") + value[1:] if value.startswith("~/") else value
             if key == "core.hookspath" and value:
-                places.append(os.path.join(self.root, path))
+                places.append(self.configured_path(value))
             elif key.startswith("include") and key.endswith(".path"):
-                places.append(os.path.join(self.common_dir, path))
+                places.append(self.configured_path(value, self.common_dir))
         places += named_scripts(self._settings, self.root, self._environ.get("HOME", ""))
         if os.path.isdir(places[0]):
             places += [entry.path for entry in os.scandir(places[0]) if entry.is_symlink()]

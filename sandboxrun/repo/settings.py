@@ -61,6 +61,14 @@ def overrides(settings: Iterable[Setting], filters: Iterable[str]) -> dict[str, 
     return found
 
 
+def as_variables(settings: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment variables that give git these settings."""
+    variables = {"GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings.items()):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
+
+
 def trusted_search_path(search_path: str, repo: str) -> str:
     """Return a PATH without the folders in which a run could have put a program."""
     folders = [each for each in search_path.split(":") if os.path.isabs(each) and not is_writable_by_runs(each, repo)]
