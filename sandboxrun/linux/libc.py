@@ -5,6 +5,7 @@ import os
 import select
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import BinaryIO
 
 from sandboxrun.errors import HostError
@@ -50,6 +51,7 @@ def call(name: str, *arguments: object) -> int:
     return result
 
 
+@cache
 def architecture() -> tuple[int, int]:
     machine = os.uname().machine
     if machine not in _ARCHITECTURES:

@@ -11,7 +11,7 @@ import os
 import select
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
@@ -153,13 +153,21 @@ class Listener:
         if self._poller.poll() != [(self._fd, select.POLLIN)]:
             return False
         buffer = bytearray(_NOTIFICATION.size)
-        with suppress(OSError):  # the caller was killed or interrupted meanwhile
+        try:
             fcntl.ioctl(self._fd, SECCOMP_IOCTL_NOTIF_RECV, buffer)
-            call_id, pid, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
-            call = Call(self._names[number], pid, tuple(arguments), self._fd, call_id)
-            with closing(call):
-                _answer(self._fd, call_id, partial(self.handlers.get(call.name, lambda _: None), call))
+            fields = _NOTIFICATION.unpack(buffer)
+            call_id, pid, name = fields[0], fields[1], self._names[fields[3]]
+            if name not in self.handlers:
+                _respond(self._fd, call_id, None)
+                return True
+            call = Call(name, pid, fields[6:], self._fd, call_id)
+            try:
+                _answer(self._fd, call_id, partial(self.handlers[name], call))
+            finally:
+                call.close()
             self.has_met_unreadable |= call.is_unreadable
+        except OSError as error:
+            log.debug(f"the caller of an intercepted call was killed or interrupted: {error}")
         return True
 
     def stop(self) -> None:
@@ -190,8 +198,12 @@ def _answer(listener: int, call_id: int, decide: Callable[[], int | Callable[[],
         error = errno.EAGAIN
     finally:
         if not is_deferred:
-            flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE if error is None else 0
-            fcntl.ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, _RESPONSE.pack(call_id, 0, -(error or 0), flags))
+            _respond(listener, call_id, error)
+
+
+def _respond(listener: int, call_id: int, error: int | None) -> None:
+    flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE if error is None else 0
+    fcntl.ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, _RESPONSE.pack(call_id, 0, -(error or 0), flags))
 
 
 def _answer_later(listener: int, call_id: int, work: Callable[[], int]) -> None:

@@ -24,6 +24,7 @@ RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 
 class FolderCalls(Struct, frozen=True):
     view: int
+    builder: int  # the pid of the sandbox's first process, which makes the mount points
     repo: str
     inside: str  # the workspace's path, as the command sees it
     watcher: Watcher | None
@@ -39,6 +40,8 @@ class FolderCalls(Struct, frozen=True):
 
     def _on_mkdir(self, call: Call) -> int | None:
         """Make the folder ourselves, so that it is watched before the command can create and delete a file in it."""
+        if call.pid == self.builder:
+            return None
         args = call.arguments if call.name == "mkdirat" else (AT_FDCWD, *call.arguments)
         with suppress(OSError), self._parent(call, args[0], args[1]) as (parent, path):  # the call reports the error
             if self.watcher and self.watcher.wants(path) and os.fstat(parent).st_mode & 0o300 == 0o300:

@@ -172,7 +172,7 @@ class _Attempt(Struct):
                 stack.enter_context(closing(watcher))
                 watcher.pardoned.update(job.pardoned)
                 TouchReporter(repository, watcher, loop, job.unreported_names, supervisor.remember)
-            slow_to_close = (sandbox.view, sandbox.picked, watcher.fileno() if watcher else None)
+            slow_to_close = (sandbox.view, sandbox.picked, host.fileno(), watcher.fileno() if watcher else None)
             after_sandbox.enter_context(closed_in_background([fd for fd in slow_to_close if fd]))
             listeners = list(sandbox.listen())
             turns = listeners.pop() if job.turn_port else None
@@ -241,7 +241,7 @@ class _Attempt(Struct):
         self.gaps += [] if self.repository.policy.audit.programs.value else [NOT_RECORDED]
         if sandbox.listener:
             repo = self.repository.path
-            folders = FolderCalls(sandbox.view, repo, relocated(repo, self.host.moves), watcher)
+            folders = FolderCalls(sandbox.view, sandbox.pid, repo, relocated(repo, self.host.moves), watcher)
             sandbox.listener.handlers |= folders.handlers()
             sandbox.listener.handlers |= dict.fromkeys(EXEC_CALLS, programs.on_exec)
             supervisor.at_end.append(sandbox.listener.stop)

@@ -18,7 +18,6 @@ from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux import inotify
 from sandboxrun.linux.loop import Loop
-from sandboxrun.linux.process import closed_in_background
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.secrets.files import kind_of
 from sandboxrun.workspace.live import remove_from_view
@@ -46,6 +45,7 @@ class HostWatch:
         self._watched: dict[int, str] = {}
         self._moves: dict[int, str] = {}  # by cookie, the first half of each rename
         self._renamed: set[str] = set()  # the new names of what was hidden at the start
+        self._has_begun = False  # whether it is time to set up the watches
         self._is_watching = False  # whether the watches could be set up
         self._is_complete = False  # whether the events tell of every change
         self._lock = threading.Lock()
@@ -63,12 +63,17 @@ class HostWatch:
                 then()
 
         if is_needed:
+            with log.best_effort("watch the repository, which is polled instead"):
+                self._inotify = inotify.Inotify()
             self._repository.catch_up = self.catch_up
             loop.every(_POLL_SECONDS, self._poll, slowdown=30)
         if self._latest.is_small or not self._workspace.overlays:
             begin()
         else:
             loop.after(_DELAY_SECONDS, begin)
+
+    def fileno(self) -> int | None:
+        return self._inotify.fd if self._inotify else None
 
     def catch_up(self) -> None:
         """Learn of every secret that exists by now. Any thread may call this, before it judges or forwards anything."""
@@ -100,28 +105,27 @@ class HostWatch:
         self._repository.catch_up = lambda: None
         with self._lock:
             if self._inotify:
-                with closed_in_background([self._inotify.fd]):
-                    self._inotify.close()
+                self._inotify.close()
                 self._inotify = None
 
     def _start_events(self, loop: Loop) -> None:
-        with self._lock, log.best_effort("watch the repository, which is polled instead"):
-            self._inotify = inotify.Inotify()
-            loop.in_batches(self._inotify.fd, self.catch_up, _BATCH_SECONDS)
-            self._watch_folders()
-            if self._latest.is_outdated():
-                self._survey_again()
+        with self._lock:
+            self._has_begun = True
+            if self._inotify:
+                loop.in_batches(self._inotify.fd, self.catch_up, _BATCH_SECONDS)
+                self._watch_folders()
+                if self._latest.is_outdated():
+                    self._survey_again()
         self.has_missed_changes |= not self._is_watching
 
     def _watch_folders(self) -> bool:
         """Watch the folders of the latest survey, and tell whether any of them is new."""
         watched, self._is_complete = set(self._watched.items()), False
-        if self._inotify:
+        if self._inotify and self._has_begun:
             with log.best_effort("watch a folder, so the repository is polled instead"):
                 for folder in self._latest.folders:
-                    self._watched[self._inotify.add_watch(f"{self._latest.repo}/{folder}", _EVENTS | _OTHER_EVENTS)] = (
-                        folder
-                    )
+                    watch = self._inotify.add_watch(f"{self._latest.repo}/{folder}", _EVENTS | _OTHER_EVENTS)
+                    self._watched[watch] = folder
                 self._is_complete = self._is_watching = True
         return not watched.issuperset(self._watched.items())
 

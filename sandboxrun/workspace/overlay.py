@@ -23,7 +23,7 @@ from sandboxrun.workspace.placeholders import show_masked
 from sandboxrun.workspace.snapshot import copy_if, union_files
 from sandboxrun.workspace.survey import Survey
 
-_SAMPLED_FILES = 50
+_SAMPLED_FILES, _LINKS_PER_WHITEOUT = 50, 10_000
 
 
 class Workspace(Struct, frozen=True):
@@ -99,9 +99,11 @@ def _make_top_layer(survey: Survey, masks: str, hidden: set[str], union: Iterabl
     """Fill the layer that covers the repository. Union files are copied, so that no other landing alters their base."""
     hidden = {path for path in hidden if parent_of(path) in survey.folders and hidden.isdisjoint(ancestors(path))}
     with Tree(masks) as tree, Tree(survey.repo) as repo:
-        for path in sorted(hidden):
+        for number, path in enumerate(sorted(hidden)):
             parent, name = tree.at(path, create=True)
-            os.mknod(name, stat.S_IFCHR, 0, dir_fd=parent)
+            if number % _LINKS_PER_WHITEOUT == 0:  # a link is cheaper than an inode each
+                os.mknod(whiteout := f"{masks}-{number}", stat.S_IFCHR, 0)
+            os.link(whiteout, name, dst_dir_fd=parent)
         show_masked(survey, tree)
         copied = [path for path in union if copy_if(repo, tree, path, bool)]
         folders = {folder for path in (*hidden, *survey.masked, *copied) for folder in ancestors(path)}
