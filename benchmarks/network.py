@@ -17,7 +17,7 @@ import h11
 
 from sandboxrun.network.egress import Egress
 from sandboxrun.network.guard import Guard
-from sandboxrun.network.plan import GuardPlan, NetworkPlan, Route
+from sandboxrun.network.plan import Gateway, GuardPlan, NetworkPlan
 from sandboxrun.network.targets import gateway_target
 from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.policy.hosts import parse_rules
@@ -71,8 +71,8 @@ def run_upstream(listener):
 
 def run_egress(upstream, proxy, gateway):
     at = f"127.0.0.1:{port(upstream)}"
-    route = Route(port(gateway), f"http://{at}", {"placeholder": "sk-invented-0123456789"})
-    egress = Egress(NetworkPlan(port(proxy), (parse_rules(at),), (route,), (), {}, None), print)
+    api = Gateway(port(gateway), f"http://{at}", {"placeholder": "sk-invented-0123456789"})
+    egress = Egress(NetworkPlan(port(proxy), (parse_rules(at),), (api,), (), {}, None), print)
     threading.Thread(target=accept_forever, args=(proxy, lambda sock: egress.serve(sock, port(proxy)))).start()
     accept_forever(gateway, lambda sock: egress.serve(sock, port(gateway)))
 
@@ -152,10 +152,10 @@ def inspection_ms():
     while len(prompt := json.dumps({"messages": [{"role": "user", "content": results}]}).encode()) > 1_020_000:
         results.pop()
     known = KnownSecrets(Secret(b"invented-%d-5f1c0e7a9b3d42c8" % number, "KEY") for number in range(3))
-    route = Route(2, "http://127.0.0.1:3", {}, is_model=True)
-    plan = NetworkPlan(1, (), (route,), (), {}, None, guard=GuardPlan(find_known=known.find))
+    api = Gateway(2, "http://127.0.0.1:3", {}, is_model=True)
+    plan = NetworkPlan(1, (), (api,), (), {}, None, guard=GuardPlan(find_known=known.find))
     request = h11.Request(method="POST", target="/", headers=[("Host", "x"), ("Content-Length", str(len(prompt)))])
-    guard, target = Guard(plan, TrafficLog(lambda finding: None)), gateway_target(plan, route, request)
+    guard, target = Guard(plan, TrafficLog(lambda finding: None)), gateway_target(plan, api, request)
     times = timeit.repeat(lambda: list(guard.outbound(target, request, iter([prompt]))), number=1, repeat=21)
     return len(prompt), statistics.median(times) * 1000
 

@@ -11,7 +11,7 @@ from sandboxrun.agents.endpoints import Endpoint
 from sandboxrun.agents.profile import NO_AGENT, Agent, load_agent, login_path, needs_no_model
 from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.fs.host import names_in
-from sandboxrun.network.plan import Gateway, HostKey, Signer, credential_gateways, placeholder_for
+from sandboxrun.network.plan import GatewaySpec, HostKey, Signer, credential_gateways, placeholder_for
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import config_folder
 from sandboxrun.secrets.detectors import Secret
@@ -19,7 +19,7 @@ from sandboxrun.secrets.variables import is_secret_variable, secrets_in_environm
 
 
 class Access(Struct, frozen=True):
-    gateways: tuple[Gateway, ...] = ()
+    gateways: tuple[GatewaySpec, ...] = ()
     login: bytes | None = None  # the agent's file of credentials, with placeholders, if the run uses a login
     hosts: tuple[str, ...] = ()  # the hosts that the login needs
     keys: tuple[HostKey, ...] = ()  # the tokens of the login
@@ -77,7 +77,7 @@ def agent_secrets(environ: Mapping[str, str], state: str) -> Iterator[Secret]:
 
 def _gateway(
     endpoint: Endpoint, environ: Mapping[str, str], signers: tuple[Signer, ...], *, needs_key: bool
-) -> Gateway:
+) -> GatewaySpec:
     named = next((name for name in endpoint.url_env if name in environ), None)
     upstream = environ[named].strip() if named else endpoint.upstream
     if endpoint.path:
@@ -86,8 +86,8 @@ def _gateway(
     shown = keys or (endpoint.keys[:1] if needs_key else ())  # agents demand a key even if the server needs none
     source = named or "the agent's upstream"
     placeholders = {key: placeholder_for(key) for key in shown}
-    gateway = Gateway(upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True)
-    return replace(gateway, serves=endpoint.routes, signers=signers, environ=environ)
+    gateway = GatewaySpec(upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True)
+    return replace(gateway, routes=endpoint.routes, signers=signers, environ=environ)
 
 
 def _no_access(agent: Agent) -> UsageError:

@@ -20,8 +20,8 @@ from sandboxrun.agents.profile import Agent, load_agent, shipped_files
 from sandboxrun.errors import UsageError
 from sandboxrun.fs.durable import locked
 from sandboxrun.network.destinations import Refusal
-from sandboxrun.network.plan import Headers, HostKey, NetworkPlan, Signer, parse_url
-from sandboxrun.policy.hosts import HostEntry, HostRule, parse_rules, permits, share_a_host
+from sandboxrun.network.plan import Headers, HostKey, NetworkPlan, Signer, parse_url, rules_of
+from sandboxrun.policy.hosts import HostEntry, HostRule, permits, share_a_host
 
 _EARLY_SECONDS = 300  # a token is refreshed this long before it expires
 _PAUSE_SECONDS = 10  # between one run's refreshes, since a command may be able to provoke a 401
@@ -67,8 +67,8 @@ class LentLogin:
     def host_keys(self, more: tuple[Signer, ...]) -> Iterator[HostKey]:
         """Say what the proxy does on which routes. `more` is added to the requests to the model too."""
         for token in self._tokens:
-            yield HostKey(_rules(token.key.model), {}, is_model=True, has_turns=True, signers=(token, *more))
-            yield HostKey(_rules(token.key.account), {}, is_model=True, signers=(token,))
+            yield HostKey(rules_of(token.key.model), {}, is_model=True, has_turns=True, signers=(token, *more))
+            yield HostKey(rules_of(token.key.account), {}, is_model=True, signers=(token,))
             if refresh := token.key.refresh:
                 url = parse_url(refresh.url)
                 port = None if url.to.port == 443 else url.to.port
@@ -177,12 +177,8 @@ def _conversation_routes(agent: Agent, host: str) -> list[HostEntry | str]:
 
 def _is_served_by(key: LoginKey, upstream: str) -> bool:
     with suppress(ValueError):  # a bad URL is reported when the endpoint is used
-        return permits((_rules(key.model),), parse_url(upstream).to)
+        return permits((rules_of(key.model),), parse_url(upstream).to)
     return False
-
-
-def _rules(entries: tuple[HostEntry | str, ...]) -> tuple[HostRule, ...]:
-    return tuple(rule for entry in entries for rule in parse_rules(entry))
 
 
 def _set_field(content: dict[str, Any], field: str, value: object) -> None:

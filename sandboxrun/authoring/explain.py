@@ -22,7 +22,7 @@ from sandboxrun.judge.rules import Rules
 from sandboxrun.judge.verdict import judge
 from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.keys import with_keys
-from sandboxrun.network.plan import Route, plan_network
+from sandboxrun.network.plan import Gateway, plan_network
 from sandboxrun.network.routes import RequestLine, rules_fault
 from sandboxrun.policy import hosts
 from sandboxrun.policy.hints import grant_command
@@ -181,8 +181,8 @@ def _explain_host(policy: Policy, subject: str) -> _Ruling:
     """Explain a host or a URL, before which a method may stand."""
     method, _, address = subject.rpartition(" ")
     to, target = _destination_in(address)
-    upstreams = [Route(0, rule.value.upstream, {}) for rule in policy.credentials]
-    plan = with_keys(replace(plan_network(policy, {}), routes=tuple(upstreams)), policy, {}, Survey("", 0))
+    upstreams = [Gateway(0, rule.value.upstream, {}) for rule in policy.credentials]
+    plan = with_keys(replace(plan_network(policy, {}), gateways=tuple(upstreams)), policy, {}, Survey("", 0))
     layers = list(zip(policy.network.allow, plan.allow, strict=True))
     if not (permit := permit_for(plan, to)):
         for allow in (allow for allow, rules in layers if not hosts.permits((rules,), to)):

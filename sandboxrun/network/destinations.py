@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from sandboxrun.judge.findings import Action
-from sandboxrun.network.plan import LOOPBACK, NetworkPlan, Route, parse_url
+from sandboxrun.network.plan import LOOPBACK, Gateway, NetworkPlan, parse_url
 from sandboxrun.network.routes import RequestLine, rules_fault
 from sandboxrun.policy import hosts
 from sandboxrun.policy.hints import grant_command, grant_hint
@@ -106,9 +106,9 @@ def permit_for(plan: NetworkPlan, to: Destination) -> Permit | None:
     return None
 
 
-def route_at(plan: NetworkPlan, to: Destination) -> Route | None:
+def gateway_at(plan: NetworkPlan, to: Destination) -> Gateway | None:
     """Return the gateway at this destination, if any. A client that ignores NO_PROXY asks the proxy for it."""
-    return next((route for route in plan.routes if to.host in LOOPBACK and to.port == route.port), None)
+    return next((gateway for gateway in plan.gateways if to.host in LOOPBACK and to.port == gateway.port), None)
 
 
 def check_addresses(plan: NetworkPlan, permit: Permit, addresses: Sequence[str]) -> None:
@@ -131,9 +131,9 @@ def check_other_protocol(plan: NetworkPlan, permit: Permit) -> None:
 
 
 def _upstreams(plan: NetworkPlan) -> Iterator[Destination]:
-    for route in plan.routes:
-        with suppress(ValueError):  # a bad URL is reported when the route is used
-            yield parse_url(route.upstream).to
+    for gateway in plan.gateways:
+        with suppress(ValueError):  # a bad URL is reported when the gateway is used
+            yield parse_url(gateway.upstream).to
 
 
 def _advice(plan: NetworkPlan, to: Destination, *, needs_port: bool = True) -> str:

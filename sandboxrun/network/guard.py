@@ -22,7 +22,7 @@ from sandboxrun.network.plan import LOOPBACK, NetworkPlan
 from sandboxrun.network.rewriting import INFLATABLE, Body
 from sandboxrun.network.targets import Target
 from sandboxrun.network.traffic_log import TrafficLog
-from sandboxrun.policy.hosts import Destination, is_address, lists_exactly, permits
+from sandboxrun.policy.hosts import Destination, is_address, lists_exactly
 from sandboxrun.policy.keys import Limit
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.secrets.detectors import find_shapes
@@ -62,10 +62,6 @@ class Guard:
         self._recent: deque[float] = deque()
         self._turns, self._refusals = count(1), count(1)
         self._searches = threading.Semaphore(2)  # more at once would gain nothing under the GIL, and cost memory
-
-    def is_locked_out(self, to: Destination) -> bool:
-        exempt = self._rules.lockdown()
-        return exempt is not None and not permits((exempt,), to)
 
     def check_connection(self, to: Destination) -> None:
         """Check a tunnel or a forwarded port before it opens. A host name can leak a secret to its DNS server."""
@@ -134,7 +130,7 @@ class Guard:
             raise Refusal(403, f"refused a reply from {to}: it is too large to read", to, _RULE + "injection") from None
 
     def _admit(self, to: Destination) -> None:
-        if self.is_locked_out(to):
+        if self._rules.is_locked_out(to):
             raise Refusal(403, f"denied {to}: lockdown is on", to, "lockdown")
         if limit := self._settings.requests_per_minute:
             with self._lock:
@@ -242,12 +238,12 @@ class Guard:
         return found
 
     def _is_listed(self, to: Destination) -> bool:
-        own_ports = (self._plan.proxy_port, *self._plan.forwards, *(route.port for route in self._plan.routes))
+        own_ports = (self._plan.proxy_port, *self._plan.forwards, *(gateway.port for gateway in self._plan.gateways))
         return lists_exactly(self._plan.allow, to) or (to.host in LOOPBACK and to.port in own_ports)
 
 
 def _peer_of(target: Target) -> _Peer:
-    return _Peer(target.url.to, target.is_model, target.url.tls and not target.route)
+    return _Peer(target.url.to, target.is_model, target.url.tls and not target.gateway)
 
 
 def _is_own_host(host: str) -> bool:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sandboxrun.errors import PolicyError
 from sandboxrun.network.authority import current_authority
-from sandboxrun.network.plan import HostKey, NetworkPlan, placeholder_for
+from sandboxrun.network.plan import HostKey, NetworkPlan, placeholder_for, rules_of
 from sandboxrun.policy.hosts import bracketed, parse_rules, share_a_host
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Policy
@@ -20,10 +20,10 @@ def with_keys(
 ) -> NetworkPlan:
     """Add the keys. Given the state folder, also add the authority with which TLS is opened for them."""
     keys, variables = list(plan.keys), dict(plan.variables)
-    has_model = any(route.is_model for route in plan.routes) or any(key.is_model for key in plan.keys)
+    has_model = any(gateway.is_model for gateway in plan.gateways) or any(key.is_model for key in plan.keys)
     git_settings: list[tuple[str, str]] = []
     for rule in (rule for rule in policy.credentials if rule.value.hosts):
-        name, rules = rule.value.env, tuple(each for entry in rule.value.entries for each in parse_rules(entry))
+        name, rules = rule.value.env, rules_of(rule.value.entries)
         for opaque in policy.network.opaque:
             if any(share_a_host(opaque.value, host) for host in rule.value.hosts):
                 problem = (
@@ -55,6 +55,7 @@ def _for_git(host: str, placeholder: str) -> Iterator[tuple[str, str]]:
 
 
 def _given_values(policy: Policy, environ: Mapping[str, str]) -> tuple[bytes, ...]:
+    """Return the secrets that the policy's `env` hands to the command by name."""
     lists = policy.env.pass_
     names = (n for n in lists[0].values if all(any(matches_wildcards(p, n) for p in each.values) for each in lists))
     values = (*(environ.get(name, "") for name in names), *(rule.value for rule in policy.env.set.values()))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.judge.findings import Finding
 from sandboxrun.policy import hosts
-from sandboxrun.policy.hosts import Allowlist, Destination, HostRule, parse_rules
+from sandboxrun.policy.hosts import Allowlist, Destination, HostEntry, HostRule, parse_rules
 from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Layer, Limit, Rule
 from sandboxrun.policy.schema import GuardSettings, Policy
@@ -43,7 +43,7 @@ class Signer:
         """Wait for a renewal that is under way, if its result must not be lost."""
 
 
-class Route(Struct, frozen=True):
+class Gateway(Struct, frozen=True):
     """A port inside the sandbox that stands for one upstream, and the keys added on the way there."""
 
     port: int
@@ -51,11 +51,11 @@ class Route(Struct, frozen=True):
     secrets: dict[str, str]  # the real value of each placeholder
     is_model: bool = False
     has_turns: bool = False  # its requests count for `limits.turns`
-    serves: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
+    routes: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
     signers: tuple[Signer, ...] = ()
 
     def __repr__(self) -> str:
-        return f"Route(port={self.port}, ...)"  # keeps keys out of tracebacks and logs
+        return f"Gateway(port={self.port}, ...)"  # keeps keys out of tracebacks and logs
 
 
 class HostKey(Struct, frozen=True):
@@ -89,11 +89,15 @@ class GuardPlan(Struct, frozen=True):
     lockdown: Callable[[], tuple[HostRule, ...] | None] = lambda: None  # the exempt hosts, while lockdown is on
     stop: Callable[[Finding], None] = lambda finding: None
 
+    def is_locked_out(self, to: Destination) -> bool:
+        exempt = self.lockdown()
+        return exempt is not None and not hosts.permits((exempt,), to)
+
 
 class NetworkPlan(Struct, frozen=True):
     proxy_port: int
     allow: Allowlist
-    routes: tuple[Route, ...]
+    gateways: tuple[Gateway, ...]
     forwards: tuple[int, ...]  # ports of the host's loopback that appear on the sandbox's
     environ: Mapping[str, str]  # sandboxrun's own environment, which may name a corporate proxy and a CA bundle
     policy_file: str | None  # None under the default policy
@@ -113,7 +117,7 @@ class NetworkPlan(Struct, frozen=True):
     @property
     def reaches_hosts(self) -> bool:
         """Whether the proxy can come to permit any host, so that the command may need to trust our certificates."""
-        return self.policy_file is None or bool(self.allow[0] or self.routes)
+        return self.policy_file is None or bool(self.allow[0] or self.gateways)
 
     def refreshed(self) -> "NetworkPlan":
         if not self.current_hosts:
@@ -122,13 +126,13 @@ class NetworkPlan(Struct, frozen=True):
 
     @property
     def ports(self) -> tuple[int, ...]:
-        return (self.proxy_port, *(route.port for route in self.routes), *self.forwards, *self.local)
+        return (self.proxy_port, *(gateway.port for gateway in self.gateways), *self.forwards, *self.local)
 
     def spare_port(self, taken: Sequence[int]) -> int:
         return next(port for port in count(_FIRST_PORT) if port not in (*self.ports, *taken))
 
     def __repr__(self) -> str:
-        return f"NetworkPlan(proxy_port={self.proxy_port}, allow={self.allow}, routes={self.routes}, ...)"
+        return f"NetworkPlan(proxy_port={self.proxy_port}, allow={self.allow}, gateways={self.gateways}, ...)"
 
 
 class Contact(Struct):
@@ -152,8 +156,8 @@ class Url(Struct, frozen=True):
         return hosts.bracketed(self.to.host) if self.to.port == (443 if self.tls else 80) else str(self.to)
 
 
-class Gateway(Struct, frozen=True):
-    """An API that the command reaches through a local URL, and whose keys are added on the way."""
+class GatewaySpec(Struct, frozen=True):
+    """A gateway as a profile or a policy asks for it, before it has a port."""
 
     upstream: str
     source: str  # where the upstream was named, for error messages
@@ -162,12 +166,12 @@ class Gateway(Struct, frozen=True):
     placeholders: dict[str, str]  # what the command finds in them instead
     path: str = ""  # what the local URL ends in
     is_model: bool = False
-    serves: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
+    routes: tuple[str, ...] = ()  # the only methods and paths that pass, if any are listed
     signers: tuple[Signer, ...] = ()
     environ: Mapping[str, str] | None = None  # holds the keys, if sandboxrun's own environment does not
 
     def __repr__(self) -> str:
-        return f"Gateway(source={self.source}, ...)"
+        return f"GatewaySpec(source={self.source}, ...)"
 
 
 def parse_url(text: str) -> Url:
@@ -182,7 +186,7 @@ def placeholder_for(name: str) -> str:
     return f"sandboxrun-placeholder-{name.lower().replace('_', '-')}-{os.urandom(10).hex()}"
 
 
-def credential_gateways(policy: Policy, environ: Mapping[str, str]) -> Iterator[Gateway]:
+def credential_gateways(policy: Policy, environ: Mapping[str, str]) -> Iterator[GatewaySpec]:
     """Yield one gateway for each URL variable of the policy's `credentials`."""
     placeholders: dict[str, str] = {}
     by_url: dict[str, list[Rule[Credential]]] = {}
@@ -200,7 +204,7 @@ def credential_gateways(policy: Policy, environ: Mapping[str, str]) -> Iterator[
     for url_variable, group in by_url.items():
         shown = {rule.value.env: placeholders[rule.value.env] for rule in group}
         source = f"{group[0].source}: credentials: upstream"
-        yield Gateway(group[0].value.upstream, source, (url_variable,), tuple(shown), shown)
+        yield GatewaySpec(group[0].value.upstream, source, (url_variable,), tuple(shown), shown)
 
 
 def allowlist(policy: Policy) -> Allowlist:
@@ -209,13 +213,17 @@ def allowlist(policy: Policy) -> Allowlist:
     named = [entry for entry in first if not str(entry).startswith("@")]
     implied = (entry for rule in policy.credentials for entry in rule.value.entries)
     first += tuple(entry for entry in implied if not any(hosts.share_a_host(entry, other) for other in named))
-    return tuple(tuple(rule for entry in entries for rule in parse_rules(entry)) for entries in (first, *later))
+    return tuple(map(rules_of, (first, *later)))
+
+
+def rules_of(entries: Iterable[str | HostEntry]) -> tuple[HostRule, ...]:
+    return tuple(rule for entry in entries for rule in parse_rules(entry))
 
 
 def plan_network(
     policy: Policy,
     environ: Mapping[str, str],
-    gateways: Sequence[Gateway] = (),
+    specs: Sequence[GatewaySpec] = (),
     login_hosts: Sequence[str] = (),
     login_keys: Sequence[HostKey] = (),
 ) -> NetworkPlan:
@@ -229,29 +237,37 @@ def plan_network(
         if hosts.lists_exactly(listed, Destination(rule.host, rule.port))
     }
     ports = (port for port in count(_FIRST_PORT) if port not in (*forwards, *local))
-    proxy_port, routes = next(ports), []
+    proxy_port, gateways = next(ports), []
     url = f"http://127.0.0.1:{proxy_port}"
     variables = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1,localhost,::1"}
     variables |= {name.lower(): value for name, value in variables.items()}
-    has_model = bool(login_hosts or login_keys) or any(gateway.is_model for gateway in gateways)
-    for gateway, port in zip(gateways, ports, strict=False):
-        secrets = {gateway.placeholders[key]: (gateway.environ or environ)[key].strip() for key in gateway.keys}
-        try:
-            parse_url(gateway.upstream)
-        except ValueError as error:
-            raise UsageError(f"{gateway.source} cannot be used: {error}", "give the API's base URL") from None
-        has_turns = gateway.is_model or not has_model
-        routes.append(
-            Route(port, gateway.upstream, secrets, gateway.is_model, has_turns, gateway.serves, gateway.signers)
-        )
-        url = f"http://127.0.0.1:{port}{gateway.path}"
-        variables |= gateway.placeholders | dict.fromkeys(gateway.url_variables, url)
-    login_rules = tuple(rule for entry in login_hosts for rule in parse_rules(entry))
-    keys = (HostKey(login_rules, {}, is_model=True), *login_keys) if login_rules else tuple(login_keys)
-    login_rules = tuple(rule for key in keys for rule in key.rules)
-    allow = tuple(rules + login_rules for rules in listed)
-    guard = GuardPlan(policy.network.guard, policy.limits.turns, policy.limits.tokens)
-    plan = NetworkPlan(proxy_port, allow, tuple(routes), forwards, environ, None, (), guard, local, variables)
-    narrowed_by = tuple(str(allow.source).partition(":")[0] for allow in policy.network.allow[1:])
-    opaque = tuple(rule for entry in policy.network.opaque for rule in parse_rules(entry.value))
-    return replace(plan, narrowed_by=narrowed_by, implied=login_rules, opaque=opaque, keys=keys)
+    has_model = bool(login_hosts or login_keys) or any(spec.is_model for spec in specs)
+    for spec, port in zip(specs, ports, strict=False):
+        gateways.append(_gateway(spec, port, spec.environ or environ, has_turns=spec.is_model or not has_model))
+        variables |= spec.placeholders | dict.fromkeys(spec.url_variables, f"http://127.0.0.1:{port}{spec.path}")
+    keys = (HostKey(rules_of(login_hosts), {}, is_model=True), *login_keys) if login_hosts else tuple(login_keys)
+    implied = tuple(rule for key in keys for rule in key.rules)
+    return NetworkPlan(
+        proxy_port=proxy_port,
+        allow=tuple(rules + implied for rules in listed),
+        gateways=tuple(gateways),
+        forwards=forwards,
+        environ=environ,
+        policy_file=None,
+        guard=GuardPlan(policy.network.guard, policy.limits.turns, policy.limits.tokens),
+        local=local,
+        variables=variables,
+        narrowed_by=tuple(str(allow.source).partition(":")[0] for allow in policy.network.allow[1:]),
+        implied=implied,
+        keys=keys,
+        opaque=rules_of(entry.value for entry in policy.network.opaque),
+    )
+
+
+def _gateway(spec: GatewaySpec, port: int, environ: Mapping[str, str], *, has_turns: bool) -> Gateway:
+    try:
+        parse_url(spec.upstream)
+    except ValueError as error:
+        raise UsageError(f"{spec.source} cannot be used: {error}", "give the API's base URL") from None
+    secrets = {spec.placeholders[key]: environ[key].strip() for key in spec.keys}
+    return Gateway(port, spec.upstream, secrets, spec.is_model, has_turns, spec.routes, spec.signers)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.loop import Loop
-from sandboxrun.network.plan import LOCKDOWN_SECONDS, Contact, HostKey, NetworkPlan, Route, Usage
+from sandboxrun.network.plan import LOCKDOWN_SECONDS, Contact, Gateway, HostKey, NetworkPlan, Usage
 from sandboxrun.workspace.repository import Repository
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class PortServer(Struct):
         if not egress:
             return ()
         contacts, self.usage = egress.close(), egress.meter.usage
-        sources: tuple[Route | HostKey, ...] = (*self._plan.routes, *self._plan.keys)
+        sources: tuple[Gateway | HostKey, ...] = (*self._plan.gateways, *self._plan.keys)
         for signer in (signer for each in sources for signer in each.signers):
             signer.wait()
         return contacts

@@ -13,14 +13,13 @@ from sandboxrun.network.dial import Dialer, parent_proxy, resolve_name
 from sandboxrun.network.plan import NetworkPlan, Url
 from sandboxrun.network.sockets import OpenSockets
 from sandboxrun.network.tls import upstream_context
-from sandboxrun.policy.hosts import permits
 
 _MAX_BYTES = 1 << 20
 
 
 def post(plan: NetworkPlan, url: Url, fields: Mapping[str, str], *, as_json: bool) -> dict[str, Any]:
     """Return the JSON object of a reply with status 200, or raise a Refusal that quotes nothing of the exchange."""
-    if (exempt := plan.guard.lockdown()) is not None and not permits((exempt,), url.to):
+    if plan.guard.is_locked_out(url.to):
         raise unreachable(url.to, "lockdown is on")
     kind, body = ("json", json.dumps(fields)) if as_json else ("x-www-form-urlencoded", urlencode(fields))
     headers = {"Host": url.authority, "Content-Type": f"application/{kind}", "User-Agent": "sandboxrun"}

@@ -14,7 +14,7 @@ from sandboxrun.network.bodies import inflate
 from sandboxrun.network.destinations import denied, malformed, unreachable
 from sandboxrun.network.headers import Message, content_encodings, header_values, header_words
 from sandboxrun.network.masking import mask, mask_stream, spellings_to_mask
-from sandboxrun.network.plan import Route, parse_url
+from sandboxrun.network.plan import Gateway, parse_url
 from sandboxrun.network.targets import Target
 
 Body = Iterator[bytes]
@@ -59,7 +59,7 @@ def is_websocket(head: Message) -> bool:
 
 def _may_open_websocket(target: Target) -> bool:
     """A WebSocket can carry anything, so it needs a host whose requests are neither limited nor counted."""
-    return not (target.permit.is_limited or target.route or any(key.is_model for key in target.keys)) and not any(
+    return not (target.permit.is_limited or target.gateway or any(key.is_model for key in target.keys)) and not any(
         rule.is_limited for key in target.keys for rule in key.rules
     )
 
@@ -68,8 +68,8 @@ def inbound(target: Target, reply: h11.Response, body: Body) -> tuple[h11.Respon
     if reply.status_code == 407 and target.plain_proxy:
         raise unreachable(target.url.to, f"the proxy at {target.plain_proxy.at} answered 407")
     headers = _end_to_end(reply)
-    if target.route:
-        headers = [(n, _local_url(target.route, v) if n.lower() == b"location" else v) for n, v in headers]
+    if target.gateway:
+        headers = [(n, _local_url(target.gateway, v) if n.lower() == b"location" else v) for n, v in headers]
     if (hidden := secrets_to_mask(target)) or target.has_turns:
         if encodings := content_encodings(reply):
             if encodings not in INFLATABLE:
@@ -81,9 +81,9 @@ def inbound(target: Target, reply: h11.Response, body: Body) -> tuple[h11.Respon
     return h11.Response(status_code=reply.status_code, reason=mask(reply.reason, hidden), headers=headers), body
 
 
-def _local_url(route: Route, location: bytes) -> bytes:
+def _local_url(gateway: Gateway, location: bytes) -> bytes:
     """Turn a URL below a gateway's upstream into the gateway's own, so that a client which follows it gets the key."""
-    base, text = parse_url(route.upstream), location.decode("latin-1")
+    base, text = parse_url(gateway.upstream), location.decode("latin-1")
     prefix, scheme = base.path.partition("?")[0].rstrip("/"), "https:" if base.tls else "http:"
     start = scheme if text.startswith("//") else f"{scheme}//{base.authority}" if text.startswith("/") else ""
     address, mark, fragment = text.partition("#")
@@ -91,7 +91,7 @@ def _local_url(route: Route, location: bytes) -> bytes:
         url = parse_url(start + address)
         if (url.tls, url.to) == (base.tls, base.to) and re.match(rf"{re.escape(prefix)}([/?]|$)", url.path):
             rest = url.path.removeprefix(prefix).removeprefix("/")
-            return f"http://127.0.0.1:{route.port}/{rest}{mark}{fragment}".encode("latin-1")
+            return f"http://127.0.0.1:{gateway.port}/{rest}{mark}{fragment}".encode("latin-1")
     return location
 
 
@@ -106,7 +106,7 @@ def _with_host_and_keys(target: Target, method: bytes, headers: _Headers) -> h11
     secrets, host = target.secrets, target.url.authority.encode()
 
     def secrets_for(field: bytes) -> Mapping[str, str]:
-        return secrets if target.route or _LOGIN_FIELD.search(field) else {}
+        return secrets if target.gateway or _LOGIN_FIELD.search(field) else {}
 
     path, mark, query = target.url.path.encode().partition(b"?")
     path += mark + b"&".join(

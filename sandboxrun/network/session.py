@@ -13,15 +13,16 @@ from sandboxrun.network import destinations, rewriting, targets
 from sandboxrun.network.bodies import TooLarge
 from sandboxrun.network.channel import Channel
 from sandboxrun.network.connections import HEAD_SECONDS, IDLE_SECONDS, Client, Upstream
-from sandboxrun.network.destinations import Permit, Refusal, denied, malformed, route_at, unreachable
+from sandboxrun.network.destinations import Permit, Refusal, denied, gateway_at, malformed, unreachable
 from sandboxrun.network.dial import Dialer, parent_proxy
 from sandboxrun.network.guard import Guard
 from sandboxrun.network.masking import mask
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.network.signing import Head, send_signed
 from sandboxrun.network.sockets import OpenSockets, is_readable_by, ready, relay, shut
-from sandboxrun.network.targets import MAX_START_BYTES, Declined, Target, TunnelStart
+from sandboxrun.network.targets import Declined, Target
 from sandboxrun.network.traffic_log import TrafficLog
+from sandboxrun.network.tunnels import MAX_START_BYTES, TunnelStart, read_tunnel_start
 from sandboxrun.network.usage import Meter
 from sandboxrun.policy.hosts import Destination
 
@@ -50,7 +51,7 @@ class Session(Struct, eq=False):
 
     def cut_if_locked_out(self) -> None:
         """Shut the connection down if lockdown forbids its destination. Another thread calls this."""
-        if self._to and self._guard.is_locked_out(self._to):
+        if self._to and self._plan.guard.is_locked_out(self._to):
             shut(self._client.sock)
             if upstream := self._upstream:
                 shut(upstream.sock)
@@ -60,8 +61,8 @@ class Session(Struct, eq=False):
         try:
             if port == self._plan.proxy_port:
                 self._serve_proxy()
-            elif route := route_at(self._plan, here):
-                self._serve_http(partial(targets.gateway_target, self._plan, route))
+            elif gateway := gateway_at(self._plan, here):
+                self._serve_http(partial(targets.gateway_target, self._plan, gateway))
             elif port in self._plan.forwards:
                 self._serve_forward(Permit(Destination("localhost", port), any_address=True, any_protocol=True))
             elif port in self._plan.local:
@@ -168,10 +169,10 @@ class Session(Struct, eq=False):
         if any(self._client.body()):
             raise malformed("CONNECT has a body")
         established = h11.Response(status_code=200, reason="Connection established", headers=[])
-        if route := route_at(self._plan, to):
+        if gateway := gateway_at(self._plan, to):
             self._client.send(established)
             self._client.restart(self._client.unread())
-            self._serve_http(partial(targets.gateway_target, self._plan, route))
+            self._serve_http(partial(targets.gateway_target, self._plan, gateway))
         else:
             self._serve_tunnel(to, established)
 
@@ -243,7 +244,7 @@ class Session(Struct, eq=False):
         may_be_other = permit.any_protocol and received[:1].isalpha()
         deadline = time.monotonic() + (UNDECIDED_SECONDS if may_be_other else HEAD_SECONDS)
         try:
-            while (start := targets.read_tunnel_start(received)) is None:
+            while (start := read_tunnel_start(received)) is None:
                 if not (is_readable_by(client, deadline) and (more := client.recv(MAX_START_BYTES))):
                     if received.startswith(b"\x16\x03"):
                         raise ValueError("its hello is cut short")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from sandboxrun.network.egress import Egress
-from sandboxrun.network.plan import NetworkPlan, Route
+from sandboxrun.network.plan import Gateway, NetworkPlan
 from sandboxrun.policy.hosts import parse_rules
 
 PROXY, GATEWAY = 3128, 3129  # ports inside the sandbox: only numbers here
@@ -17,8 +17,8 @@ KEY, PLACEHOLDER = "sk-invented/key+0123456789", "placeholder-0001"
 
 def plan(*allow, upstream=None, secrets=None, forwards=(), environ=None, policy_file=None):
     rules = (tuple(rule for entry in allow for rule in parse_rules(entry)),) if allow else ()
-    routes = (Route(GATEWAY, upstream, {PLACEHOLDER: KEY} if secrets is None else secrets),) if upstream else ()
-    return NetworkPlan(PROXY, rules, routes, forwards, environ or {}, policy_file)
+    gateways = (Gateway(GATEWAY, upstream, {PLACEHOLDER: KEY} if secrets is None else secrets),) if upstream else ()
+    return NetworkPlan(PROXY, rules, gateways, forwards, environ or {}, policy_file)
 
 
 def pong(handler):

@@ -21,7 +21,7 @@ from sandboxrun.network import settings, websocket
 from sandboxrun.network.authority import current_authority
 from sandboxrun.network.bodies import TooLarge
 from sandboxrun.network.destinations import Refusal
-from sandboxrun.network.plan import GuardPlan, Route, Usage
+from sandboxrun.network.plan import Gateway, GuardPlan, Usage
 from sandboxrun.network.rewriting import _local_url
 from sandboxrun.network.routes import RequestLine, rules_fault
 from sandboxrun.network.usage import Meter
@@ -171,7 +171,7 @@ def test_a_placeholder_that_the_file_itself_holds_claims_no_key(tmp_path, spelli
 @fuzz
 @given(joined(b"https:", b"//", b"/", b"a.test", b"b.test", b"/v1", b"@", b":443", b"?", b"#", b"\\", b"\xe9", b"["))
 def test_a_redirect_stays_as_it_is_or_leads_to_the_gateway(location):
-    url = _local_url(Route(3129, "https://a.test/v1", {}), location)
+    url = _local_url(Gateway(3129, "https://a.test/v1", {}), location)
     assert url == location or (url.startswith(b"http://127.0.0.1:3129/") and b"/v1" in location)
 
 

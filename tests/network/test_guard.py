@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from sandboxrun.network import bodies
-from sandboxrun.network.plan import Route
+from sandboxrun.network.plan import Gateway
 from tests.network.rig import GATEWAY, plan
 from tests.support.box import SECRET, WIDE
 from tests.support.servers import serve
@@ -103,8 +103,8 @@ def test_on_the_way_to_the_model_shapes_pass_and_only_tool_results_are_suspect(b
 def test_loopback_in_a_tool_result_is_the_sandboxs_own(start, serve, hosts, counts):
     text = " ".join(f"http://{host}/" for host in hosts.split())
     for is_model in (True, False):
-        routes = (Route(GATEWAY, "http://api.test", {}, is_model),)
-        rig = start(replace(plan(), routes=routes), serve())
+        gateways = (Gateway(GATEWAY, "http://api.test", {}, is_model),)
+        rig = start(replace(plan(), gateways=gateways), serve())
         assert rig.get("/", GATEWAY, method="POST", body=json.dumps({"type": "tool_result", "content": text})).read()
         assert ("internal address" in rig.told()) is (counts or not is_model)
         rig.findings.clear()  # the fixture takes the word "internal" for a fault

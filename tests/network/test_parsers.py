@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sandboxrun.network.bodies import inflate
 from sandboxrun.network.masking import mask, mask_stream, spellings_to_mask
 from sandboxrun.network.plan import parse_url
-from sandboxrun.network.targets import MAX_START_BYTES, TunnelStart, read_tunnel_start
+from sandboxrun.network.tunnels import MAX_START_BYTES, TunnelStart, read_tunnel_start
 from tests.network.rig import KEY
 
 fuzz = settings(derandomize=True, database=None, deadline=None, max_examples=150)

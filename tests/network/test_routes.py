@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from sandboxrun.agents.profile import load_agent, profile_files
-from sandboxrun.network.plan import Route
+from sandboxrun.network.plan import Gateway
 from sandboxrun.network.routes import RequestLine, check_route, route_fault
 from tests.network.rig import GATEWAY, KEY, PLACEHOLDER, plan
 from tests.support.servers import serve as serve_model
@@ -43,8 +43,8 @@ def test_a_route_that_could_only_mislead_is_an_error(text):
 
 
 def test_a_refused_request_goes_nowhere_and_is_explained(serve, start):
-    routes = (Route(GATEWAY, "http://api.test/base", {PLACEHOLDER: KEY}, serves=ROUTES),)
-    rig, sent = start(replace(plan(), routes=routes), server := serve()), {"X-Api-Key": PLACEHOLDER}
+    gateways = (Gateway(GATEWAY, "http://api.test/base", {PLACEHOLDER: KEY}, routes=ROUTES),)
+    rig, sent = start(replace(plan(), gateways=gateways), server := serve()), {"X-Api-Key": PLACEHOLDER}
     assert rig.get("/v1/files", GATEWAY, sent).status == 403
     assert rig.get(f"http://127.0.0.1:{GATEWAY}/v1/batches", headers=sent).status == 403
     assert rig.get("/v1/files", headers=sent, sock=rig.tunnel(f"localhost:{GATEWAY}")).status == 403
