@@ -20,12 +20,12 @@ from sandboxrun.agents.profile import Agent, load_agent, shipped_files
 from sandboxrun.errors import UsageError
 from sandboxrun.fs.durable import locked
 from sandboxrun.network.destinations import Refusal
+from sandboxrun.network.headers import is_login_field
 from sandboxrun.network.plan import Headers, HostKey, NetworkPlan, Signer, parse_url, rules_of
 from sandboxrun.policy.hosts import HostEntry, HostRule, permits, share_a_host
 
 _EARLY_SECONDS = 300  # a token is refreshed this long before it expires
 _PAUSE_SECONDS = 10  # between one run's refreshes, since a command may be able to provoke a 401
-_KEY_HEADER = rb"(?i)auth|key|token|cookie"
 
 
 class LentLogin:
@@ -79,7 +79,7 @@ class LentLogin:
                 yield HostKey((rule,), {}, signers=(token,), answer=reply)
 
     def signers_for(self, upstream: str) -> tuple[Signer, ...]:
-        """Return the tokens for a gateway that the user has put in the place of a model's host."""
+        """Return the tokens for the gateway of an endpoint whose usual URL is `upstream`."""
         return tuple(each for each in self._tokens if not each.key.model or _is_served_by(each.key, upstream))
 
 
@@ -96,7 +96,7 @@ class LentToken(Signer):
 
     def sign(self, plan: NetworkPlan, request: h11.Request, body: bytes, refused: h11.Request | None) -> Headers:
         placeholder = self._login.placeholders[self.key.field].encode()
-        asked = [pair for pair in request.headers if placeholder in pair[1] and re.search(_KEY_HEADER, pair[0])]
+        asked = [pair for pair in request.headers if placeholder in pair[1] and is_login_field(pair[0])]
         if not asked:
             return {}
         token = self._current(plan, b"\n".join(value for _, value in refused.headers) if refused else b"")

@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 import msgspec
 
+from sandboxrun.network.destinations import Refusal
 from sandboxrun.policy.hosts import Destination, is_internal, parse_authority
 from sandboxrun.secrets.detectors import occurrences
 from sandboxrun.secrets.encodings import ALPHANUMERIC, byte_classes
@@ -38,6 +39,13 @@ def at_most(chunks: Iterable[bytes], limit: float) -> Iterator[bytes]:
         if size > limit:
             raise TooLarge
         yield chunk
+
+
+def read_whole(chunks: Iterable[bytes], limit: int, to: Destination) -> bytes:
+    try:
+        return b"".join(at_most(chunks, limit))
+    except TooLarge:
+        raise Refusal(413, f"refused a request to {to}: its body is over {limit >> 20} MiB") from None
 
 
 def windows(chunks: Iterable[bytes], least: int = _WINDOW) -> Iterator[bytes]:

@@ -59,9 +59,9 @@ class BedrockSigner(Signer):
         except Exception as error:
             raise _not_renewed("AWS", error) from None
         self._seen |= set(filter(None, (keys.access_key, keys.secret_key, keys.token)))
-        url = f"https://{dict(request.headers)[b'host'].decode()}{_origin_form(request.target.decode())}"
-        host = {"Host": dict(request.headers)[b"host"].decode()}
-        signed = import_module("botocore.awsrequest").AWSRequest(request.method.decode(), url, host, body)
+        host = dict(request.headers)[b"host"].decode()
+        url = f"https://{host}{_origin_form(request.target.decode())}"
+        signed = import_module("botocore.awsrequest").AWSRequest(request.method.decode(), url, {"Host": host}, body)
         import_module("botocore.auth").SigV4Auth(keys, "bedrock", self.region).add_auth(signed)
         unsigned = {name: b"" for name, _ in request.headers if name.startswith((b"x-amz-", b"x-api-key"))}
         added = {name.lower().encode(): value.encode() for name, value in signed.headers.items() if name != "Host"}

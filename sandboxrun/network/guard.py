@@ -16,7 +16,14 @@ from msgspec import Struct
 from sandboxrun.judge.findings import Finding, limit_reached
 from sandboxrun.network import bodies
 from sandboxrun.network.destinations import Refusal, malformed
-from sandboxrun.network.headers import content_encodings, content_length, has_body, header_values, header_words
+from sandboxrun.network.headers import (
+    content_encodings,
+    content_length,
+    has_body,
+    header_values,
+    header_words,
+    is_login_field,
+)
 from sandboxrun.network.masking import mask, spellings_to_mask
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan
 from sandboxrun.network.rewriting import INFLATABLE, Body
@@ -35,10 +42,7 @@ _ADDRESS_HEADERS = (b"host", b"origin", b"referer")  # they may name a local por
 _RULE = "network.guard."
 _BINARY_TYPE = re.compile(rb"(image|audio|video|font)/|[^;]*(zip|octet-stream|x-tar|archive|x-git-.*-result)")
 _FREE_PATH = re.compile(r"(count[-_]?tokens(:rawpredict)?|/models|/inference-profiles(/[^/]*)?)$")  # these are no turns
-_LOGIN = re.compile(
-    rb"(?im)^(?:authorization|cookie|[\w-]*(?:token|api-?key)): .*"
-    rb"|(?<=[?&])(?:x-(?:amz|goog)-[\w-]+|awsaccesskeyid|jwt|sig|signature|token)=[^&\s]*"
-)
+_URL_SIGNATURE = re.compile(rb"(?i)(?<=[?&])(?:x-(?:amz|goog)-[\w-]+|awsaccesskeyid|jwt|sig|signature|token)=[^&\s]*")
 
 
 class _Peer(Struct, frozen=True):
@@ -58,6 +62,7 @@ class Guard:
             "injection": settings.injection.value,
             "ssrf": settings.ssrf.value,
         }
+        self._given = spellings_to_mask(plan.guard.given)
         self._lock = threading.Lock()
         self._recent: deque[float] = deque()
         self._turns, self._refusals = count(1), count(1)
@@ -85,15 +90,7 @@ class Guard:
         self._admit(to)
         self._count_turn(target, request)
         names = [name for name, mode in self._modes.items() if mode != "off"]
-        headers = (b"%s: %s" % pair for pair in request.headers if pair[0] not in _ADDRESS_HEADERS)
-        head = b" \n".join((target.url.path.encode(), *headers))
-        if peer.is_tls and _LOGIN.search(head):
-            # A server's own tokens and signed URLs look like keys, so only known values count in those places.
-            self._search(peer, [head], ("secrets",), shapes=False)
-            head = _LOGIN.sub(b"", head)
-        self._search(peer, [head], names)
-        address = (request.method, to.host.encode(), *header_values(request, *_ADDRESS_HEADERS))
-        self._search(peer, [b" ".join(address)], ("secrets",))
+        self._search_head(peer, target.url.path, request, names)
         if not has_body(request):
             return body
         self._check_type(to, request)
@@ -155,6 +152,18 @@ class Guard:
             for kind in (kind.partition(";")[0].strip().lower() for kind in kinds):
                 if not any(matches_wildcards(pattern.lower(), kind) for pattern in listed_types.value):
                     raise _refusal(415, to, "its content type is not listed", _RULE + "content_types")
+
+    def _search_head(self, peer: _Peer, path: str, request: h11.Request, names: list[str]) -> None:
+        lines = [(name, b"%s: %s" % (name, value)) for name, value in request.headers if name not in _ADDRESS_HEADERS]
+        whole = rest = b" \n".join((path.encode(), *(line for _, line in lines)))
+        if peer.is_tls:  # a server's own tokens and signed URLs look like keys, so only known values count in those
+            others = (line for name, line in lines if not is_login_field(name))
+            rest = _URL_SIGNATURE.sub(b"", b" \n".join((path.encode(), *others)))
+        if rest != whole:
+            self._search(peer, [whole], ("secrets",), shapes=False)
+        self._search(peer, [rest], names)
+        address = (request.method, peer.to.host.encode(), *header_values(request, *_ADDRESS_HEADERS))
+        self._search(peer, [b" ".join(address)], ("secrets",))
 
     def _search_whole(
         self, peer: _Peer, head: h11.Request | h11.Response, body: Body, names: list[str], max_size: float
@@ -221,7 +230,8 @@ class Guard:
         yield from ((name, what, False) for name, what in self._injection_and_ssrf(views, names, is_model))
 
     def _views(self, peer: _Peer, piece: bytes) -> Iterator[bytes]:
-        given = spellings_to_mask(self._rules.given) if peer.is_tls else []
+        """Yield the piece and its decodings, less the values that the command may send."""
+        given = self._given if peer.is_tls else []
         return (mask(view, given) for view in bodies.decodings(mask(piece, given)))
 
     def _injection_and_ssrf(self, views: list[bytes], names: list[str], is_model: bool) -> list[tuple[str, str]]:

@@ -1,5 +1,7 @@
 """Reading the headers of a request or a reply."""
 
+import re
+
 import h11
 
 Message = h11.Request | h11.Response | h11.InformationalResponse
@@ -25,3 +27,12 @@ def content_length(head: Message) -> int:
 
 def has_body(request: h11.Request) -> bool:
     return bool(content_length(request) or header_words(request, b"transfer-encoding"))
+
+
+def is_websocket(head: Message) -> bool:
+    return header_words(head, b"upgrade") == [b"websocket"]
+
+
+def is_login_field(name: bytes) -> bool:
+    """Tell whether a header or a query field is named like one with which a client logs in."""
+    return re.search(rb"(?i)auth|token|key|cookie", name) is not None

@@ -12,7 +12,14 @@ import h11
 
 from sandboxrun.network.bodies import inflate
 from sandboxrun.network.destinations import denied, malformed, unreachable
-from sandboxrun.network.headers import Message, content_encodings, header_values, header_words
+from sandboxrun.network.headers import (
+    Message,
+    content_encodings,
+    header_values,
+    header_words,
+    is_login_field,
+    is_websocket,
+)
 from sandboxrun.network.masking import mask, mask_stream, spellings_to_mask
 from sandboxrun.network.plan import Gateway, parse_url
 from sandboxrun.network.targets import Target
@@ -25,10 +32,8 @@ _HOP_BY_HOP = (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"ht
 _FORWARDING = re.compile(
     rb"via|(x-)?forwarded.*|x-(original|remote)-.*|x-rewrite-url|x-host|(.*-)?(real|client|connecting|originating)-ip"
 )
-# A server may store, echo or pass on any other field, in a form that masking cannot find.
-_LOGIN_FIELD = re.compile(
-    rb"(?i)auth|token|key|secret|pass|credential|cookie|session|jwt|app_?id|access|^(k|t|code|sig)$|^x-(?!.*(meta|id$))"
-)
+# An API may take its key under one of these names too, besides those of `is_login_field`.
+_KEY_FIELD = re.compile(rb"(?i)secret|pass|credential|session|jwt|app_?id|access|^(k|t|code|sig)$|^x-(?!.*(meta|id$))")
 
 
 def outbound(target: Target, request: h11.Request) -> h11.Request:
@@ -39,29 +44,18 @@ def outbound(target: Target, request: h11.Request) -> h11.Request:
         for name, value in _without(_end_to_end(request), b"host", b"expect")
         if not _FORWARDING.fullmatch(name.lower().replace(b"_", b"-"))  # many servers read _ as -
     ]
-    if (hidden := secrets_to_mask(target)) and request.method.upper() in (b"TRACE", b"TRACK"):
+    if (hidden := target.hidden) and request.method.upper() in (b"TRACE", b"TRACK"):
         raise denied(target.url.to, "TRACE would echo a key")
     if hidden or target.has_turns:
         headers = [*_without(headers, b"accept-encoding"), (b"Accept-Encoding", b"identity")]
     elif not target.permit.any_protocol and header_values(request, b"accept-encoding"):  # only these can be searched
         kinds = [kind for kind in header_words(request, b"accept-encoding") if kind in (b"gzip", b"deflate")]
         headers = [*_without(headers, b"accept-encoding"), (b"Accept-Encoding", b", ".join(kinds) or b"identity")]
-    if is_websocket(request) and _may_open_websocket(target):
+    if is_websocket(request) and target.permits_websocket:
         headers = _without(headers, b"sec-websocket-extensions") + _upgrade_headers(request)  # they would compress it
     elif target.permit.any_protocol and not (target.url.tls or hidden) and header_words(request, b"upgrade"):
         headers += _upgrade_headers(request)
     return _with_host_and_keys(target, request.method, headers)
-
-
-def is_websocket(head: Message) -> bool:
-    return header_words(head, b"upgrade") == [b"websocket"]
-
-
-def _may_open_websocket(target: Target) -> bool:
-    """A WebSocket can carry anything, so it needs a host whose requests are neither limited nor counted."""
-    return not (target.permit.is_limited or target.gateway or any(key.is_model for key in target.keys)) and not any(
-        rule.is_limited for key in target.keys for rule in key.rules
-    )
 
 
 def inbound(target: Target, reply: h11.Response, body: Body) -> tuple[h11.Response, Body]:
@@ -70,7 +64,7 @@ def inbound(target: Target, reply: h11.Response, body: Body) -> tuple[h11.Respon
     headers = _end_to_end(reply)
     if target.gateway:
         headers = [(n, _local_url(target.gateway, v) if n.lower() == b"location" else v) for n, v in headers]
-    if (hidden := secrets_to_mask(target)) or target.has_turns:
+    if (hidden := spellings_to_mask(target.hidden)) or target.has_turns:
         if encodings := content_encodings(reply):
             if encodings not in INFLATABLE:
                 raise unreachable(target.url.to, "its reply has an encoding that cannot be searched for keys")
@@ -95,8 +89,7 @@ def _local_url(gateway: Gateway, location: bytes) -> bytes:
     return location
 
 
-def switched(target: Target, reply: h11.InformationalResponse) -> h11.InformationalResponse:
-    hidden = secrets_to_mask(target)
+def switched(reply: h11.InformationalResponse, hidden: list[bytes]) -> h11.InformationalResponse:
     headers = _masked(_end_to_end(reply) + _upgrade_headers(reply), hidden)
     return h11.InformationalResponse(status_code=101, reason=mask(reply.reason, hidden), headers=headers)
 
@@ -106,7 +99,8 @@ def _with_host_and_keys(target: Target, method: bytes, headers: _Headers) -> h11
     secrets, host = target.secrets, target.url.authority.encode()
 
     def secrets_for(field: bytes) -> Mapping[str, str]:
-        return secrets if target.gateway or _LOGIN_FIELD.search(field) else {}
+        """A host may store, echo or pass on any other field, in a form that masking cannot find."""
+        return secrets if target.gateway or is_login_field(field) or _KEY_FIELD.search(field) else {}
 
     path, mark, query = target.url.path.encode().partition(b"?")
     path += mark + b"&".join(
@@ -122,12 +116,6 @@ def _with_host_and_keys(target: Target, method: bytes, headers: _Headers) -> h11
     except h11.LocalProtocolError:  # its text would quote the key
         reason = "its key cannot stand in a header; look for a stray space or newline"
         raise unreachable(target.url.to, reason) from None
-
-
-def secrets_to_mask(target: Target) -> list[bytes]:
-    return spellings_to_mask(
-        [*map(os.fsencode, target.hidden), *(target.plain_proxy.secrets if target.plain_proxy else ())]
-    )
 
 
 def _masked(headers: _Headers, hidden: list[bytes]) -> _Headers:

@@ -10,10 +10,11 @@ from sandboxrun.policy.patterns import matches_wildcards
 
 # Some servers take the method from one of these headers or parameters instead of from the request line.
 _METHOD_OVERRIDES = ("method", "httpmethod", "xhttpmethod", "xhttpmethodoverride", "xmethodoverride")
-_PLAIN_NAME = r"(?!\.+$)[A-Za-z0-9_.:@+=,~\[\]-]+"
+# Only an ARN, by which Bedrock names a model, may hold an encoded slash.
+_PLAIN_NAME = r"(?:arn:aws[A-Za-z0-9:-]+/)?(?!\.+$)[A-Za-z0-9_.:@+=,~\[\]-]+"
 _MAX_SHOWN = 200
 # Dots and spaces alone, a second encoding, a separator of some servers, or bytes that are no text.
-_UNCLEAR_NAME = re.compile(r"^[.\s]*$|%[0-9A-Fa-fu]|[/;\\?#\x00-\x1f\x7f\ufffd]")
+_UNCLEAR_NAME = r"^[.\s]*$|%[0-9A-Fa-fu]|[/;\\?#\x00-\x1f\x7f\ufffd]"
 _AMBIGUOUS = "has a path that servers could read in different ways"
 _OVERRIDES = "asks the server to use another method"
 
@@ -81,7 +82,7 @@ def _readings(path: str) -> list[list[str]]:
 
     whole = [_decoded(name) for name in path.removesuffix("/").split("/")[1:]]
     split = [part for name in whole for part in name.split("/")]
-    is_unclear = any(_UNCLEAR_NAME.search(normalize("NFKC", name)) for name in split)
+    is_unclear = any(re.search(_UNCLEAR_NAME, normalize("NFKC", name)) for name in split)
     return [whole, split] if path.startswith("/") and not is_unclear else []
 
 

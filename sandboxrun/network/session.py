@@ -16,7 +16,8 @@ from sandboxrun.network.connections import HEAD_SECONDS, IDLE_SECONDS, Client, U
 from sandboxrun.network.destinations import Permit, Refusal, denied, gateway_at, malformed, unreachable
 from sandboxrun.network.dial import Dialer, parent_proxy
 from sandboxrun.network.guard import Guard
-from sandboxrun.network.masking import mask
+from sandboxrun.network.headers import is_websocket
+from sandboxrun.network.masking import mask, spellings_to_mask
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.network.signing import Head, send_signed
 from sandboxrun.network.sockets import OpenSockets, is_readable_by, ready, relay, shut
@@ -101,7 +102,7 @@ class Session(Struct, eq=False):
         request_body = self._guard.outbound(target, asked, self._client.body())
         if target.has_turns:
             self._meter.check(target.url.to)
-            request, request_body = self._meter.asking_for_usage(request, request_body)
+            request, request_body = self._meter.asking_for_usage(target.url.to, request, request_body)
         head = send_signed(self._plan, target, request, request_body, partial(self._send, target))
         upstream = self._upstream
         assert upstream
@@ -140,14 +141,13 @@ class Session(Struct, eq=False):
     def _switch_protocol(
         self, target: Target, request: h11.Request, head: h11.InformationalResponse, upstream: Upstream
     ) -> None:
-        self._client.send(rewriting.switched(target, head))
-        if not rewriting.is_websocket(request):
+        to, hidden = target.url.to, spellings_to_mask(target.hidden)
+        self._client.send(rewriting.switched(head, hidden))
+        if not is_websocket(request):
             self._client.sock.sendall(upstream.unread())
             self._relay(upstream, self._client.unread())
             return
         from sandboxrun.network.websocket import MAX_MESSAGE, relay_messages
-
-        to, hidden = target.url.to, rewriting.secrets_to_mask(target)
 
         def outgoing(message: bytes) -> bytes:
             self._guard.check_message(target, message, is_outbound=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from base64 import urlsafe_b64decode
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -29,9 +30,17 @@ def keys_in_settings(survey: Survey) -> Iterator[HostKey]:
         for url, value in _in_lines(text) if path.endswith("npmrc") else _in_document(text):
             names = (PLACEHOLDER + number for number in re.findall(rf"{mark}(\d+)", value))
             secrets = {name: values[name] for name in names if name in values}
+            if url.rstrip().endswith(":_password"):
+                secrets |= {_as_npm_decodes(name): _as_npm_decodes(value) for name, value in secrets.items()}
             if secrets and (found := _AUTHORITY.match(url)) and "*" not in found[1]:
                 with suppress(ValueError):  # it names no host that a policy could allow
                     yield HostKey(parse_rules(found[1]), secrets, is_required=False)
+
+
+def _as_npm_decodes(text: str) -> str:
+    """npm takes a password for base64, even if it is a placeholder, and sends whatever text that gives."""
+    digits = re.sub(r"[^A-Za-z0-9+/_-]", "", text)
+    return urlsafe_b64decode(digits + "A" * (-len(digits) % 4))[: len(digits) * 3 // 4].decode(errors="replace")
 
 
 def _in_lines(text: str) -> Iterator[tuple[str, str]]:

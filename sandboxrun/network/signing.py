@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import h11
 
-from sandboxrun.network.bodies import TooLarge, at_most
-from sandboxrun.network.destinations import Refusal, unreachable
+from sandboxrun.network.bodies import read_whole
+from sandboxrun.network.destinations import unreachable
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.network.rewriting import Body
 from sandboxrun.network.targets import Target
@@ -20,10 +20,7 @@ def send_signed(
 ) -> Head:
     if not target.signers:
         return send(request, body)
-    try:
-        data = b"".join(at_most(body, _MAX_BODY))
-    except TooLarge:
-        raise Refusal(413, f"refused a request to {target.url.to}: its body is over {_MAX_BODY >> 20} MiB") from None
+    data = read_whole(body, _MAX_BODY, target.url.to)
     first = _signed(plan, target, request, data, None)
     head = send(first, iter([data]))
     if head.status_code == 401 and (second := _signed(plan, target, request, data, first)) != first:

@@ -1,5 +1,6 @@
 """Finding where a request goes, whether it may, and which keys it gets. Nothing here uses the network."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from sandboxrun.network.destinations import (
     malformed,
 )
 from sandboxrun.network.dial import ParentProxy, parent_proxy
-from sandboxrun.network.headers import has_body
+from sandboxrun.network.headers import has_body, is_websocket
 from sandboxrun.network.plan import LOOPBACK, Gateway, HostKey, NetworkPlan, Signer, Url, parse_url
 from sandboxrun.network.routes import RequestLine, route_fault, rules_fault
 from sandboxrun.policy.hosts import Destination, lists_exactly, parse_authority, parse_destination, permits
@@ -35,11 +36,12 @@ class Target(Struct, frozen=True):
     host_keys: tuple[HostKey, ...] = ()  # all those of this host
 
     @property
-    def hidden(self) -> list[str]:
-        """The values that no reply may show."""
+    def hidden(self) -> list[bytes]:
+        """The values that no reply may show. Signing a request can add to them."""
         sources: tuple[Gateway | HostKey, ...] = (self.gateway,) if self.gateway else self.host_keys
+        fixed = (value for each in sources for value in each.secrets.values())
         changing = (value for each in sources for signer in each.signers for value in signer.hidden())
-        return [*(value for each in sources for value in each.secrets.values()), *changing]
+        return [*map(os.fsencode, (*fixed, *changing)), *(self.plain_proxy.secrets if self.plain_proxy else ())]
 
     @property
     def signers(self) -> tuple[Signer, ...]:
@@ -57,6 +59,12 @@ class Target(Struct, frozen=True):
     @property
     def has_turns(self) -> bool:
         return any(each.has_turns for each in self._sources)
+
+    @property
+    def permits_websocket(self) -> bool:
+        """A WebSocket can carry anything, so it needs a host whose requests are not limited."""
+        has_limited_key = any(rule.is_limited for key in self.keys for rule in key.rules)
+        return not (self.gateway or self.permit.is_limited or has_limited_key)
 
     @property
     def _sources(self) -> tuple[Gateway | HostKey, ...]:
@@ -108,7 +116,7 @@ def _permitted(plan: NetworkPlan, target: Target, request: h11.Request) -> Targe
     """Check the method and the path, and choose the keys by the destination that is dialled."""
     to, line = target.url.to, _line_of(request, target.url.path)
     keys = tuple(key for key in plan.keys if permits((key.rules,), to))
-    if any(key.has_turns and key.signers for key in keys) and any(name == b"upgrade" for name, _ in request.headers):
+    if is_websocket(request) and any(key.is_model for key in keys):
         raise Declined(426)  # a model's WebSocket could not be counted, and agents fall back to HTTP on this status
     check_request(plan, target.permit, line)
     if target.permit.is_limited and has_body(request) and line.method in ("GET", "HEAD"):
@@ -132,9 +140,7 @@ def gateway_target(plan: NetworkPlan, gateway: Gateway, request: h11.Request) ->
     if asked and gateway_at(plan, asked.to) != gateway:
         raise denied(asked.to, "it was asked of the gateway, which serves its own upstream alone")
     target = asked.path if asked else request.target.decode()
-    # Bedrock's name for a model may hold an encoded slash.
-    plain = re.sub(r"^(/(?:model|inference-profiles)/arn(?::|%3[Aa])[^/?]*)%2[Ff]", r"\1_", target)
-    if gateway.routes and (fault := route_fault(gateway.routes, _line_of(request, plain))):
+    if gateway.routes and (fault := route_fault(gateway.routes, _line_of(request, target))):
         raise Refusal(403, f"refused a request to {base.to}: {fault}", rule="builtin.network.route")
     path, _, query = target.partition("?")
     prefix, _, base_query = base.path.partition("?")

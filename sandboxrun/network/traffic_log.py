@@ -75,11 +75,8 @@ class TrafficLog:
         """Report a finding, but only once for each rule, action and subject."""
         with self._lock:
             seen = self._reported.setdefault((rule, action), set())
-            if (
-                (self._silent and not rule.startswith(("network.guard", "network.opaque")))
-                or subject in seen
-                or len(seen) > MAX_FINDINGS
-            ):
+            is_silenced = self._silent and not rule.startswith(("network.guard", "network.opaque"))
+            if is_silenced or subject in seen or len(seen) > MAX_FINDINGS:
                 return
             seen.add(subject)
             if len(seen) > MAX_FINDINGS:

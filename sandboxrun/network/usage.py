@@ -9,7 +9,7 @@ import h11
 import msgspec
 
 from sandboxrun.judge.findings import limit_reached
-from sandboxrun.network.bodies import at_most
+from sandboxrun.network.bodies import read_whole
 from sandboxrun.network.destinations import Refusal
 from sandboxrun.network.headers import content_length, header_words
 from sandboxrun.network.plan import GuardPlan, Usage
@@ -43,12 +43,12 @@ class Meter:
         if (limit := self._plan.tokens) and self.usage.input_tokens + self.usage.output_tokens > limit.value:
             raise Refusal(403, f"refused a request to {to}: no tokens are left", to, limit.key)
 
-    def asking_for_usage(self, request: h11.Request, body: Body) -> tuple[h11.Request, Body]:
+    def asking_for_usage(self, to: Destination, request: h11.Request, body: Body) -> tuple[h11.Request, Body]:
         """Under a limit, ask for the count in a stream of OpenAI's chat API, which otherwise has none."""
         is_chat = unquote_to_bytes(request.target.partition(b"?")[0]).lower().rstrip(b"/").endswith(b"/completions")
         if not (self._plan.tokens and is_chat and request.method == b"POST"):
             return request, body
-        data = b"".join(at_most(body, 8 * _MAX_BYTES))
+        data = read_whole(body, 8 * _MAX_BYTES, to)
         with suppress(msgspec.DecodeError, RecursionError):
             fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
             if bytes(fields.get("stream", b"null")) not in (b"null", b"false"):

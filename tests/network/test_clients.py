@@ -197,6 +197,14 @@ def test_npm_installs_from_a_private_registry_but_cannot_publish(site, tool):
 
 
 @pytest.mark.slow
+def test_npm_logs_in_with_a_password_that_it_never_sees(site, tool):
+    site.login, password = "Basic " + b64encode(f"dev:{TOKEN}".encode()).decode(), b64encode(TOKEN.encode()).decode()
+    site.box.write(FILES | {".npmrc": f'//{site.host}/:username=dev\n//{site.host}/:_password="{password}"\n'})
+    result = run(site, f"cat .npmrc >&2; {CLIENTS['npm'][1]}", reading(site, "GET"), tool("mvn"))
+    assert result.out == "pong\n" and password not in result.err, result.err
+
+
+@pytest.mark.slow
 def test_java_also_trusts_the_system_and_the_user(site, tool):
     with open(site.box.env["SSL_CERT_FILE"], "a") as file:
         file.write("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n")

@@ -137,7 +137,8 @@ def test_any_reply_passes_unchanged_and_its_count_does_not_depend_on_chunking(da
 @fuzz
 @given(documents | damaged)
 def test_any_request_body_keeps_a_true_length(data):
-    request, body = Meter(GuardPlan(tokens=Limit("limits.tokens", 9, text="9"))).asking_for_usage(POST, iter([data]))
+    meter = Meter(GuardPlan(tokens=Limit("limits.tokens", 9, text="9")))
+    request, body = meter.asking_for_usage(Destination("a.test", 443), POST, iter([data]))
     assert int(dict(request.headers)[b"content-length"]) == len(b"".join(body))
 
 

@@ -15,8 +15,11 @@ ROUTES = ("POST /v1/messages", "GET /v1/models/*", "POST /v1/models/*:countToken
 
 @pytest.mark.parametrize(
     "line",
-    ["POST /v1/messages?beta=true", "POST /v1/messages/", "GET /v1/models/a-4.5:8b", "POST /v1/models/a%3AcountTokens"],
-)
+    [
+        "POST /v1/messages?beta=true", "POST /v1/messages/", "GET /v1/models/a-4.5:8b",
+        "POST /v1/models/a%3AcountTokens", "GET /v1/models/arn%3Aaws:bedrock:eu-west-1::foundation-model%2Fa.b-v1:0",
+    ],
+)  # fmt: skip
 def test_a_listed_route_passes(line):
     assert route_fault(ROUTES, RequestLine(*line.split(), ["x-stainless-helper-method"])) is None
 
@@ -30,6 +33,7 @@ def test_a_listed_route_passes(line):
         "GET /v1/models/..\\files", "GET /v1/models/..;", "POST /v1//messages", "POST /v1/./messages",
         "POST /v1/models/a:delete#:countTokens", "POST /v1/models/a%3f:countTokens", "GET /v1/models/a%00",
         "GET /v1/models/a?_method=DELETE", "GET /v1/models/a?b=c&%24httpMethod=DELETE",
+        "GET /v1/models/a%2Fb", "GET /v1/models/arn:aws:a%2F..", "GET /v1/models/arn:aws:a%2Fb%2Fc",
     ],
 )  # fmt: skip
 def test_another_or_an_ambiguous_route_does_not(line):

@@ -104,6 +104,9 @@ def test_a_stream_is_passed_on_as_it_comes(site):
         ({"target": f"/?q={SHAPE}"}, 403),
         ({"headers": {"Authorization": f"Bearer {SHAPE}"}}, 200),
         ({"target": "/?X-Amz-Credential=AKIA" + "Q3ZK7WM2JD5RT6YB%2F2027"}, 200),
+        ({"headers": {"X-Auth-Key": SHAPE}}, 200),
+        ({"headers": {"X-Note": SHAPE, "Cookie": "a=b"}}, 403),
+        ({"target": f"/?key={SHAPE}"}, 403),
         ({"headers": {"Host": "b.test"}}, 403),
         ({"target": "https://b.test/"}, 403),
         ({"target": "http://api.test:443/"}, 403),
@@ -230,6 +233,14 @@ def test_a_host_with_limits_opens_no_websocket(site):
     with site(HostEntry("api.test", ("GET",)), answer=switch(echo)).open() as sock:
         sock.sendall(UPGRADE + b"\r\n")
         assert read_until(sock, b"plain").startswith(b"HTTP/1.1 200")
+
+
+def test_a_models_websocket_is_declined_so_that_the_agent_falls_back(site):
+    rig = site(answer=switch(echo), keys=(replace(KEYS[0], is_model=True),))
+    with rig.open() as sock:
+        sock.sendall(UPGRADE + b"\r\n")
+        assert read_all(sock).startswith(b"HTTP/1.1 426")
+    assert not rig.server.seen and not rig.findings
 
 
 def test_an_early_reply_is_relayed_while_the_server_reads_no_more(serve, start):
