@@ -4,16 +4,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.agents.endpoints import Endpoint
-from sandboxrun.agents.profile import NO_AGENT, Agent, load_agent, login_path, needs_no_model
+from sandboxrun.agents.profile import NO_AGENT, Agent, load_agent, login_path, needs_no_model, own_files
 from sandboxrun.errors import PolicyError, UsageError
-from sandboxrun.fs.host import names_in
 from sandboxrun.network.plan import GatewaySpec, HostKey, Signer, credential_gateways, placeholder_for
 from sandboxrun.policy.schema import Policy
-from sandboxrun.repo.state import config_folder
 from sandboxrun.secrets.detectors import Secret
 from sandboxrun.secrets.variables import is_secret_variable, secrets_in_environment
 
@@ -30,21 +27,19 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
     granted = list(credential_gateways(policy, environ))
     if agent is NO_AGENT:
         return Access(tuple(granted))
-    from sandboxrun.agents.providers import Providers
+    from sandboxrun.agents.providers import find_providers
 
     # A key that the policy ties to an upstream goes nowhere else.
-    tied = {name for rule in policy.credentials for name in (rule.value.env, rule.value.url_env)}
+    tied = {name for rule in policy.credentials for name in (rule.value.env, rule.value.url_env) if name}
     try:
-        providers = Providers(
-            agent, {name: value for name, value in environ.items() if name not in tied and value.strip()}
-        )
+        providers = find_providers(agent, argv, environ, tied)
     except UsageError:
         if needs_no_model(argv):
             return Access(tuple(granted))
         raise
     endpoints, free, signers = providers.endpoints, providers.environ, providers.signers
     login, stored = agent.profile.login, login_path(state, agent)
-    has_key = any(environ.get(key, "").strip() for endpoint in endpoints for key in endpoint.keys)
+    has_key = any(key in free or environ.get(key, "").strip() for endpoint in endpoints for key in endpoint.keys)
     used = [each for each in endpoints if providers.is_chosen or free.keys() & {*each.keys, *each.url_env}]
     if login and not (has_key or providers.is_chosen) and os.path.exists(stored):
         from sandboxrun.agents.lending import LentLogin
@@ -67,10 +62,9 @@ def agent_secrets(environ: Mapping[str, str], state: str) -> Iterator[Secret]:
         from sandboxrun.agents.login import login_secrets
 
         yield from login_secrets(state)
-    folder = os.path.join(config_folder(environ), "agents")
-    for file in (name for name in names_in(folder) if name.endswith(".yaml")):
-        with log.best_effort(f"read the profile {file}", PolicyError):
-            profile = load_agent(file, {file: f"{folder}/{file}"}).profile
+    for name in (files := own_files(environ)):
+        with log.best_effort(f"read the profile {name}", PolicyError):
+            profile = load_agent(name, files).profile
             keys = {key: environ[key] for endpoint in profile.endpoints for key in endpoint.keys if key in environ}
             yield from secrets_in_environment(keys, keys, ())
 
@@ -84,10 +78,18 @@ def _gateway(
         upstream = upstream.rstrip("/").removesuffix(endpoint.path)
     keys = tuple(key for key in endpoint.keys if key in environ)
     shown = keys or (endpoint.keys[:1] if needs_key else ())  # agents demand a key even if the server needs none
-    source = named or "the agent's upstream"
-    placeholders = {key: placeholder_for(key) for key in shown}
-    gateway = GatewaySpec(upstream, source, endpoint.url_env, keys, placeholders, endpoint.path, is_model=True)
-    return replace(gateway, routes=endpoint.routes, signers=signers, environ=environ)
+    return GatewaySpec(
+        upstream=upstream,
+        source=named or "the agent's upstream",
+        url_variables=endpoint.url_env,
+        keys=keys,
+        placeholders={key: placeholder_for(key) for key in shown},
+        path=endpoint.path,
+        is_model=True,
+        routes=endpoint.routes,
+        signers=signers,
+        environ=environ,
+    )
 
 
 def _no_access(agent: Agent) -> UsageError:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from sandboxrun import log
@@ -22,17 +23,21 @@ def write_carried(home: str, settings: Sequence[Setting], record: str | None) ->
         earlier = _load(record)
         for file in dict.fromkeys(file for file, _ in earlier):
             _write(home, file, [(keys, None) for name, keys in earlier if name == file])
-        save_record(record, [[setting.file, list(setting.keys)] for setting in settings])
+        _save(record, [[setting.file, list(setting.keys)] for setting in settings])
     for file in dict.fromkeys(setting.file for setting in settings):
         _write(home, file, [(setting.keys, setting.value) for setting in settings if setting.file == file])
 
 
-def is_recorded(record: str, items: list[Any]) -> bool:
-    return _load(record) == items
+@contextmanager
+def said_once(record: str, notes: list[str]) -> Iterator[list[str]]:
+    """Yield the notes unless they are those of the last run. A sandbox that fails to start has not said them."""
+    yield [] if _load(record) == sorted(notes) else notes
+    with log.best_effort("record what was left out"):
+        _save(record, sorted(notes))
 
 
-def save_record(record: str, items: list[Any]) -> None:
-    if not is_recorded(record, items):
+def _save(record: str, items: list[Any]) -> None:
+    if _load(record) != items:
         os.makedirs(os.path.dirname(record), 0o700, exist_ok=True)
         durable.replace(record, json.dumps(items).encode(), sync=False)
 

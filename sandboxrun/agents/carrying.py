@@ -13,7 +13,7 @@ from sandboxrun.agents.formats import parse_settings, text_of
 from sandboxrun.agents.profile import Carry, expand
 from sandboxrun.fs.host import head, names_in
 
-Keys = tuple[str, ...]  # the way to a setting in its file. With no keys, it is the whole file
+Keys = tuple[str, ...]  # the path to a setting in its file. With no keys, it is the whole file
 _MAX_BYTES = 1 << 25
 _MAX_NAMED = 12
 
@@ -60,15 +60,22 @@ class Selection(Struct):
         elif carry.is_whole:
             self._take(file, (), file.content, self._plain)
         else:
-            for patterns, admit in ((carry.keys, self._plain), (carry.commands, self._command)):
-                for keys, value in _found(file.content, _ways(patterns, self.repo)):
-                    self._take(file, keys, value, admit)
-            for keys, value in _found(file.content, [(*way, "*") for way in _ways(carry.servers, self.repo)]):
-                self._take(file, keys, value, self._server)
-            if others := list(_others(file.content, [*_all_ways(carry, self.repo), *_ways(carry.outside, self.repo)])):
-                more = f" and {len(others) - _MAX_NAMED} more" if others[_MAX_NAMED:] else ""
-                reason = "only the model, deny rules, status line, key bindings and MCP servers are carried"
-                self.notes.append(f"{', '.join(others[:_MAX_NAMED])}{more} in ~/{file.path}, since {reason}")
+            self._add_keys(file)
+
+    def _add_keys(self, file: UserFile) -> None:
+        carry = file.carry
+        for paths, admit in (
+            (_key_paths(carry.keys, self.repo), self._plain),
+            (_key_paths(carry.commands, self.repo), self._command),
+            ([(*path, "*") for path in _key_paths(carry.servers, self.repo)], self._server),
+        ):
+            for keys, value in _values_at(file.content, paths):
+                self._take(file, keys, value, admit)
+        listed = [*_carried_paths(carry, self.repo), *_key_paths(carry.outside, self.repo)]
+        if others := list(_unlisted(file.content, listed)):
+            more = f" and {len(others) - _MAX_NAMED} more" if others[_MAX_NAMED:] else ""
+            reason = "only the model, deny rules, status line, key bindings and MCP servers are carried"
+            self.notes.append(f"{', '.join(others[:_MAX_NAMED])}{more} in ~/{file.path}, since {reason}")
 
     def _take(self, file: UserFile, keys: Keys, value: Any, admit: Callable[[Any, str, UserFile], Any]) -> None:
         where = f"{'.'.join(keys) or 'the settings'} in ~/{file.path}"
@@ -141,7 +148,7 @@ def _parsed(carry: Carry, path: str, repo: str) -> Any:
     _check_depth(content)
     if not isinstance(content, dict | list if carry.is_whole else dict):
         return None
-    return _only(content, _all_ways(carry, repo)) if carry.is_state else content
+    return _only(content, _carried_paths(carry, repo)) if carry.is_state else content
 
 
 def _check_depth(value: Any, room: int = 40) -> None:
@@ -155,37 +162,37 @@ def _own_part(key: str, item: Any) -> Any:
     return key if isinstance(item, dict | list) else {key: item}
 
 
-def _ways(patterns: Sequence[str], repo: str) -> list[Keys]:
+def _key_paths(patterns: Sequence[str], repo: str) -> list[Keys]:
     return [tuple(expand(key, {"repo": repo}) for key in pattern.split(".")) for pattern in patterns]
 
 
-def _all_ways(carry: Carry, repo: str) -> list[Keys]:
-    return _ways((*carry.keys, *carry.commands, *carry.servers), repo)
+def _carried_paths(carry: Carry, repo: str) -> list[Keys]:
+    return _key_paths((*carry.keys, *carry.commands, *carry.servers), repo)
 
 
-def _below(ways: Sequence[Keys], key: str) -> list[Keys]:
-    return [way[1:] for way in ways if way[0] in (key, "*")]
+def _below(paths: Sequence[Keys], key: str) -> list[Keys]:
+    return [path[1:] for path in paths if path[0] in (key, "*")]
 
 
-def _found(content: Any, ways: Sequence[Keys], at: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    if () in ways:
+def _values_at(content: Any, paths: Sequence[Keys], at: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    if () in paths:
         yield at, content
-    elif ways and isinstance(content, dict):
+    elif paths and isinstance(content, dict):
         for key, value in content.items():
-            yield from _found(value, _below(ways, key), (*at, key))
+            yield from _values_at(value, _below(paths, key), (*at, key))
 
 
-def _only(content: Any, ways: Sequence[Keys]) -> Any:
-    if () in ways or not isinstance(content, dict):
+def _only(content: Any, paths: Sequence[Keys]) -> Any:
+    if () in paths or not isinstance(content, dict):
         return content
-    return {key: _only(value, below) for key, value in content.items() if (below := _below(ways, key))}
+    return {key: _only(value, below) for key, value in content.items() if (below := _below(paths, key))}
 
 
-def _others(content: Any, ways: Sequence[Keys], at: Keys = ()) -> Iterator[str]:
-    """Yield the name of each setting that no way leads to."""
-    if ways and () not in ways and isinstance(content, dict):
+def _unlisted(content: Any, paths: Sequence[Keys], at: Keys = ()) -> Iterator[str]:
+    """Yield the name of each setting that no path leads to."""
+    if paths and () not in paths and isinstance(content, dict):
         for key, value in content.items():
             if not key.startswith("$") and value not in ([], {}):
-                yield from _others(value, _below(ways, key), (*at, key))
-    elif () not in ways:
+                yield from _unlisted(value, _below(paths, key), (*at, key))
+    elif () not in paths:
         yield ".".join(at)

@@ -9,16 +9,16 @@ from typing import Any
 from msgspec import Struct
 
 from sandboxrun.agents.profile import Profile, runner_registry
-from sandboxrun.agents.screening import SOURCE_ENDINGS, URL, Screen, named_texts
+from sandboxrun.agents.screening import SCRIPT_ENDINGS, URL, Screen, named_texts
 from sandboxrun.agents.settings import SharingBounds, shared_mounts
 from sandboxrun.fs.host import head, is_program, names_in
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.judge import builtin
 from sandboxrun.linux.mounts import Bind, Mount
 from sandboxrun.network.destinations import permit_for
-from sandboxrun.network.plan import LOOPBACK, NetworkPlan
+from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.policy.hints import GrantKind, grant_hint
-from sandboxrun.policy.hosts import DEFAULT_PORTS, Destination, is_internal, parse_destination
+from sandboxrun.policy.hosts import Destination, entry_for, parse_destination
 from sandboxrun.policy.presets import PRESETS
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import home_folder
@@ -87,8 +87,8 @@ class Commands(Struct, kw_only=True):
                     to = parse_destination(found[2], 443 if found[1] else 80)
                 except ValueError:
                     raise LeftOut("its URL cannot be read") from None
-                if not ((to.host in LOOPBACK and to.port in self.network.forwards) or permit_for(self.network, to)):
-                    yield to.host if to.port in DEFAULT_PORTS and not is_internal(to.host) else str(to)
+                if not permit_for(self.network, to):
+                    yield entry_for(to)
 
     def _paths_in(self, line: str) -> Iterator[str]:
         """Yield the existing paths that a line names in the user's home, relative to it."""
@@ -144,7 +144,7 @@ class Commands(Struct, kw_only=True):
 
 
 def _is_script(path: str) -> bool:
-    return os.path.isfile(path) and (is_program(path) or path.endswith((*SOURCE_ENDINGS, ".sh", ".bash", ".zsh")))
+    return os.path.isfile(path) and (is_program(path) or path.endswith((*SCRIPT_ENDINGS, ".sh", ".bash", ".zsh")))
 
 
 def _is_package(path: str) -> bool:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 
 from sandboxrun.network.plan import parse_url
-from sandboxrun.network.routes import check_route
 from sandboxrun.policy.hosts import HostEntry, parse_rules
 from sandboxrun.policy.values import Variable
 
@@ -18,6 +17,8 @@ def _check_home_path(path: str) -> None:
 
 
 def _check_route(text: str) -> None:
+    from sandboxrun.network.routes import check_route
+
     check_route(re.sub(r"\$\{\w+\}", "x", text))
 
 
@@ -44,10 +45,18 @@ class Endpoint(Struct, frozen=True):
     upstreams: dict[str, str] = {}  # for each ${region} that `upstream` does not fit
 
 
+class SettingsLayer(Struct, frozen=True):
+    """A file of settings that an option of the agent puts on top of the usual one."""
+
+    options: tuple[str, ...]
+    file: HomePath  # ${name} stands for the option's value
+
+
 class ProviderChoice(Struct, frozen=True):
     """Where the user's own settings choose a provider. A field is dotted."""
 
     file: HomePath
+    layer: SettingsLayer | None = None
     env: str = ""  # the field that holds variables
     name: str = ""  # the field that names the provider
     usual: tuple[str, ...] = ()  # the names that leave the choice to keys and logins

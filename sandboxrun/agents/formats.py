@@ -34,3 +34,12 @@ def dump_settings(path: str, settings: Any) -> bytes:
 
         return tomli_w.dumps(settings).encode(errors="replace")
     return json.dumps(settings, indent=2, default=str).encode()
+
+
+def merged(present: Any, wanted: Any, joins_lists: bool = False) -> Any:
+    """Put the wanted settings on top of those that are present, table by table."""
+    if joins_lists and isinstance(present, list) and isinstance(wanted, list):
+        return [*wanted, *(item for item in present if item not in wanted)]
+    if not (isinstance(present, dict) and isinstance(wanted, dict)):
+        return wanted
+    return present | {key: merged(present.get(key), value, joins_lists) for key, value in wanted.items()}

@@ -13,6 +13,7 @@ from sandboxrun.caller import Caller
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import durable
 from sandboxrun.fs.durable import locked
+from sandboxrun.fs.host import names_in
 from sandboxrun.policy.document import suggest
 from sandboxrun.repo.state import open_state, refuse_nesting
 from sandboxrun.sandbox.home import get_file
@@ -40,7 +41,7 @@ def load_login(path: str) -> dict[str, Any]:
 
 
 def save_login(path: str, content: dict[str, Any]) -> None:
-    """The caller holds the lock on the folder."""
+    """Store a login. The caller holds the lock on its folder."""
     durable.replace(path, json.dumps({"version": 1, "content": content}).encode())
 
 
@@ -70,7 +71,7 @@ def tokens_in(content: object, listed: Container[str] = (), field: str = "") -> 
 def login_secrets(state: str) -> Iterator[Secret]:
     """Yield the tokens of every stored login."""
     folder = f"{state}/logins"
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+    for name in names_in(folder):
         with suppress(OSError, ValueError, RecursionError):  # not logged: the error could quote a byte of the file
             for _, token in tokens_in(load_login(f"{folder}/{name}")):
                 if len(token) >= _SHORTEST_TOKEN and could_be_secret(token):

@@ -128,7 +128,11 @@ def load_agent(name: str, files: Mapping[str, str]) -> Agent:
 
 
 def profile_files(environ: Mapping[str, str]) -> dict[str, str]:
-    return shipped_files() | _files_in(os.path.join(config_folder(environ), "agents"))
+    return shipped_files() | own_files(environ)
+
+
+def own_files(environ: Mapping[str, str]) -> dict[str, str]:
+    return _files_in(f"{config_folder(environ)}/agents")
 
 
 def shipped_files() -> dict[str, str]:

@@ -1,12 +1,15 @@
 """The provider that the user has chosen for an agent, such as Bedrock. It is served or it is an error."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun.agents.endpoints import Endpoint, ProviderChoice, field_of
+from sandboxrun.agents.formats import merged, parse_settings
 from sandboxrun.agents.profile import Agent, expand
 from sandboxrun.errors import UsageError
 from sandboxrun.fs.host import head
@@ -17,39 +20,40 @@ from sandboxrun.secrets.variables import is_secret_variable, looks_random
 _MAX_BYTES = 1 << 22
 _TRUE = ("1", "true", "yes", "on")
 
-_Chosen = tuple[Endpoint, Mapping[str, str], tuple[Signer, ...]]
+
+class Providers(Struct, frozen=True):
+    endpoints: tuple[Endpoint, ...]  # those that the run can use
+    environ: Mapping[str, str]  # holds their keys
+    signers: tuple[Signer, ...] = ()  # what is added to a request besides a key
+    is_chosen: bool = True  # the user has chosen the one endpoint, so no key or login decides
 
 
-class Providers:
-    """The endpoints that a run can use, the variables that hold their keys, and what is added besides those."""
-
-    def __init__(self, agent: Agent, environ: Mapping[str, str]) -> None:
-        self.endpoints = tuple(each for each in agent.profile.endpoints if not each.when)
-        self.environ, self.is_chosen = environ, False
-        self.signers: tuple[Signer, ...] = ()
-        if chosen := _chosen(agent, environ):
-            endpoint, self.environ, self.signers = chosen
-            self.endpoints, self.is_chosen = (endpoint,), True
-        if (variable := agent.profile.headers_env) and variable in self.environ:
-            self.signers = (*_custom_headers(variable, self.environ[variable]), *self.signers)
-
-
-def _chosen(agent: Agent, environ: Mapping[str, str]) -> _Chosen | None:
+def find_providers(agent: Agent, argv: Sequence[str], environ: Mapping[str, str], tied: Container[str]) -> Providers:
+    """Read the user's variables and settings. The variables in `tied` belong to the policy, and do not count."""
     choice = agent.profile.provider or ProviderChoice("")
-    settings = _user_settings(choice, environ) if choice.file else {}
+    settings = _user_settings(choice, argv, home_folder(environ)) if choice.file else {}
+    if isinstance(variables := field_of(settings, choice.env), dict):
+        environ = {**environ, **{name: str(value) for name, value in variables.items() if value is not None}}
+    environ = {name: value for name, value in environ.items() if name not in tied and value.strip()}
+    found = _choose(agent, choice, settings, environ)
+    if (variable := agent.profile.headers_env) and variable in found.environ:
+        return replace(found, signers=(*_custom_headers(variable, found.environ[variable]), *found.signers))
+    return found
+
+
+def _choose(agent: Agent, choice: ProviderChoice, settings: Any, environ: Mapping[str, str]) -> Providers:
+    on = {name for name, value in environ.items() if value.strip().lower() in _TRUE}
     if choice.name and (name := field_of(settings, choice.name)) not in (None, *choice.usual):
         if str(name) not in choice.names:
             return _from_table(agent, choice, str(name), field_of(settings, choice.tables), environ)
-        environ = {**environ, choice.names[name]: "true"}
-    if isinstance(variables := field_of(settings, choice.env), dict):
-        environ = {**environ, **{name: str(value) for name, value in variables.items()}}
-        environ = {name: value for name, value in environ.items() if value.strip()}
-    on = {name for name, value in environ.items() if value.strip().lower() in _TRUE}
+        on.add(choice.names[name])
     if unserved := on.intersection(choice.unserved):
         problem = f"{min(unserved)} chooses a provider that sandboxrun cannot serve"
         raise UsageError(problem, f"unset it, or make it an endpoint in a copy of {agent.name}'s profile")
-    endpoint = next((each for each in agent.profile.endpoints if each.when and on.issuperset(each.when)), None)
-    return _from_endpoint(endpoint, environ) if endpoint else None
+    endpoints = agent.profile.endpoints
+    if endpoint := next((each for each in endpoints if each.when and on.issuperset(each.when)), None):
+        return _from_endpoint(endpoint, environ)
+    return Providers(tuple(each for each in endpoints if not each.when), environ, is_chosen=False)
 
 
 def _custom_headers(variable: str, text: str) -> tuple[Signer, ...]:
@@ -67,22 +71,26 @@ def _fixed(headers: Mapping[str, str]) -> tuple[Signer, ...]:
 
 
 def _secrets_in(headers: Mapping[str, str]) -> Iterable[str]:
-    """Masking a plain word such as "production" would damage the model's replies."""
+    """Yield only what looks secret. Masking a plain word such as "production" would damage the model's replies."""
     for name, value in headers.items():
         if is_secret_variable(name.replace("-", "_")) or looks_random(value):
             yield from (value, re.sub(r"(?i)^(bearer|basic|token) +", "", value))
 
 
-def _user_settings(choice: ProviderChoice, environ: Mapping[str, str]) -> Any:
-    from sandboxrun.agents.formats import parse_settings
+def _user_settings(choice: ProviderChoice, argv: Sequence[str], home: str) -> Any:
+    """Return the user's settings, with those on top that an option of the command selects."""
+    files, settings = [choice.file], dict[str, Any]()
+    if layer := choice.layer:
+        options = "|".join(map(re.escape, layer.options))
+        names = re.findall(rf"\0(?:{options})[\0=]?([\w.-]+)(?![^\0])", "\0".join(argv))
+        files += (expand(layer.file, {"name": name}) for name in names[-1:])
+    for file in files:
+        with suppress(OSError, ValueError, RecursionError):  # carrying the settings reports a damaged file
+            settings = merged(settings, parse_settings(file, head(f"{home}/{file}", _MAX_BYTES)))
+    return settings
 
-    try:
-        return parse_settings(choice.file, head(f"{home_folder(environ)}/{choice.file}", _MAX_BYTES))
-    except (OSError, ValueError, RecursionError):  # carrying the settings reports a damaged file
-        return {}
 
-
-def _from_endpoint(endpoint: Endpoint, environ: Mapping[str, str]) -> _Chosen:
+def _from_endpoint(endpoint: Endpoint, environ: Mapping[str, str]) -> Providers:
     values = {name: _first_set(environ, variables) for name, variables in endpoint.values.items()}
     signers: tuple[Signer, ...] = ()
     has_key = bool(_first_set(environ, endpoint.keys))
@@ -108,18 +116,18 @@ def _from_endpoint(endpoint: Endpoint, environ: Mapping[str, str]) -> _Chosen:
             variables = " or ".join(endpoint.values.get(name, ()))
             raise UsageError(f"{endpoint.when[0]} chooses a provider that needs a {name}", f"set {variables}")
     upstream, routes, env = expand((upstream, endpoint.routes, endpoint.env), values)
-    return replace(endpoint, upstream=upstream, routes=tuple(routes), env=env), environ, signers
+    return Providers((replace(endpoint, upstream=upstream, routes=tuple(routes), env=env),), environ, signers)
 
 
-def _from_table(agent: Agent, choice: ProviderChoice, name: str, tables: Any, environ: Mapping[str, str]) -> _Chosen:
+def _from_table(agent: Agent, choice: ProviderChoice, name: str, tables: Any, environ: Mapping[str, str]) -> Providers:
     """Serve a provider that is described as codex's `model_providers` do it, through the profile's first endpoint."""
     from urllib.parse import urlencode
 
     table = tables.get(name) if isinstance(tables, dict) else None
-    problem = f"~/{choice.file} chooses the provider '{name}'"
+    problem = f"your settings of {agent.name} choose the provider '{name}'"
     if not (isinstance(table, dict) and isinstance(table.get("base_url"), str)):
         hint = f"give it a base_url under {choice.tables}" if choice.tables else f"change {choice.name}"
-        raise UsageError(f"{problem}, which sandboxrun cannot serve", hint)
+        raise UsageError(f"{problem}, which sandboxrun cannot serve", f"{hint} in ~/{choice.file}")
     if unserved := next((key for key in ("auth", "aws", "requires_openai_auth") if table.get(key)), None):
         raise UsageError(f"{problem}, whose `{unserved}` sandboxrun cannot serve", "give it an env_key instead")
     query, headers, named = (
@@ -132,7 +140,8 @@ def _from_table(agent: Agent, choice: ProviderChoice, name: str, tables: Any, en
         raise UsageError(f"{problem}, whose key is not set", f"set {variable}")
     key = environ[variable] if variable else table.get("experimental_bearer_token")
     upstream = table["base_url"] + f"?{urlencode(query)}" * bool(query)
-    return replace(endpoint, upstream=upstream), {endpoint.keys[0]: str(key)} if key else {}, _fixed(headers)
+    keys = {endpoint.keys[0]: str(key)} if key else {}
+    return Providers((replace(endpoint, upstream=upstream),), keys, _fixed(headers))
 
 
 def _first_set(environ: Mapping[str, str], variables: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from sandboxrun.secrets.detectors import KnownSecrets, Secret, find_shapes
 from sandboxrun.secrets.variables import credentials_in, is_secret_variable, looks_random
 
 URL = r"""\b[a-z][a-z0-9+]{0,20}://[^\s"'<>\\]+"""
-SOURCE_ENDINGS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php")
+SCRIPT_ENDINGS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php")
 _REFERENCE = r"\$\{[\w:]+\}|\$[A-Za-z_]\w*|\$\(.*|\{env:\w+\}"
 _SECRET_NAME = (
     r"(?i:passw(?:or)?d|passphrase|secret|token|api_?key|authorization|cookie|credentials?"
@@ -40,14 +40,14 @@ class Screen:
         if b"\0" in data:
             return False
         text = data.decode(errors="replace")
-        values = credentials_in_file("source.py" if path.endswith(SOURCE_ENDINGS) else path, data)
-        quoted = re.findall(r"""["']([\w+/=-]{16,})["']""", text) if path.endswith(SOURCE_ENDINGS) else ()
+        values = credentials_in_file("source.py" if path.endswith(SCRIPT_ENDINGS) else path, data)
+        quoted = re.findall(r"""["']([\w+/=-]{16,})["']""", text) if path.endswith(SCRIPT_ENDINGS) else ()
         is_shell = text.startswith("#!") or path.endswith("sh")
         return (
             any(not value.startswith(("$", "`")) for value in values)
             or any(map(_is_opaque, quoted))
             or any(map(_in_url, re.findall(URL, text)))
-            or (is_shell and not path.endswith(SOURCE_ENDINGS) and _in_words(re.sub(r"(?m)^\s*#.*", "", text)))
+            or (is_shell and not path.endswith(SCRIPT_ENDINGS) and _in_words(re.sub(r"(?m)^\s*#.*", "", text)))
         )
 
     def _in_line(self, text: str) -> bool:

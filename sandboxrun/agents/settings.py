@@ -1,18 +1,19 @@
 """What goes into an agent's home: the profile's settings, and the user's own instructions and skills."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.agents.endpoints import HomeSettings
-from sandboxrun.agents.formats import dump_settings, parse_settings
+from sandboxrun.agents.formats import dump_settings, merged, parse_settings
 from sandboxrun.agents.profile import expand
 from sandboxrun.fs.paths import is_within, is_within_any
 from sandboxrun.judge import builtin
 from sandboxrun.linux.mounts import Bind, Link, Mount, Text, Tmpfs
+from sandboxrun.sandbox.home import get_file, put_file
 from sandboxrun.secrets.files import is_secret_name, is_suspect_name
 
 
@@ -30,9 +31,14 @@ class SharingBounds(Struct, frozen=True):
         return (os.path.isfile(real) or os.path.isdir(real)) and not (is_secret or is_private)
 
 
+def write_settings(home: str, files: HomeSettings, values: Mapping[str, str], *, joins_lists: bool = False) -> None:
+    for path, settings in files.items():
+        put_file(home, path, updated(path, get_file(home, path), expand(settings, values), joins_lists=joins_lists))
+
+
 def updated(path: str, present: bytes | None, wanted: dict[str, Any], *, joins_lists: bool = False) -> bytes:
     """Return the file's content with the wanted settings in it. A file that cannot be parsed starts afresh."""
-    return edited(path, present, lambda settings: _merged(settings, wanted, joins_lists))
+    return edited(path, present, lambda settings: merged(settings, wanted, joins_lists))
 
 
 def without(path: str, present: bytes, unwanted: dict[str, Any]) -> bytes:
@@ -50,7 +56,7 @@ def system_settings(*layers: HomeSettings) -> Iterator[Text]:
     """Yield mounts for the settings below /etc. A folder that the host has is its administrator's, and is left out."""
     files: HomeSettings = {}
     for layer in layers:
-        files = _merged(files, expand(layer, {}), False)
+        files = merged(files, expand(layer, {}))
     for path, settings in files.items():
         if not os.path.lexists(f"/etc/{path.partition('/')[0]}"):
             yield Text(dump_settings(path, settings), f"/etc/{path}")
@@ -65,14 +71,6 @@ def shared_mounts(path: str, target: str, bounds: SharingBounds, *, follow: bool
         yield from _masks(real, target)
         if follow and os.path.isdir(real):
             yield from _link_target_mounts(real, target, bounds)
-
-
-def _merged(present: Any, wanted: Any, joins_lists: bool) -> Any:
-    if joins_lists and isinstance(present, list) and isinstance(wanted, list):
-        return [*wanted, *(item for item in present if item not in wanted)]
-    if not (isinstance(present, dict) and isinstance(wanted, dict)):
-        return wanted
-    return present | {key: _merged(present.get(key), value, joins_lists) for key, value in wanted.items()}
 
 
 def _subtracted(present: Any, unwanted: Any) -> Any:

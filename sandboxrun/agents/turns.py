@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from sandboxrun.agents.profile import NO_AGENT, Agent, Profile, Turns, expand, needs_no_model
-from sandboxrun.agents.settings import updated, without
+from sandboxrun.agents.settings import without, write_settings
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Text
 from sandboxrun.sandbox.home import get_file, put_file
 
@@ -24,8 +24,7 @@ _PACKAGE_OPTIONS = ("-p", "--package", "--from", "--spec")
 
 def install_hooks(turns: Turns, home: str, port: int, values: Mapping[str, str]) -> tuple[Text, dict[str, str]]:
     """Write the hooks into the home. Return the script that they run, and the variables that they need."""
-    for path, settings in turns.home.items():
-        put_file(home, path, updated(path, get_file(home, path), expand(settings, values), joins_lists=True))
+    write_settings(home, turns.home, values, joins_lists=True)
     for path, text in turns.files.items():
         put_file(home, path, text.encode())
     return Text(_HOOK.format(port=port).encode(), _HOOK_FILE), expand(turns.env, values) | {_HOOK_VARIABLE: _HOOK_FILE}

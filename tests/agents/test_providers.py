@@ -10,6 +10,8 @@ from urllib.parse import quote
 
 import pytest
 
+from sandboxrun.agents.profile import load_agent, shipped_files
+from sandboxrun.agents.providers import find_providers
 from tests.agents.stand_ins import provider_hosts
 from tests.agents.test_real import CLIS, search_path
 from tests.support.box import NARROW
@@ -71,9 +73,9 @@ def claude_model(is_authorized):
     return answer
 
 
-def works(box, tool, name, answer, env):
+def works(box, tool, name, answer, env, *more):
     with provider_hosts(box, answer) as seen:
-        result = box.lands([name, *CLIS[name].headless], env=env | {"PATH": search_path(tool, name)})
+        result = box.lands([name, *CLIS[name].headless, *more], env=env | {"PATH": search_path(tool, name)})
     assert result.report["findings"] == [] and box.read("bots/new.txt") == "made\n", result.err
     assert b"HTTPS_PROXY" in seen[-1].body and not any(MARK.encode() in request.body for request in seen)
     return result, seen[-1]
@@ -95,6 +97,29 @@ def test_only_a_conversation_is_signed_and_its_stream_is_counted(box):
     assert MARK not in result.out and "production" in result.out and "ANTHROPIC_API_KEY" not in result.out
     assert seen[0].headers["X-Team-Key"] == f"t-{MARK}"
     assert result.report["usage"] == {"input_tokens": 1, "output_tokens": 1}
+
+
+def test_claudes_own_settings_can_name_its_server_and_key(box):
+    with serve() as server:
+        settings = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_AUTH_TOKEN": MARK, "ANTHROPIC_CUSTOM_HEADERS": "A: b"}
+        box.write({".claude/settings.json": json.dumps({"env": settings})}, box.home)
+        ask = 'curl -s -H "Authorization: Bearer $ANTHROPIC_AUTH_TOKEN" $ANTHROPIC_BASE_URL/v1/models'
+        result = box.lands(f"env; cat ~/.claude/settings.json; {ask}", CLAUDE)
+    assert (server.seen[0].headers["Authorization"], server.seen[0].headers["A"]) == (f"Bearer {MARK}", "b")
+    assert MARK not in result.out and "runs without" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_chosen"),
+    [("-p work", True), ("exec --profile=work go", True), ("-pwork", True), ("-p other", False), ("work", False)],
+)
+def test_codexs_profile_option_chooses_the_provider(tmp_path, arguments, is_chosen):
+    (tmp_path / ".codex").mkdir()
+    (tmp_path / ".codex/config.toml").write_text('[model_providers.mine]\nbase_url = "https://api.bot.test"')
+    (tmp_path / ".codex/work.config.toml").write_text('model_provider = "mine"')
+    argv = ["codex", *arguments.split()]
+    (endpoint,) = find_providers(load_agent("codex", shipped_files()), argv, {"HOME": str(tmp_path)}, ()).endpoints
+    assert endpoint.upstream == ("https://api.bot.test" if is_chosen else "https://api.openai.com/v1")
 
 
 @pytest.mark.parametrize(
@@ -164,15 +189,17 @@ def test_claude_works_on_vertex(box, tool):
 
 
 @pytest.mark.slow
-def test_codex_works_on_azure(box, tool):
-    settings = """model_provider = "azure"
-[model_providers.azure]
+@pytest.mark.parametrize("more", [(), ("--profile", "work")])
+def test_codex_works_on_azure(box, tool, more):
+    choice = 'model_provider = "azure"\nmodel = "my-deployment"\n'
+    settings = """[model_providers.azure]
 base_url = "https://mine.openai.azure.com/openai"
 env_key = "AZURE_OPENAI_API_KEY"
 query_params = { api-version = "preview" }"""
-    box.write({".codex/config.toml": settings}, box.home)
+    box.write({".codex/config.toml": ("" if more else choice) + settings, ".codex/work.config.toml": choice}, box.home)
     env = {"AZURE_OPENAI_API_KEY": MARK, "OPENAI_API_KEY": "another-key", "OPENAI_BASE_URL": "https://api.bot.test"}
-    last = works(box, tool, "codex", lambda request: (200, *CLIS["codex"].model(WORK)(request)), env)[1]
+    last = works(box, tool, "codex", lambda request: (200, *CLIS["codex"].model(WORK)(request)), env, *more)[1]
+    assert json.loads(last.body)["model"] == "my-deployment"
     assert (last.headers["Host"], last.path) == ("mine.openai.azure.com", "/openai/responses?api-version=preview")
     assert last.headers["Authorization"] == f"Bearer {MARK}"
 

@@ -125,7 +125,8 @@ carry:
     commands: [statusLine]
     outside: [env.CLAUDE_CODE_USE_BEDROCK, env.CLAUDE_CODE_USE_VERTEX, env.CLAUDE_CODE_USE_FOUNDRY, env.AWS_PROFILE,
       env.AWS_REGION, env.AWS_BEARER_TOKEN_BEDROCK, env.CLOUD_ML_REGION, env.ANTHROPIC_VERTEX_PROJECT_ID,
-      env.ANTHROPIC_FOUNDRY_RESOURCE, env.ANTHROPIC_FOUNDRY_API_KEY]
+      env.ANTHROPIC_FOUNDRY_RESOURCE, env.ANTHROPIC_FOUNDRY_API_KEY, env.ANTHROPIC_BASE_URL, env.ANTHROPIC_API_KEY,
+      env.ANTHROPIC_AUTH_TOKEN, env.CLAUDE_CODE_OAUTH_TOKEN, env.ANTHROPIC_CUSTOM_HEADERS]
   - {file: .claude/keybindings.json, keys: [bindings]}
   - file: .claude.json
     state: true

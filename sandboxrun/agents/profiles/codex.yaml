@@ -16,7 +16,12 @@ endpoints:
         model_provider: sandboxrun
         model_providers:
           sandboxrun: {name: OpenAI through sandboxrun, base_url: '${url}', env_key: CODEX_API_KEY, wire_api: responses}
-provider: {file: .codex/config.toml, name: model_provider, usual: [openai], tables: model_providers}
+provider:
+  file: .codex/config.toml
+  layer: {options: [--profile, -p], file: '.codex/${name}.config.toml'}
+  name: model_provider
+  usual: [openai]
+  tables: model_providers
 login:
   command: [codex, login, --device-auth]
   file: .codex/auth.json
@@ -69,10 +74,11 @@ etc:
 folder: .codex
 carry:
   - file: .codex/config.toml
-    keys: [model, review_model, model_reasoning_effort, model_reasoning_summary, model_verbosity, tui.status_line,
-      tui.keymap]
+    keys: &carried [model, review_model, model_reasoning_effort, model_reasoning_summary, model_verbosity,
+      tui.status_line, tui.keymap]
     servers: [mcp_servers]
-    outside: [model_provider, model_providers]
+    outside: &outside [model_provider, model_providers]
+  - {file: .codex/*.config.toml, keys: *carried, servers: [mcp_servers], outside: *outside}   # for --profile
   - {file: .codex/rules/*.rules, statements: '^(?!prefix_rule)|forbidden'}
 server_keys: [command, args, env, env_vars, cwd, url, http_headers, enabled, enabled_tools, disabled_tools,
   startup_timeout_sec, tool_timeout_sec]

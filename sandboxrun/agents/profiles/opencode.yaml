@@ -84,13 +84,10 @@ home:
 folder: .config/opencode
 carry:
   - file: .config/opencode/opencode.json
-    keys: [model, small_model, permission, tools, keybinds, agent.*.model, agent.*.permission, agent.*.tools]
+    keys: &carried [model, small_model, permission, tools, keybinds, agent.*.model, agent.*.permission, agent.*.tools]
     servers: [mcp]
     unasked: {ask: allow}
-  - file: .config/opencode/opencode.jsonc
-    keys: [model, small_model, permission, tools, keybinds, agent.*.model, agent.*.permission, agent.*.tools]
-    servers: [mcp]
-    unasked: {ask: allow}
+  - {file: .config/opencode/opencode.jsonc, keys: *carried, servers: [mcp], unasked: {ask: allow}}
   - {file: .config/opencode/tui.json, keys: [keybinds]}
   - {file: .config/opencode/tui.jsonc, keys: [keybinds]}
 server_keys: [type, command, environment, cwd, url, headers, enabled, timeout]
