@@ -33,24 +33,13 @@ _BY_FILE = {"netrc": r"\bpassword\s+(\S+)", "pgpass": r"(?m):([^:\n]+)$", "htpas
 def credentials_in_file(path: str, data: bytes) -> dict[str, str]:
     """Return each credential, with the name that it stands under."""
     name, text = name_of(path).lower(), _text_of(data).replace("\r", "\n")
-    if name.endswith((".env", ".vars")) or name.startswith((".env", ".dev.vars")) or ".envs/" in path:
-        pairs, any_name = list(env_entries(data)), True
-    else:
-        pairs, any_name = (
-            [
-                *_pairs_in(text, name.endswith(SOURCE_ENDINGS)),
-                *(("a URL", "x" + url) for url in re.findall(_URL, text)),
-            ],
-            False,
-        )
-    found = {value: key for key, raw in pairs for value in _credentials(key, raw.strip(), any_name)}
+    is_env = name.endswith((".env", ".vars")) or name.startswith((".env", ".dev.vars")) or ".envs/" in path
+    pairs = list(env_entries(data) if is_env else _pairs_in(text, name.endswith(SOURCE_ENDINGS)))
+    found = {value: key for key, raw in pairs for value in _credentials(key, raw.strip(), any_name=is_env)}
     for pattern in (pattern for kind, pattern in _BY_FILE.items() if kind in name):
         found |= dict.fromkeys(filter(could_be_secret, re.findall(pattern, text)), "a password")
-    if (
-        len(words := text.split()) == 1
-        and not (any_name and pairs)
-        and words[0].strip("=").translate(_PUNCTUATION).isalnum()
-    ):
+    is_one_word = len(words := text.split()) == 1 and words[0].strip("=").translate(_PUNCTUATION).isalnum()
+    if is_one_word and not (is_env and pairs):
         found |= dict.fromkeys(filter(could_be_secret, words), "the key")
     return dict(islice(found.items(), _MAX_VALUES))
 
@@ -108,9 +97,10 @@ def _pairs_in(text: str, is_source: bool) -> Iterator[tuple[str, str]]:
         for found in re.finditer(pattern, text):
             name, value = (group for group in found.groups() if group is not None)
             yield name, value
+    yield from (("a URL", "x" + url) for url in re.findall(_URL, text))
 
 
-def _credentials(name: str, value: str, any_name: bool) -> Iterator[str]:
+def _credentials(name: str, value: str, *, any_name: bool) -> Iterator[str]:
     if not any_name and name.lower() in _LOGINS and could_be_secret(login := value.rpartition(" ")[2]):
         yield login
     elif any_name or name.lower() != "key" or looks_random(value):  # in data, `key` mostly names something

@@ -79,6 +79,7 @@ def listed_among(folder: str, names: list[str]) -> set[str]:
 
 
 def is_suspect_name(name: str) -> bool:
+    """Tell whether the table lists a name as that of a file which may hold credentials, though it need not."""
     return kind_of(name) not in (None, "secret")
 
 
