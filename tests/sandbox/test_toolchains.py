@@ -53,6 +53,22 @@ def test_only_the_programs_of_a_loose_folder_are_shown(each):
     assert output(each, "tool; ls -A ~/bin; ! touch ~/bin/new ~/bin/tool") == "ran\ntool\n"
 
 
+def test_a_script_that_holds_a_credential_is_hidden_unless_it_is_the_command(each):
+    files = {
+        "bin/deploy": f"#!/bin/sh\nexport API_TOKEN='{SECRET}'\n",
+        "dotfiles/notify": f"#!/bin/sh\nDB_PASSWORD={SECRET}\necho ran\n",
+        "bin/wraps": '#!/bin/sh\nexec "$HOME/dotfiles/notify"\n',
+        "bin/asks": '#!/usr/bin/python3\nAPI_KEY = sys.argv[1]\nTOKEN = args.token\nSECRET = os.getenv("S3")\n',
+        "bin/reads": '#!/bin/sh\nTOKEN=$(cat ~/token2)\nSSH_KEY=~/.ssh/id_ed25519\nPASSWORD="${1:-}"\n',
+    }
+    install(each, files, "bin")
+    each.sh("ln -s ../dotfiles/notify ~/bin/notify")
+    assert output(each, "ls ~/bin; ! cat ~/dotfiles/notify") == "asks\nreads\nwraps\n"
+    assert "mounts" not in each.run("env deploy").err
+    assert each.lands(["notify"]).out == "ran\n"
+    assert each.lands("notify", "mounts: [~/bin/notify]\n").out == "ran\n"
+
+
 def test_a_wrapper_reaches_a_package_on_path_and_one_that_it_names(each):
     version = ".nvm/versions/node/v20.0.0"
     files = {

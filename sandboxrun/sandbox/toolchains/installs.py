@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os.path import basename, dirname, exists
 
 from msgspec import Struct
@@ -30,12 +30,13 @@ class HostCache(Struct, frozen=True):
 
 
 def show_toolchains(view: VisibleTools, command: str, environ: Mapping[str, str]) -> None:
+    if real := view.follow(command):
+        view.show(real)
     for entry in dict.fromkeys(environ.get("PATH", "").split(":")):
         # Windows drives are slow even to look at.
         if entry.startswith("/") and not view.is_on_windows(entry) and (folder := view.follow(entry)):
             _show_path_entry(view, folder)
-    if real := view.follow(command):
-        view.show(real)
+    if real:
         _show_named_program(view, command)
     for name in (name for toolchain in view.toolchains for name in toolchain.install_variables):
         if environ.get(name, "").startswith("/") and (prefix := view.follow(environ[name])):
@@ -82,8 +83,7 @@ def find_caches(view: VisibleTools, environ: Mapping[str, str]) -> Iterator[Host
             for _, path in locate(toolchain, place, view.home, environ):
                 real = view.follow(path) if os.path.isdir(path) else None
                 if real and view.may_show(real) and not is_system(real) and os.access(real, os.R_OK | os.X_OK):
-                    view.hidden.update(f"{real}/{name}" for name in rules.secrets if "*" not in name)
-                    view.hidden.update(matching(real, rules.secrets))
+                    _hide(view, real, rules.secrets)
                     yield HostCache(place, real, rules, toolchain)
 
 
@@ -133,6 +133,7 @@ def _show_install(view: VisibleTools, folder: str) -> bool:
 
 
 def _show_prefix(view: VisibleTools, prefix: str) -> bool:
+    """Show the code of an install, and tell whether the folder is one."""
     if is_system(prefix) or ("prefix", prefix) in view.searched:
         return True
     installs = (each for toolchain in view.toolchains for each in toolchain.installs.items())
@@ -146,8 +147,7 @@ def _show_prefix(view: VisibleTools, prefix: str) -> bool:
     view.hidden.update(f"{prefix}/bin/{name}" for name in names_in(f"{prefix}/bin") if may_hold_credentials(name))
     view.hidden.difference_update(f"{prefix}/{name}" for name in needed)  # such as go.env, which looks like a secret
     for install in kinds.values():
-        view.hidden.update(f"{prefix}/{name}" for name in install.secrets if "*" not in name)
-        view.hidden.update(matching(prefix, install.secrets))
+        _hide(view, prefix, install.secrets)
     if "Cellar" in kinds:
         view.show(f"{prefix}/etc", lambda name: name.startswith(("openssl", "ca-certificates")))
     if VIRTUALENV_MARK in kinds:
@@ -171,6 +171,7 @@ def _standard_libraries(prefix: str) -> list[str]:
 def _show_loose_programs(view: VisibleTools, folder: str) -> None:
     """Show only the programs in a folder such as ~/bin, which may hold anything else too."""
     programs = {name for name in names_in(folder) if is_program(f"{folder}/{name}")}
+    programs -= {name for name in programs if _is_withheld(view, f"{folder}/{name}")}
     view.show(folder, programs.__contains__)
     view.hidden.update(f"{folder}/{name}" for name in USUAL_SECRETS)  # the host may create them during the run
     for name in programs:
@@ -197,6 +198,8 @@ def _show_program(view: VisibleTools, real: str) -> None:
         return
     folder = dirname(real)
     if folder not in view.shown and not is_system(real) and not _show_install(view, folder):
+        if _is_withheld(view, real):
+            return
         view.show(real)
     if basename(folder) == "bin" and view.is_new("libraries", folder) and view.may_show(dirname(folder)):
         _show_all(view, (f"{dirname(folder)}/{name}" for name in ("lib", "lib64", "libexec")))
@@ -206,7 +209,22 @@ def _show_program(view: VisibleTools, real: str) -> None:
             _show_named_program(view, f"{view.home if start else ''}/{rest}")
 
 
+def _is_withheld(view: VisibleTools, program: str) -> bool:
+    """Tell whether a script stays hidden for a credential in it. The command itself has been shown already."""
+    from sandboxrun.sandbox.toolchains.candidates import is_script_with_credentials
+
+    is_withheld = is_script_with_credentials(program) and os.path.realpath(program) not in view.shown
+    if is_withheld:
+        log.debug(f"hid {program}, which holds a credential")
+    return is_withheld
+
+
 def _show_all(view: VisibleTools, paths: Iterable[str]) -> None:
     for path in paths:
         if not os.path.islink(path):
             view.show(path, bool)
+
+
+def _hide(view: VisibleTools, folder: str, patterns: Sequence[str]) -> None:
+    """Hide what matches below a folder. A plain path is hidden even if the host creates it only during the run."""
+    view.hidden.update((f"{folder}/{name}" for name in patterns if "*" not in name), matching(folder, patterns))

@@ -10,7 +10,6 @@ from sandboxrun.errors import PolicyError
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import is_within, is_within_any, outermost
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Link, Mount, Overlay
-from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.policy.hosts import parse_destination
 from sandboxrun.policy.schema import Policy
@@ -69,7 +68,7 @@ class Tools(Struct):
         for folder in survey.virtualenvs:
             show_base_interpreter(view, f"{view.repo}/{folder}")
         caches = list(find_caches(view, job.environ))
-        listed = dict(_listed_mounts(self.repository, view, job.environ))
+        listed = dict(_listed_mounts(self.repository, view, job.environ, home))
         self.variables |= toolchain_variables(view.toolchains, job.environ, self.values)
         if not _reaches_npm(self.repository.policy, job.network):
             self.variables |= _NPM_WITHOUT_REGISTRY
@@ -143,13 +142,17 @@ def empty_view(job: Job, repo: str, run: RunFolder) -> VisibleTools:
 
 
 def _reaches_npm(policy: Policy, network: NetworkPlan | None) -> bool:
+    if not (network and (any(network.allow) or network.gateways or network.forwards)):
+        return False
+    from sandboxrun.network.destinations import permit_for
+
     settings = {name.lower(): rule.value for name, rule in policy.env.set.items()}
     scheme, _, rest = settings.get("npm_config_registry", "https://registry.npmjs.org").partition("://")
     try:
         registry = parse_destination(rest.partition("/")[0], 80 if scheme == "http" else 443)
     except ValueError:
         return False
-    return bool(network and permit_for(network, registry))
+    return permit_for(network, registry) is not None
 
 
 def _paths_inside(real: str, view: VisibleTools, home: str) -> set[str]:
@@ -171,7 +174,9 @@ def _keep_private(view: VisibleTools, listed: Iterable[str], caches: Iterable[st
     view.hidden.update(path for path in private if is_within_any(path, *view.shown, *folders, *caches))
 
 
-def _listed_mounts(repository: Repository, view: VisibleTools, environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _listed_mounts(
+    repository: Repository, view: VisibleTools, environ: Mapping[str, str], inside: str
+) -> Iterator[tuple[str, str]]:
     """Yield the path inside and the real path of each entry under `mounts` in the policy."""
     home = home_folder(environ)
     for rule in repository.policy.mounts:
@@ -185,5 +190,11 @@ def _listed_mounts(repository: Repository, view: VisibleTools, environ: Mapping[
             raise PolicyError(f"{where} holds your whole home folder", "list only the folders that the command needs")
         if not (os.path.isfile(real) or os.path.isdir(real)):
             raise PolicyError(f"{where} is a socket, FIFO or device", "reach a service through network.forward")
-        if real not in repository.survey.outside:
+        if real in repository.survey.outside:
+            continue
+        entry = f"{os.path.realpath(os.path.dirname(path))}/{os.path.basename(path)}"
+        if entry != real and entry in view.hidden and view.follow(path):
+            view.hidden.remove(entry)  # a read-only folder has no room for a mount, so it shows its own link
+            yield from ((target, real) for target in _paths_inside(real, view, inside))
+        else:
             yield path, real

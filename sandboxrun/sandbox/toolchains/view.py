@@ -126,11 +126,11 @@ def _paths_to_mount(view: VisibleTools, program: str) -> list[str]:
 
 
 def _may_offer(view: VisibleTools, path: str) -> bool:
-    from sandboxrun.sandbox.toolchains.candidates import holds_credentials
+    from sandboxrun.sandbox.toolchains.candidates import holds_credentials, is_script_with_credentials
 
     if not view.may_show(path) or _is_private(view, path) or may_hold_credentials(basename(path)):
         return False
-    return not (os.path.isdir(path) and holds_credentials(path, view.state))
+    return not (holds_credentials(path, view.state) if os.path.isdir(path) else is_script_with_credentials(path))
 
 
 def _is_private(view: VisibleTools, path: str) -> bool:
