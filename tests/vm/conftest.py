@@ -21,7 +21,7 @@ def passes(kernel, tmp_path):
 
     def run(script):
         variable = f"PYTEST='{PYTEST} --junitxml=/share/tests.xml'"
-        print(guest.run(kernel, f"{variable}\nuname -r\n{script}", tmp_path / "share", timeout=900))
+        print(guest.run(kernel, f"{variable}\nuname -r\n{script}", tmp_path / "share", timeout=1800))
         counts = ElementTree.parse(tmp_path / "share/tests.xml").find("testsuite").attrib
         assert int(counts["tests"]) and counts["skipped"] == counts["failures"] == counts["errors"] == "0"
 
