@@ -30,8 +30,8 @@ from sandboxrun.git.view import HistoryView, copy_index, with_replacements
 from sandboxrun.repo.edits import staged
 from sandboxrun.repo.git import Checkout, GitError
 from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.listing import files_below
 from sandboxrun.workspace.repository import Repository
-from sandboxrun.workspace.survey import files_below
 
 _STAGING = ("add", "rm", "mv", "apply", "update-index", "read-tree")
 _BUSY = ("index.lock", "HEAD.lock", *OPERATIONS)

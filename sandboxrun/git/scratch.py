@@ -20,9 +20,10 @@ from sandboxrun.git.view import HistoryRequest, HistoryView, copy_index, with_re
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Bind
 from sandboxrun.repo.git import Checkout, GitError, as_lines, read_or_empty, write_files
 from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.listing import files_below
 from sandboxrun.workspace.overlay import copy_folder_modes
 from sandboxrun.workspace.repository import Repository
-from sandboxrun.workspace.survey import Survey, files_below
+from sandboxrun.workspace.survey import Survey
 
 ORIGIN = "info/origin"  # holds the path of the checkout, to identify a nested scratch .git after a move
 _RETRIES = 20

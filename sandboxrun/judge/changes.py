@@ -68,6 +68,8 @@ class ChangeSet(Struct, frozen=True):
 
     def origin_of(self, path: str) -> str | None:
         """Return where a path in a moved folder was before."""
+        if not self.moves:
+            return None
         folder = next((each for each in (path, *ancestors(path)) if each in self.moves), None)
         return folder and self.moves[folder] + path[len(folder) :]
 

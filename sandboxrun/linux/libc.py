@@ -32,7 +32,7 @@ SYSCALL_NUMBERS: dict[str, tuple[int, int | None]] = {
     "unshare": (272, 97), "utime": (132, None), "utimensat": (280, 88), "utimes": (235, None), "link": (86, None),
     "linkat": (265, 37), "unlink": (87, None), "unlinkat": (263, 35), "openat2": (437, 437),
     "mount_setattr": (442, 442), "landlock_create_ruleset": (444, 444), "landlock_add_rule": (445, 445),
-    "landlock_restrict_self": (446, 446), "mkdir": (83, None), "mkdirat": (258, 34), "fsconfig": (431, 431),
+    "landlock_restrict_self": (446, 446), "fsconfig": (431, 431),
     "fspick": (433, 433), "memfd_create": (319, 279), "pidfd_open": (434, 434), "pidfd_send_signal": (424, 424),
     "kill": (62, 129), "tkill": (200, 130), "tgkill": (234, 131), "rt_sigqueueinfo": (129, 138), "fcntl": (72, 25),
     "rt_tgsigqueueinfo": (297, 240), "truncate": (76, 45), "prctl": (157, 167), "rmdir": (84, None),

@@ -123,7 +123,8 @@ class Call(Struct):
 
 # A handler returns None to let the call continue, 0 if it has done the call's work itself, or an error number.
 # An OSError fails the call too. Work that may block is returned as a function, which gets a thread of its own.
-Handler = Callable[[Call], int | Callable[[], int] | None]
+Answer = int | Callable[[], int] | None
+Handler = Callable[[Call], Answer]
 
 
 class Listener:
@@ -181,7 +182,7 @@ class Listener:
         os.close(self._fd)
 
 
-def _answer(listener: int, call_id: int, decide: Callable[[], int | Callable[[], int] | None]) -> None:
+def _answer(listener: int, call_id: int, decide: Callable[[], Answer]) -> None:
     error: int | None = errno.EPERM  # a handler that fails must not let the call through
     is_deferred = False
     try:

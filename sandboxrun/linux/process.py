@@ -81,6 +81,13 @@ class Child:
             self._exit_code = _wait_for(self.pid, "a helper process", HELPER_SECONDS)
         return self._exit_code
 
+    def abandon(self) -> None:
+        """Kill the helper, and do not wait for it to end."""
+        self._ours.close()
+        if self._exit_code is None:
+            os.kill(self.pid, signal.SIGKILL)
+            _reap_later(self.pid)
+
     def kill(self) -> None:
         if self._exit_code is None:
             os.kill(self.pid, signal.SIGKILL)

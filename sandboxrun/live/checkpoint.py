@@ -26,10 +26,10 @@ from sandboxrun.merging.bases import copy_bases, keep_bases
 from sandboxrun.repo.git import nearest_checkout
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox.observers import Observers
+from sandboxrun.workspace.listing import files_below
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import compare, with_moves_and_credentials
 from sandboxrun.workspace.states import create_entry, entry_at
-from sandboxrun.workspace.survey import files_below
 from sandboxrun.workspace.versions import SyncStep
 
 _LARGE_BYTES = 1 << 20  # before a larger file is copied, we ask whether it would be discarded

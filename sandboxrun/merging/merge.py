@@ -12,8 +12,8 @@ from sandboxrun.judge.changes import ChangeSet, Entry
 from sandboxrun.merging.result import Merge, versions_of
 from sandboxrun.promotion.landed import landed
 from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.listing import files_below
 from sandboxrun.workspace.repository import Repository
-from sandboxrun.workspace.survey import files_below
 
 
 def merge_changes(repository: Repository, run: RunFolder, change_set: ChangeSet, *, markers: bool = False) -> Merge:

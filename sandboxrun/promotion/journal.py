@@ -138,6 +138,8 @@ def walk(tree: Tree, top: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def stamp_tree(tree: Tree, top: str) -> Stamps:
+    if (status := tree.stat(top)) and not stat.S_ISDIR(status.st_mode):  # most swaps are of one file
+        return {"": stamp(status)}
     return {member: stamp(status) for member, status in walk(tree, top)}
 
 

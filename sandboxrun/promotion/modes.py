@@ -112,7 +112,7 @@ def apply_metadata(
     _remove_attributes(target, made_inside)
     if replaced and inherited:
         _copy_attributes(replaced, target, inherited)
-    if made_inside or inherited or now != wanted:
+    if inherited or now != wanted or nfs.ACL in made_inside:
         os.chmod(target, wanted)
 
 

@@ -12,7 +12,7 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox import root
 from sandboxrun.sandbox.backends import SandboxPlan
-from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS
+from sandboxrun.sandbox.folders import workspace_calls
 from sandboxrun.sandbox.home import Home, clear_mount_points
 from sandboxrun.sandbox.job import Job
 from sandboxrun.sandbox.outside import parent_mount
@@ -21,7 +21,6 @@ from sandboxrun.sandbox.toolchains.settings import with_options
 from sandboxrun.sandbox.toolchains.tools import READ_ONLY_CACHES, Tools, empty_view
 from sandboxrun.sandbox.trust import Trust, plan_trust
 from sandboxrun.secrets.variables import is_secret_variable
-from sandboxrun.workspace.copy_ups import UNDOING_CALLS, are_followed
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
 
@@ -59,6 +58,7 @@ def plan_sandbox(
         shown = [*parent_mount(repository.path, home.inside, run), *shown]
     mounts = root.in_mount_order([*shown, *tools.mounts, *files, *masks, *writable, *workspace.mounts, *git_mounts])
     clear_mount_points(home.folder, home.inside, mounts)
+    exec_calls = EXEC_CALLS if repository.policy.audit.programs.value else ()
     return SandboxPlan(
         argv=job.argv,
         cwd=job.cwd,
@@ -67,7 +67,7 @@ def plan_sandbox(
         streams=job.streams,
         overlays=workspace.overlays + tools.overlays,
         ports=(*(job.network.ports if job.network else ()), *filter(None, [job.turn_port])),
-        intercepted_calls=_intercepted_calls(repository, workspace),
+        intercepted_calls=(*exec_calls, *workspace_calls(repository, workspace)),
     )
 
 
@@ -81,13 +81,6 @@ def passes_variable(policy: Policy, name: str, value: str, hidden_names: Callabl
         return True
     has_login = re.search(r"://[^/\s]*@", value)
     return not (is_secret_variable(name) or name in policy.secret_variables or has_login or name in hidden_names())
-
-
-def _intercepted_calls(repository: Repository, workspace: Workspace) -> tuple[str, ...]:
-    calls = (*MKDIR_CALLS, *(EXEC_CALLS if repository.policy.audit.programs.value else ()))
-    if workspace.kind != "overlay":
-        return calls
-    return (*calls, *RENAME_CALLS, *(UNDOING_CALLS if are_followed(repository.survey, repository.rules) else ()))
 
 
 def _environment(job: Job, repository: Repository, run: RunFolder, home: Home) -> dict[str, str]:

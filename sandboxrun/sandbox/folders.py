@@ -1,64 +1,66 @@
-"""The system calls that create or rename a folder, for which the workspace must be prepared. Paths are untrusted."""
+"""The system calls that wait in the listener for the workspace's sake. Their paths are untrusted."""
 
 import errno
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from msgspec import Struct
 
 from sandboxrun.fs.paths import is_within, join, name_of, relative_to
-from sandboxrun.fs.tree import FOLDER, opened
 from sandboxrun.linux.libc import AT_FDCWD, closing_fd
-from sandboxrun.linux.listener import Call, Handler
-from sandboxrun.linux.process import status_field
-from sandboxrun.workspace.copy_ups import UNDOING_CALLS
+from sandboxrun.linux.listener import Answer, Call, Handler, Listener
+from sandboxrun.workspace.copy_ups import are_followed
 from sandboxrun.workspace.live import make_movable
+from sandboxrun.workspace.overlay import Workspace
+from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.watcher import Watcher
 
-MKDIR_CALLS = ("mkdir", "mkdirat")
-RENAME_CALLS = ("rename", "renameat", "renameat2")
+_RENAMES = ("rename", "renameat", "renameat2")
+_REMOVALS = ("unlink", "unlinkat", "rmdir")
+_ATTRIBUTE_CHANGES = ("chmod", "fchmod", "fchmodat", "fchmodat2", "utimensat")
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 
 
-class FolderCalls(Struct, frozen=True):
+def workspace_calls(repository: Repository, workspace: Workspace) -> tuple[str, ...]:
+    return _undoing_calls(repository, workspace) or (_RENAMES if workspace.overlays else ())
+
+
+def answer_workspace_calls(
+    listener: Listener, repository: Repository, workspace: Workspace, view: int, watcher: Watcher | None
+) -> None:
+    if workspace.overlays:
+        listener.handlers |= dict.fromkeys(_RENAMES, _FolderMover(view, repository.path, watcher).on_rename)
+    if watcher:
+        for name in _undoing_calls(repository, workspace):
+            listener.handlers[name] = partial(_after_events, watcher, listener.handlers.get(name))
+
+
+def _undoing_calls(repository: Repository, workspace: Workspace) -> tuple[str, ...]:
+    """Return the calls that could undo a forbidden write in a folder that is too new to be watched."""
+    rules = repository.rules
+    if workspace.overlays and are_followed(repository.survey, rules):
+        return (*_RENAMES, *_REMOVALS, *_ATTRIBUTE_CHANGES)
+    return (*_RENAMES, *_REMOVALS) if rules.restricts("") or not rules.discards_hidden else ()
+
+
+def _after_events(watcher: Watcher, handler: Handler | None, call: Call) -> Answer:
+    """Read the events so far, which makes the watcher watch the new folders, before the call goes on."""
+    watcher.drain()
+    return handler(call) if handler else None
+
+
+class _FolderMover(Struct, frozen=True):
     view: int
-    builder: int  # the pid of the sandbox's first process, which makes the mount points
     repo: str
-    inside: str  # the workspace's path, as the command sees it
     watcher: Watcher | None
 
-    def handlers(self) -> dict[str, Handler]:
-        handlers: dict[str, Handler] = dict.fromkeys(MKDIR_CALLS, self._on_mkdir)
-        handlers |= dict.fromkeys(RENAME_CALLS, self._on_rename)
-        return handlers | dict.fromkeys(UNDOING_CALLS if self.watcher and self.watcher.upper else (), self._catch_up)
-
-    def _catch_up(self, _: Call) -> None:
-        if self.watcher and self.watcher.upper:
-            self.watcher.drain()
-
-    def _on_mkdir(self, call: Call) -> int | None:
-        """Make the folder ourselves, so that it is watched before the command can create and delete a file in it."""
-        if call.pid == self.builder:
-            return None
-        args = call.arguments if call.name == "mkdirat" else (AT_FDCWD, *call.arguments)
-        with suppress(OSError), self._parent(call, args[0], args[1]) as (parent, path):  # the call reports the error
-            if self.watcher and self.watcher.wants(path) and os.fstat(parent).st_mode & 0o300 == 0o300:
-                mode = args[2] & 0o1777 & ~status_field(call.pid, b"Umask:", 8)
-                os.mkdir(name_of(path), mode, dir_fd=parent)
-                with opened(name_of(path), os.O_PATH | FOLDER, parent) as made:
-                    if (now := os.fstat(made).st_mode) & mode != mode:  # our own umask is stricter
-                        os.chmod(f"/proc/self/fd/{made}", stat.S_IMODE(now) | mode)
-                self.watcher.watch(path)
-                return 0
-        return None
-
-    def _on_rename(self, call: Call) -> None:
+    def on_rename(self, call: Call) -> None:
         """Make a folder of the overlay movable, unless the call is going to fail anyway."""
         args = (AT_FDCWD, call.arguments[0], AT_FDCWD, call.arguments[1]) if call.name == "rename" else call.arguments
         flags = args[4] if call.name == "renameat2" else 0
-        self._catch_up(call)
         if not flags & RENAME_EXCHANGE and call.is_surely_no_folder(args[0], args[1]):
             return  # most renames save a file, and need no more than this
         with suppress(OSError), self._parent(call, args[0], args[1]) as (parent, old):  # the call reports the error
@@ -78,9 +80,9 @@ class FolderCalls(Struct, frozen=True):
         above, _, name = call.path(folder, address).rstrip("/").rpartition("/")
         with closing_fd(call.open_path(above or "/", os.O_DIRECTORY)) as parent:
             real = os.readlink(f"/proc/self/fd/{parent}")
-            if name in ("", ".", "..") or not is_within(real, self.inside):
+            if name in ("", ".", "..") or not is_within(real, self.repo):
                 raise OSError(errno.EXDEV, "outside the workspace")
-            yield parent, join(relative_to(real, self.inside), name)
+            yield parent, join(relative_to(real, self.repo), name)
 
 
 def _is_folder(parent: int, name: str) -> bool:

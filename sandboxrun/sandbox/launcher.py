@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.errors import CommandNotRunnable, HostError, MountGone, NoIsolation, OverlayRefused, UsageError
-from sandboxrun.fs.paths import relative_to, relocated
+from sandboxrun.fs.paths import relative_to
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.scratch import make_scratch_gits
 from sandboxrun.judge.changes import ChangeSet
@@ -20,7 +20,7 @@ from sandboxrun.network.ports import PortServer
 from sandboxrun.repo.state import Location, RunFolder
 from sandboxrun.sandbox.backends import BACKENDS, LISTENER_HINT, Backend, HostView, Sandbox
 from sandboxrun.sandbox.contents import plan_sandbox
-from sandboxrun.sandbox.folders import FolderCalls
+from sandboxrun.sandbox.folders import answer_workspace_calls
 from sandboxrun.sandbox.job import Execution, Job
 from sandboxrun.sandbox.observers import Observers
 from sandboxrun.sandbox.programs import EXEC_CALLS, NOT_RECORDED, ProgramRecorder, command_gate
@@ -182,7 +182,7 @@ class _Attempt(Struct):
             if job.network and job.publish is not None:
                 stack.enter_context(published(job.publish, sandbox, supervisor, job.network.guard.lockdown))
             self._enforce_limits(supervisor, sandbox, stack)
-            programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox, watcher)))
+            programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox, workspace, watcher)))
             save_baseline(self.run, workspace, repository.survey)
             if watcher:
                 observers = Observers(
@@ -235,20 +235,20 @@ class _Attempt(Struct):
 
             self.notes += enforce_limits(policy, supervisor, sandbox, stack)
 
-    def _intercept_calls(self, supervisor: Supervisor, sandbox: Sandbox, watcher: Watcher | None) -> ProgramRecorder:
+    def _intercept_calls(
+        self, supervisor: Supervisor, sandbox: Sandbox, workspace: Workspace, watcher: Watcher | None
+    ) -> ProgramRecorder:
         gate = None if self.job.is_check else command_gate(self.repository.policy, supervisor)
         programs = ProgramRecorder(sandbox.shims, gate)
         self.gaps += [] if self.repository.policy.audit.programs.value else [NOT_RECORDED]
         if sandbox.listener:
-            repo = self.repository.path
-            folders = FolderCalls(sandbox.view, sandbox.pid, repo, relocated(repo, self.host.moves), watcher)
-            sandbox.listener.handlers |= folders.handlers()
+            answer_workspace_calls(sandbox.listener, self.repository, workspace, sandbox.view, watcher)
             sandbox.listener.handlers |= dict.fromkeys(EXEC_CALLS, programs.on_exec)
             supervisor.at_end.append(sandbox.listener.stop)
         elif gate:
             problem = "programs cannot be controlled here: another seccomp listener is in place"
             raise HostError(problem, f"take `commands` and `limits.commands` out of the policy, or {LISTENER_HINT}")
-        else:
+        elif sandbox.plan.intercepted_calls:
             self.gaps.append("the programs that it started: another seccomp listener is in place on this machine")
         return programs
 

@@ -12,6 +12,7 @@ from sandboxrun.fs import clock
 from sandboxrun.fs.copying import copy_file
 from sandboxrun.fs.paths import join, parent_of, relocated
 from sandboxrun.fs.tree import FOLDER, Tree, opened, remove, statuses_in
+from sandboxrun.linux import parallel
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.overlay import Workspace, copy_folder_modes
 from sandboxrun.workspace.placeholders import show_masked
@@ -73,36 +74,46 @@ class _Update:
 
     def make_folders(self, was_whole: int) -> None:
         """Compare every folder. One that has changed in the copy since the time `was_whole` may lack some entries."""
-        survey, top, holders = self._survey, self._copy.folder(""), set(map(parent_of, self._left_out))
-        with opened(survey.repo, FOLDER) as repo:
-            for folder, (inode, _, mode, joined, _, _) in survey.folders.items():
+        folders, top = self._survey.folders, self._copy.folder("")
+        with opened(self._survey.repo, FOLDER) as repo:
+            known = [folder for folder in folders if folder in self._earlier]
+            changed = parallel.select(partial(self._has_changed, repo), known)
+            outdated = {*changed, *(folders.keys() - known), *map(parent_of, self._left_out)}
+            for folder in folders:
                 if folder and (parent_of(folder) not in self.inodes or folder in self._left_out):
                     continue
-                names = joined.split("/") if joined else []
-                statuses = statuses_in(repo, folder, inode, names)
-                self.versions[folder] = (joined, [*map(hash, map(_version_of, statuses or ()))])
                 copied = os.stat(folder or ".", dir_fd=top, follow_symlinks=False)
                 self.inodes[folder] = copied.st_ino
-                is_same = statuses is not None and self._earlier.get(folder) == self.versions[folder]
-                if not is_same or folder in holders or clock.is_after(copied.st_ctime_ns, was_whole):
-                    self._renew(folder, names, statuses or ())
-                if folder in self.lacking or stat.S_IMODE(copied.st_mode) != mode:
+                if folder in outdated or clock.is_after(copied.st_ctime_ns, was_whole):
+                    self._renew(repo, folder)
+                else:
+                    self.versions[folder] = self._earlier[folder]
+                if folder in self.lacking or stat.S_IMODE(copied.st_mode) != folders[folder][2]:
                     self.other_modes.add(folder)
 
-    def _renew(self, folder: str, names: list[str], statuses: Iterable[os.stat_result]) -> None:
-        old_names, old_hashes = self._earlier.get(folder, ("", []))
-        old, hashes = dict(zip(old_names.split("/"), old_hashes, strict=False)), self.versions[folder][1]
-        for at, status in enumerate(statuses):
-            # A file that has changed within this clock tick could change again with the same ctime.
-            if clock.is_after(status.st_ctime_ns, self._survey.started) or join(folder, names[at]) in self._left_out:
-                hashes[at] = 0
-        current = {name for name, now in zip(names, hashes, strict=False) if now and old.get(name) == now}
+    def _statuses(self, repo: int, folder: str) -> list[os.stat_result] | None:
+        return statuses_in(repo, folder, self._survey.folders[folder][0], self._survey.names(folder))
+
+    def _has_changed(self, repo: int, folder: str) -> bool:
+        hashes = [*map(hash, map(_version_of, self._statuses(repo, folder) or ()))]
+        return self._earlier[folder] != (self._survey.folders[folder][3], hashes)
+
+    def _renew(self, repo: int, folder: str) -> None:
+        survey, names = self._survey, self._survey.names(folder)
         wanted = {name for name in names if name != ".git" and join(folder, name) not in self._left_out}
-        subfolders = {name for name in wanted if join(folder, name) in self._survey.folders}
+        subfolders = {name for name in wanted if join(folder, name) in survey.folders}
+        hashes = dict.fromkeys(names, 0)
+        for name, status in zip(names, self._statuses(repo, folder) or (), strict=False):
+            # A file that has changed within this clock tick could change again with the same ctime.
+            if name in wanted and not clock.is_after(status.st_ctime_ns, survey.started):
+                hashes[name] = hash(_version_of(status))
+        self.versions[folder] = (survey.folders[folder][3], [*hashes.values()])
+        old_names, old_hashes = self._earlier.get(folder, ("", []))
+        old = zip(old_names.split("/"), old_hashes, strict=False)
+        current = {name for name, version in old if version and hashes.get(name) == version} - subfolders
         os.fchmod(fd := self._copy.folder(folder), 0o700)
         with os.scandir(fd) as scan:
             present = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scan}
-        current -= subfolders
         kept = {name for name, is_dir in present.items() if name in (subfolders if is_dir else current)}
         for name in present.keys() - kept:
             remove(name, fd)

@@ -14,7 +14,6 @@ from sandboxrun.judge.rules import Rules
 from sandboxrun.linux import inotify
 from sandboxrun.workspace.survey import Survey
 
-UNDOING_CALLS = ("unlink", "unlinkat", "rmdir", "chmod", "fchmod", "fchmodat", "fchmodat2", "utimensat")  # and renames
 WATCHED_AT_START = 300  # the folders nearest the top
 EVENTS = inotify.IN_ONLYDIR | inotify.IN_CREATE | inotify.IN_MOVED_TO
 

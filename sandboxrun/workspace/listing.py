@@ -3,14 +3,16 @@
 import marshal
 import os
 import stat
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from sandboxrun import log
 from sandboxrun.fs import clock, durable, nfs
 from sandboxrun.fs.paths import join, name_of
-from sandboxrun.fs.tree import FOLDER
+from sandboxrun.fs.tree import FOLDER, Tree, opened
 from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
+from sandboxrun.linux import parallel
 from sandboxrun.secrets import files as secret_files
 from sandboxrun.secrets import table
 from sandboxrun.secrets.files import listed_among
@@ -38,8 +40,8 @@ def load_folders(path: str, key: str | None = None) -> dict[str, Folder]:
     errors = (OSError, EOFError, ValueError, TypeError)
     with log.best_effort("load a listing", *errors), suppress(FileNotFoundError), open(path, "rb") as file:
         stored_key, folders = marshal.loads(file.read())
-        if key in (None, stored_key):
-            return dict(folders)
+        if key in (None, stored_key) and isinstance(folders, dict):
+            return folders
     return {}
 
 
@@ -70,6 +72,22 @@ def read_folder(root: int, path: str, rules: Rules, started: int) -> Folder:
     # A folder changed within this clock tick could change again with the same ctime.
     ctime = 0 if clock.is_after(status.st_ctime_ns, started) else status.st_ctime_ns
     return status.st_ino, ctime, stat.S_IMODE(status.st_mode), "/".join(names), "\0".join(subfolders), "/".join(notable)
+
+
+def changed_among(repo: str, folders: Mapping[str, Folder], *, or_foreign: bool = False) -> set[str]:
+    """Return the folders that are no longer as they were read, and if asked also those of another user or group."""
+    user, group = _owner()
+
+    def has_changed(path: str) -> bool:
+        try:
+            status, folder = os.stat(path or ".", dir_fd=root, follow_symlinks=False), folders[path]
+        except OSError:  # it is gone or out of reach
+            return True
+        is_same = folder[1] == status.st_ctime_ns and folder[0] == status.st_ino
+        return not is_same or (or_foreign and (status.st_uid != user or status.st_gid != group))
+
+    with opened(repo, FOLDER) as root:
+        return set(parallel.select(has_changed, [*folders]))
 
 
 def is_foreign(status: os.stat_result) -> bool:
@@ -105,3 +123,16 @@ def _is_hidden(rules: Rules, path: str, entry: os.DirEntry[str]) -> bool:
 
 def _owner() -> tuple[int, int]:
     return os.geteuid(), os.getegid()
+
+
+def files_below(tree: Tree, top: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield everything but folders at or below a path, passing over what we may not read."""
+    pending = [top]
+    while pending:
+        path = pending.pop()
+        with suppress(PermissionError):
+            status = None if builtin.is_too_deep(path) else tree.stat(path)
+            if status and stat.S_ISDIR(status.st_mode):
+                pending += [f"{path}/{name}" for name in tree.names(path) if name != ".git"]
+            elif status:
+                yield path, status

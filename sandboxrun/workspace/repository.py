@@ -26,8 +26,9 @@ from sandboxrun.secrets.credentials import secrets_in_files
 from sandboxrun.secrets.detectors import KnownSecrets, Secret
 from sandboxrun.secrets.files import is_secret_name, kind_of
 from sandboxrun.secrets.variables import EnvEntry, read_env_entries
+from sandboxrun.workspace.listing import files_below
 from sandboxrun.workspace.states import WorkingTree, entry_at
-from sandboxrun.workspace.survey import Survey, files_below, take_survey
+from sandboxrun.workspace.survey import Survey, take_survey
 
 _MAX_FILES_BELOW = 200  # of one hidden folder, which may be a large store of data
 _MAX_SEARCHED_BYTES = 1 << 24

@@ -7,12 +7,13 @@ from operator import attrgetter
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs import clock, nfs
-from sandboxrun.fs.paths import ancestors, join, name_of, parent_of
+from sandboxrun.fs.paths import ancestors, join, name_of
 from sandboxrun.fs.tree import Tree, statuses_in
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Change, ChangeSet, Entry, entry_of, tree_order
 from sandboxrun.judge.findings import Action, Finding
 from sandboxrun.judge.rules import Rules
+from sandboxrun.linux import parallel
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.live import undo_copy_ups
 from sandboxrun.workspace.overlay import Workspace
@@ -73,16 +74,16 @@ def with_moves_and_credentials(repository: Repository, run: RunFolder, found: "C
 
 def _untouched_folders(workspace: Workspace, survey: Survey, top: int) -> set[str]:
     """Return the folders of a copy in and below which nothing was written, so that they need no closer look."""
-    untouched = set() if workspace.digests else workspace.copied.keys() & survey.folders.keys()
-    replaced: set[str] = set()  # we follow no path through one of these, since it may be a link by now
-    for folder, inode in workspace.copied.items() if untouched else ():
-        is_reachable = not replaced or parent_of(folder) not in replaced
-        statuses = statuses_in(top, folder, inode, (".", *survey.names(folder))) if is_reachable else None
-        if not (statuses and folder in untouched) or clock.is_after(max(map(_ctime_of, statuses)), workspace.ready):
-            untouched.difference_update((folder, *ancestors(folder)))
-            if not (is_reachable and statuses_in(top, folder, inode, ["."])):
-                replaced.add(folder)
-    return untouched
+
+    def is_touched(folder: str) -> bool:
+        statuses = statuses_in(top, folder, workspace.copied[folder], (".", *survey.names(folder)))
+        is_known = statuses and folder in survey.folders
+        return not is_known or clock.is_after(max(map(_ctime_of, statuses or ())), workspace.ready)
+
+    if workspace.digests:
+        return set()
+    touched = parallel.select(is_touched, [*workspace.copied])
+    return workspace.copied.keys() - {*touched, *(above for folder in touched for above in ancestors(folder))}
 
 
 class Comparison:

@@ -2,9 +2,8 @@
 
 import os
 import stat
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from itertools import chain
 
 from msgspec import Struct, field
 
@@ -21,6 +20,8 @@ from sandboxrun.secrets.files import Standing, is_hidden_file, kind_of
 from sandboxrun.workspace.listing import (
     Folder,
     cache_key,
+    changed_among,
+    files_below,
     is_foreign,
     load_folders,
     may_lead_to_held,
@@ -99,9 +100,9 @@ class Survey(Struct):
 
     def is_outdated(self) -> bool:
         """Tell whether a new survey could find another secret."""
-        ctimes = chain(((path or ".", folder[1]) for path, folder in self.folders.items()), self.listed.items())
         with suppress(OSError), opened(self.repo, FOLDER) as top:  # a path that is gone is a change too
-            return any(os.stat(path, dir_fd=top, follow_symlinks=False).st_ctime_ns != ctime for path, ctime in ctimes)
+            ctimes = {path: os.stat(path, dir_fd=top, follow_symlinks=False).st_ctime_ns for path in self.listed}
+            return ctimes != self.listed or bool(changed_among(self.repo, self.folders))
         return True
 
     def is_hidden(self, path: str) -> bool:
@@ -116,10 +117,11 @@ def take_survey(repo: str, rules: Rules, environ: Mapping[str, str], cache: str,
         os.link(cache, listing)
     known = load_folders(listing, key)
     with Tree(repo) as tree:
-        pending = [""]
+        pending, suspects = [""], changed_among(repo, known, or_foreign=True)
         while pending:
-            pending = _ask_git(survey, tree, environ, _list_folders(survey, tree, rules, known, pending))
-        if len(survey.fresh) > len(known) // _REWRITE_RATIO or known.keys() != survey.folders.keys():
+            pending = _ask_git(survey, tree, environ, _list_folders(survey, tree, rules, known, suspects, pending))
+        has_other_folders = len(known) != len(survey.folders) or not survey.fresh.keys() <= known.keys()
+        if has_other_folders or len(survey.fresh) > len(known) // _REWRITE_RATIO:
             survey.fresh = {}
             save_folders(listing, cache, key, survey.folders)
         if "" not in survey.folders:
@@ -138,47 +140,39 @@ def is_secret(tree: Tree, rules: Rules, path: str, is_file: bool) -> bool:
     return not is_file or _is_secret(tree, path, "untracked")
 
 
-def files_below(tree: Tree, top: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield everything but folders at or below a path, passing over what we may not read."""
-    pending = [top]
-    while pending:
-        path = pending.pop()
-        with suppress(PermissionError):
-            status = None if builtin.is_too_deep(path) else tree.stat(path)
-            if status and stat.S_ISDIR(status.st_mode):
-                pending += [f"{path}/{name}" for name in tree.names(path) if name != ".git"]
-            elif status:
-                yield path, status
-
-
-def _list_folders(survey: Survey, tree: Tree, rules: Rules, known: dict[str, Folder], pending: list[str]) -> list[str]:
-    """Walk these folders, reading only those that changed. Return the paths about which git must be asked."""
-    root = os.open(survey.repo, FOLDER)
+def _list_folders(
+    survey: Survey, tree: Tree, rules: Rules, known: dict[str, Folder], suspects: set[str], pending: list[str]
+) -> list[str]:
+    """Walk these folders, reading only the new and the suspect ones. Return the paths about which git must be asked."""
     undecided: list[str] = []
-    owner = (os.geteuid(), os.getegid())
-    try:
+    with opened(survey.repo, FOLDER) as root:
         for path in pending:
-            try:
-                status = os.stat(path or ".", dir_fd=root, follow_symlinks=False)
-                folder = known.get(path)
-                if folder is None or folder[1] != status.st_ctime_ns or folder[0] != status.st_ino:
-                    folder = survey.fresh[path] = read_folder(root, path, rules, survey.started)
-            except (FileNotFoundError, NotADirectoryError):  # it was removed meanwhile
-                continue
-            except PermissionError:  # nobody knows what it holds
-                survey.hidden.add(path)
+            folder = known.get(path)
+            if (folder is None or path in suspects) and not (folder := _refreshed(survey, root, rules, path, folder)):
                 continue
             survey.folders[path] = folder
-            if (status.st_uid, status.st_gid) != owner:
-                survey.foreign = path or "."
             if folder[4]:
                 pending += folder[4].split("\0")
             if folder[5]:
                 notable = (join(path, name) for name in folder[5].split("/"))
                 pending += [each for each in notable if _inspect(survey, tree, rules, each, undecided)]
-    finally:
-        os.close(root)
     return undecided
+
+
+def _refreshed(survey: Survey, root: int, rules: Rules, path: str, folder: Folder | None) -> Folder | None:
+    """Return a folder as it is now, or None if it cannot be listed."""
+    try:
+        status = os.stat(path or ".", dir_fd=root, follow_symlinks=False)
+        if folder is None or folder[:2] != (status.st_ino, status.st_ctime_ns):
+            folder = survey.fresh[path] = read_folder(root, path, rules, survey.started)
+    except (FileNotFoundError, NotADirectoryError):  # it was removed meanwhile
+        return None
+    except PermissionError:  # nobody knows what it holds
+        survey.hidden.add(path)
+        return None
+    if is_foreign(status):
+        survey.foreign = path or "."
+    return folder
 
 
 def _inspect(survey: Survey, tree: Tree, rules: Rules, path: str, undecided: list[str]) -> bool:

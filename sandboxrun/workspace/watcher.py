@@ -33,7 +33,7 @@ class Watcher:
 
         With `upper`, an overlay's upper layer, most folders are watched only once they appear there.
         """
-        self._view, self._survey, self._rules, self.upper = view, survey, rules, upper
+        self._view, self._survey, self._rules, self._upper = view, survey, rules, upper
         self._masked = masked
         try:
             self._inotify = inotify.Inotify()
@@ -111,10 +111,10 @@ class Watcher:
 
     def _follow_upper(self, top: str) -> None:
         """Watch a folder that has appeared in the upper layer and all below it there, and record what they hold."""
-        if not self.upper:
+        if not self._upper:
             return
         pending = [top]
-        with Tree(self.upper) as upper, Tree(self._survey.repo) as repo:
+        with Tree(self._upper) as upper, Tree(self._survey.repo) as repo:
             for folder in pending:
                 if _is_litter(folder) or not self._rules.restricts(folder):
                     continue

@@ -53,7 +53,7 @@ class LandlockSandbox(Sandbox):
         handlers = sockets.handlers | files.handlers
         handlers |= dict.fromkeys(metadata.CALLS, partial(metadata.change, writable))
         signal_calls = () if "signals" in landlock.enforced() else signals.CALLS
-        calls = [*plan.intercepted_calls, *handlers, *processes.CALLS, *signal_calls]
+        calls = [*dict.fromkeys((*plan.intercepted_calls, *handlers, *processes.CALLS, *signal_calls))]
         code = seccomp_filter(calls, landlock.enforced())
         ruleset = self._own(landlock.create_ruleset(access))
         release, self._release = map(self._own, os.pipe())
