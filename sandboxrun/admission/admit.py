@@ -36,7 +36,7 @@ from sandboxrun.policy.load import (
     with_grants,
     with_profile,
 )
-from sandboxrun.policy.schema import Policy
+from sandboxrun.policy.schema import LAND_CHOICES, Policy
 from sandboxrun.repo.state import Location
 from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES, SandboxChoice
 from sandboxrun.store.runs import Start, find_run
@@ -152,8 +152,8 @@ def locate(request: Request) -> Location:
     for name, choices in (("workspace", WORKSPACE_CHOICES), ("isolation", ISOLATION_CHOICES)):
         if (choice := getattr(request, name)) not in choices:
             raise UsageError(f"there is no {name} {choice!r}", f"choose from {', '.join(choices)}")
-    if request.land not in (None, "exit", "turn", "auto"):
-        raise UsageError(f"changes cannot land at {request.land!r}", "choose from exit, turn, auto")
+    if request.land not in (None, *LAND_CHOICES):
+        raise UsageError(f"changes cannot land at {request.land!r}", f"choose from {', '.join(LAND_CHOICES)}")
     if not all(isinstance(port, int) and 0 < port < 1 << 16 for port in request.publish):
         raise UsageError("--publish takes a port from 1 to 65535", "as in --publish 3000")
     if request.env_file:

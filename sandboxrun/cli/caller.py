@@ -12,7 +12,6 @@ from sandboxrun.cli.summary import finding_line
 from sandboxrun.cli.text import Screen, escape
 from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import Finding
-from sandboxrun.pipeline.reporting import Origin, Reporter, failure
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.signals import process_interrupts
 from sandboxrun.store.runs import Report
@@ -98,5 +97,7 @@ def print_log() -> None:
 
 def error_report(argv: tuple[str, ...], error: UsageError) -> Report:
     """Build the report on an error that came before there was a request."""
+    from sandboxrun.pipeline.reporting import Origin, Reporter, failure
+
     caller = latest_caller()
     return Reporter(caller, None, "run", Origin(command=Program(argv))).record(failure(caller, error))

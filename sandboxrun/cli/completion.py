@@ -57,7 +57,7 @@ VALUES
     string join \\n -- $words
 end
 complete -c sandboxrun -a '(__sandboxrun_words)'"""
-_SHELLS = {
+SHELLS = {
     "bash": (_BASH, "        {}) words='{}' ;;"),
     "zsh": (_ZSH, "        {}) offered='{}' ;;"),
     "fish": (_FISH, "        case {}; set words {}"),
@@ -66,7 +66,7 @@ _SHELLS = {
 
 def script(shell: str, commands: Words, values: Words) -> str:
     """Write the script for a shell. `values` lists what may follow each option; an empty list stands for a file."""
-    template, case = _SHELLS[shell]
+    template, case = SHELLS[shell]
     cases = [case.format(f"'{name}'", " ".join(words)) for name, words in commands.items()]
     cases.append(case.format("'*'" if shell == "fish" else "*", " ".join(commands["run"])))
     options = [case.format(f"'{name}'", " ".join(words)) for name, words in values.items()]

@@ -1,30 +1,27 @@
-"""The run form's options. argparse reads them, since loading typer would cost as much as a whole run."""
+"""The options of the run form."""
 
 import argparse
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
+from sandboxrun.cli.arguments import Parser
 from sandboxrun.cli.caller import error_report
 from sandboxrun.cli.output import ReportFile
 from sandboxrun.errors import UsageError
 from sandboxrun.policy.grants import UserGrants
 from sandboxrun.policy.hints import GRANT_KEYS
+from sandboxrun.policy.schema import LAND_CHOICES
 from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(message, "options come first, then `--`, then the command; see `sandboxrun run --help`")
+_HINT = "options come first, then `--`, then the command; see `sandboxrun run --help`"
 
 
-def parser() -> argparse.ArgumentParser:
-    options = _Parser(
+def run_parser() -> Parser:
+    options = Parser(
+        _HINT,
         prog="sandboxrun",
         usage="sandboxrun [OPTIONS] -- COMMAND [ARG...]",
         description="Run COMMAND on a private view of the repository. Its changes land only if the policy allows all.",
-        allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
-        formatter_class=partial(argparse.HelpFormatter, width=100),  # asking the terminal loads shutil
     )
     add = options.add_argument
     add("--policy", metavar="FILE", help="a path, or the name of your own or a shipped policy (default: default)")
@@ -34,7 +31,7 @@ def parser() -> argparse.ArgumentParser:
     add("--env", metavar="NAME[=VALUE]", action="append", help="let it have this variable")
     add("--publish", metavar="PORT", type=int, action="append", help="let this machine reach a server inside")
     add("--from", metavar="RUN", dest="start_from", help="start on the work of a kept run")
-    add("--land", choices=("exit", "turn", "auto"), help="when changes land: at the exit, or after each turn too")
+    add("--land", choices=LAND_CHOICES, help="when changes land: at the exit, or after each turn too")
     add("--repo", metavar="DIR", help="default: the git top level, else the current folder")
     add("--review", action="store_true", help="hold the changes for a person, even when they pass")
     add("--report", metavar="FILE", help="write the JSON report, on every outcome")
@@ -54,12 +51,10 @@ def parser() -> argparse.ArgumentParser:
 def read_options(words: list[str], argv: tuple[str, ...]) -> dict[str, Any]:
     """Return the options that were given, with the names and types that they have in a Request."""
     try:
-        known, rest = parser().parse_known_args(words)
-        if rest:  # not quoted whole, since a command line may hold a secret
-            problem = "there is no option" if rest[0].startswith("-") else "`--` is missing before"
-            parser().error(f"{problem} {rest[0].partition('=')[0]}")
+        known, rest = (parser := run_parser()).parse_known_args(words)
+        parser.refuse(rest, "`--` is missing before")
     except UsageError as error:
-        only_report = _Parser(add_help=False, allow_abbrev=False)  # bad usage is written to --report too
+        only_report = Parser(_HINT, add_help=False)  # bad usage is written to --report too
         only_report.add_argument("--report")
         if path := only_report.parse_known_args(words)[0].report:
             ReportFile(path).write(error_report(argv, error))

@@ -100,6 +100,11 @@ def summary(
         yield "  next: " + " · ".join(f"sandboxrun {escape(step)}" for step in steps)
 
 
+def only_options(paths: Iterable[str]) -> list[str]:
+    """Return the words that pass these paths to `apply`. No path may look like an option."""
+    return [word for path in paths for word in ("--only", f"./{path}" if path.startswith("-") else path)]
+
+
 def _identity(finding: Finding) -> tuple[str, str, str]:
     """Return what makes two findings the same. A path's message is left out, since it changes at the run's end."""
     return finding.rule, finding.action, finding.path or finding.message
@@ -199,9 +204,7 @@ def _next_steps(report: Report, is_undo: bool, retry: str) -> list[str]:
     is_waiting = is_free and "--only" not in retry and any(not commit.branch for commit in report.commits)
     further = [f"apply {run} --commits"] if is_waiting else []
     if (allowed := [path for path in report.left_behind if report.left_behind[path]]) and report.exit_code == 0:
-        further.append(
-            " ".join([f"apply {run}", *(f"--only {quote(f'./{p}' if p[0] == '-' else p)}" for p in allowed[:3])])
-        )
+        further.append(" ".join([f"apply {run}", *map(quote, only_options(allowed[:3]))]))
     if not report.changes:
         if report.landings:
             return [f"diff {run}", f"undo {run}", *further]

@@ -37,6 +37,8 @@ from sandboxrun.policy.values import (
     parse_time,
 )
 
+LAND_CHOICES = ("exit", "turn", "auto")
+
 
 class Write(Section):
     allow = Allowlists[str](Pattern, patterns_overlap)
@@ -110,7 +112,7 @@ class Policy(Section):
     network = Group(Network)
     credentials = Grants[Credential](Credential)
     git = Strictest("follow", "commits", "scratch", default="scratch")
-    land = Strictest("exit", default="exit", kind=Literal["exit", "turn", "auto"])
+    land = Strictest("exit", default="exit", kind=Literal[LAND_CHOICES])
     isolation = Strictest("auto", "bwrap", default="auto")
     limits = Group(Limits)
     agent = Strictest("none", default="auto", kind=str)

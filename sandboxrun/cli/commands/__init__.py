@@ -1,1 +1,1 @@
-"""Every command but the run form. typer reads their arguments, and prints their docstrings as the help."""
+"""Every command but the run form. Each is a function, whose signature gives its arguments and docstring its help."""

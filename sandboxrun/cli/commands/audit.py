@@ -10,15 +10,14 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from datetime import UTC, datetime
 from typing import Annotated, get_args
 
-import typer
 from msgspec.structs import replace
-from typer import Option
 
 from sandboxrun.audit import outbox, reader
 from sandboxrun.audit.chain import trail_path
 from sandboxrun.audit.reader import AnyTrail, Query, Record, SharedTrail, describe, open_trail, search, start_of_last
+from sandboxrun.cli.arguments import Argument, Option
 from sandboxrun.cli.caller import current_folder, this_process
-from sandboxrun.cli.commands.common import DEFAULT_LIMIT, Json, Limit, out, parsed, print_json, print_result
+from sandboxrun.cli.commands.common import DEFAULT_LIMIT, Json, Limit, Words, out, parsed, print_json, print_result
 from sandboxrun.cli.text import Screen, count, escape
 from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
@@ -28,44 +27,50 @@ from sandboxrun.repo.state import refuse_nesting, repository_folders, state_path
 from sandboxrun.store.ledger import is_shared, open_shared
 from sandboxrun.store.runs import Outcome, list_runs
 
-audit = typer.Typer(rich_markup_mode=None)
-Local = Annotated[bool, Option("--local", help="Read this machine's trail, even if SANDBOXRUN_LEDGER is set.")]
 _BATCH = 100
 _POLL_MILLISECONDS = 200
 
 
-@audit.callback(invoke_without_command=True)
-def show(
-    context: typer.Context,
-    run: Annotated[str, Option("--run", metavar="RUN", help="An id, a prefix, or `last`.")] = "",
-    parent: Annotated[str, Option(metavar="RUN", help="This run's delegates, at any depth.")] = "",
-    user: Annotated[str | None, Option(metavar="ID")] = None,
-    outcome: Annotated[str | None, Option(metavar="NAME", help="Such as promoted, refused or denied.")] = None,
-    event: Annotated[str | None, Option(metavar="NAME", help="Such as run, apply or undo.")] = None,
-    task: Annotated[str | None, Option(metavar="NAME")] = None,
-    since: Annotated[str, Option(metavar="TIME", help="Such as 2h, 2030-01-31 or 2030-01-31T09:00Z.")] = "",
-    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE")] = None,
-    path: Annotated[str, Option("--path", metavar="PATH", help="A file or folder, from the repository's top.")] = "",
-    repo: Annotated[str | None, Option(metavar="DIR", help="Default: every repository.")] = None,
+def audit(
+    action: Annotated[str | None, Argument("verify|flush", nargs="?", choices=("verify", "flush"))] = None,
+    run: Annotated[str, Option("--run RUN", "an id, a prefix, or `last`")] = "",
+    parent: Annotated[str, Option("--parent RUN", "this run's delegates, at any depth")] = "",
+    user: Annotated[str | None, Option("--user ID")] = None,
+    outcome: Annotated[str | None, Option("--outcome NAME", "such as promoted, refused or denied")] = None,
+    event: Annotated[str | None, Option("--event NAME", "such as run, apply or undo")] = None,
+    task: Annotated[str | None, Option("--task NAME")] = None,
+    since: Annotated[str, Option("--since TIME", "such as 2h, 2030-01-31 or 2030-01-31T09:00Z")] = "",
+    label: Annotated[Words, Option("--label KEY=VALUE", action="append")] = (),
+    path: Annotated[str, Option("--path PATH", "a file or folder, from the repository's top")] = "",
+    repo: Annotated[str | None, Option("--repo DIR", "default: every repository")] = None,
     limit: Limit = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing; with --json, one record a line.")] = False,
-    local: Local = False,
+    follow: Annotated[bool, Option("-f --follow", "keep printing; with --json, one record a line")] = False,
+    head: Annotated[str | None, Option("--head HASH", "for verify, from a sink's latest message")] = None,
+    local: Annotated[bool, Option("--local", "read this machine's trail, even if SANDBOXRUN_LEDGER is set")] = False,
     as_json: Json = False,
-) -> None:
-    """Show the end of the audit trail, or verify it."""
-    if context.invoked_subcommand:
-        return
-    if not all("=" in pair for pair in label or ()):
+) -> int:
+    """Show the end of the audit trail, verify it, or flush it to the sinks.
+
+    `verify` looks for edited, removed or reordered records, and with --head also notices if the end was cut off.
+    `flush` sends every sink the records that it still lacks, and waits for that.
+    """
+    if not all("=" in pair for pair in label):
         raise UsageError("--label takes KEY=VALUE", "for example: --label room=ops")
     fields = {"user": user, "outcome": outcome, "event": event, "task": task, "repo": repo and os.path.realpath(repo)}
     query = Query(
         fields={key: value for key, value in fields.items() if value is not None},
-        labels=dict(pair.split("=", 1) for pair in label or ()),
+        labels=dict(pair.split("=", 1) for pair in label),
         run=_run_id(run, repo),
         parent=_run_id(parent, repo),
         since=since and parsed(_moment, "--since", since),
         path=os.path.normpath(f"/{path}").strip("/"),
     )
+    if head is not None and action != "verify":
+        raise UsageError("--head goes with `audit verify`", "as in `sandboxrun audit verify --head HASH`")
+    if action and (query != Query() or limit is not None or follow):
+        raise UsageError(f"`audit {action}` covers the whole trail", "leave out the options that choose records")
+    if action:
+        return _verify(head, local, as_json) if action == "verify" else _flush(as_json)
     limit = DEFAULT_LIMIT if limit is None and (follow or not as_json) else limit
     batches = _batches(query, limit, follow, local)
     if as_json and not follow:
@@ -74,24 +79,18 @@ def show(
         known = [*get_args(Outcome)]
         advice = f" For --outcome, {suggest(outcome, known)}" if outcome and outcome not in known else ""
         out().say(f"No records match.{advice}")
+    return 0
 
 
-@audit.command()
-def verify(
-    context: typer.Context,
-    head: Annotated[str | None, Option(metavar="HASH", help="From a sink's latest message.")] = None,
-    local: Local = False,
-    as_json: Json = False,
-) -> int:
-    """Look for edited, removed or reordered records. With --head, also notice if the end was cut off."""
+def _verify(head: str | None, local: bool, as_json: bool) -> int:
     if head is not None and not re.fullmatch("[0-9a-fA-F]{64}", head):
         raise UsageError("--head takes a record's whole hash", "copy its 64 digits from a sink's latest message")
-    state, local = _state(), local or _given_before(context, "local") or not is_shared(os.environ)
+    state, local = _state(), local or not is_shared(os.environ)
     with _opener(local) as opened, opened() as trail:
         result = reader.verify(trail, head and head.lower())
     if local and result.ok and not result.records and _has_runs(state):
         result = replace(result, ok=False, line=1, problem="it is empty although runs are kept: it was removed")
-    if as_json or _given_before(context, "as_json"):
+    if as_json:
         print_json(result)
     elif result.ok:
         out().say(f"The audit trail is intact: {count(result.records, 'record')}. Its head is {result.head}.")
@@ -103,15 +102,13 @@ def verify(
     return 0 if result.ok else 1
 
 
-@audit.command()
-def flush(context: typer.Context, as_json: Json = False) -> int:
-    """Send every sink the records that it still lacks, and wait for that."""
+def _flush(as_json: bool) -> int:
     from sandboxrun.audit.delivery import deliver
 
     state = _state()
     deliveries = [deliver(state, folder, os.environ) for folder in outbox.outboxes(state)]
     lines = [_delivery_line(each) for each in deliveries] or ["No run has named a sink yet."]
-    print_result(as_json or _given_before(context, "as_json"), deliveries, *lines)
+    print_result(as_json, deliveries, *lines)
     return int(any(each.problem for each in deliveries))
 
 
@@ -206,7 +203,3 @@ def _delivery_line(delivery: outbox.Delivery) -> str:
     stuck = f"{delivery.waiting:,} waiting: {delivery.problem}. To give it up, delete {delivery.outbox}"
     status = stuck if delivery.problem else "up to date"
     return f"{delivery.sink}, for {delivery.repo}: sent {count(delivery.sent, 'record')}; {status}"
-
-
-def _given_before(context: typer.Context, flag: str) -> bool:
-    return bool(context.parent and context.parent.params[flag])

@@ -2,9 +2,8 @@
 
 import json
 import os
-from typing import Annotated, Literal
-
-from typer import Argument, Option
+from argparse import REMAINDER
+from typing import Annotated
 
 from sandboxrun.admission.admit import Request
 from sandboxrun.authoring.explain import SubjectKind, answers, command_to_allow, guess_kind, prompt_lines
@@ -19,9 +18,20 @@ from sandboxrun.authoring.inspection import rules_for, sources_for
 from sandboxrun.authoring.json_schema import policy_schema
 from sandboxrun.authoring.lint import check_policy
 from sandboxrun.cli.app import vocabulary
+from sandboxrun.cli.arguments import Argument, Option
 from sandboxrun.cli.caller import print_log, this_process
-from sandboxrun.cli.commands.common import Json, Repo, Words, conclude, out, print_result
-from sandboxrun.cli.completion import script
+from sandboxrun.cli.commands.common import (
+    AllowedHosts,
+    Json,
+    PolicyName,
+    Profile,
+    Repo,
+    Words,
+    conclude,
+    out,
+    print_result,
+)
+from sandboxrun.cli.completion import SHELLS, script
 from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.run import run
@@ -29,11 +39,11 @@ from sandboxrun.policy.grants import UserGrants
 from sandboxrun.policy.load import REPOSITORY_FILE, named_path
 from sandboxrun.repo.state import config_folder
 
-Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
+Force = Annotated[bool, Option("--force", "replace the file if it exists")]
 
 
 def init(
-    default: Annotated[bool, Option("--default", help="Write your own default policy instead.")] = False,
+    default: Annotated[bool, Option("--default", "write your own default policy instead")] = False,
     force: Force = False,
     repo: Repo = None,
     as_json: Json = False,
@@ -53,8 +63,8 @@ def init(
 
 
 def check(
-    policy: Annotated[str | None, Argument(metavar="[POLICY]", help="Default: the one that a run would use.")] = None,
-    strict: Annotated[bool, Option("--strict", help="Exit with 1 if there is a warning.")] = False,
+    policy: Annotated[str | None, Argument("POLICY", "default: the one that a run would use", nargs="?")] = None,
+    strict: Annotated[bool, Option("--strict", "exit with 1 if there is a warning")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> int:
@@ -76,21 +86,21 @@ def check(
 
 
 def explain(
-    subjects: Annotated[Words, Argument(metavar="PATH...", help="Paths, hosts or variables.")] = None,
-    policy: Annotated[str | None, Option(metavar="FILE", help="Default: the one that a run would use.")] = None,
-    profile: Annotated[str | None, Option(metavar="NAME", help="Narrow the policy by one of its profiles.")] = None,
-    path: Annotated[Words, Option("--path", metavar="PATH", help="Read it as a path.")] = None,
-    host: Annotated[Words, Option("--host", metavar="HOST", help="Read it as a host.")] = None,
-    env: Annotated[Words, Option("--env", metavar="NAME", help="Read it as a variable.")] = None,
-    for_prompt: Annotated[bool, Option("--for-prompt", help="Print the rules for an agent's prompt.")] = False,
+    subjects: Annotated[Words, Argument("SUBJECT", "a path, a host or a variable", nargs="*", default=())],
+    policy: PolicyName = None,
+    profile: Profile = None,
+    path: Annotated[Words, Option("--path PATH", "read it as a path", action="append")] = (),
+    host: Annotated[Words, Option("--host HOST", "read it as a host", action="append")] = (),
+    env: Annotated[Words, Option("--env NAME", "read it as a variable", action="append")] = (),
+    for_prompt: Annotated[bool, Option("--for-prompt", "print the rules for an agent's prompt")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> None:
     """Say how a policy treats a path, host or variable, and why."""
     caller = this_process(repo)
     given: dict[SubjectKind, Words] = {"path": path, "host": host, "variable": env}
-    questions = [(guess_kind(caller, subject), subject) for subject in subjects or ()]
-    questions += [(kind, subject) for kind, named in given.items() for subject in named or ()]
+    questions = [(guess_kind(caller, subject), subject) for subject in subjects]
+    questions += [(kind, subject) for kind, named in given.items() for subject in named]
     if for_prompt == bool(questions):
         raise UsageError("give either something to explain or --for-prompt", "as in `sandboxrun explain README.md`")
     rules = rules_for(caller, sources_for(caller, policy, profile))
@@ -108,13 +118,13 @@ def explain(
 
 
 def learn(
-    argv: Annotated[list[str], Argument(metavar="COMMAND", help="With its arguments, after `--`.")],
-    output: Annotated[str, Option("-o", "--output", metavar="FILE", help="Where to write the policy.")],
-    allow_host: Annotated[Words, Option(metavar="HOST", help="Let the command reach this host.")] = None,
-    env_file: Annotated[str | None, Option(metavar="FILE", help="Adds to sandboxrun's own environment.")] = None,
+    argv: Annotated[list[str], Argument("COMMAND", "with its arguments, after `--`", nargs=REMAINDER)],
+    output: Annotated[str, Option("-o --output FILE", "where to write the policy", required=True)],
+    allow_host: AllowedHosts = (),
+    env_file: Annotated[str | None, Option("--env-file FILE", "adds to sandboxrun's own environment")] = None,
     force: Force = False,
     repo: Repo = None,
-    verbose: Annotated[bool, Option("--verbose", help="Print what sandboxrun does and decides.")] = False,
+    verbose: Annotated[bool, Option("--verbose", "print what sandboxrun does and decides")] = False,
 ) -> int:
     """Write a policy for what a command does. Nothing lands."""
     if verbose:
@@ -123,8 +133,8 @@ def learn(
     refuse_to_replace(path, force=force)
     request = Request(
         caller=this_process(repo),
-        argv=tuple(argv),
-        grants=UserGrants(host=tuple(allow_host or ())),
+        argv=tuple(argv[1:] if argv[:1] == ["--"] else argv),
+        grants=UserGrants(host=tuple(allow_host)),
         env_file=env_file,
         review=True,
     )
@@ -146,6 +156,6 @@ def schema(as_json: Json = True) -> None:
     out().say(json.dumps(policy_schema(), indent=2))
 
 
-def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Argument(metavar="bash|zsh|fish")]) -> None:
+def completion(shell: Annotated[str, Argument("|".join(SHELLS), choices=[*SHELLS])]) -> None:
     """Print a completion script for your shell to load."""
     out().say(script(shell, *vocabulary()))

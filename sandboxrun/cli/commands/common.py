@@ -1,10 +1,10 @@
 """Arguments and output that the commands share."""
 
-from collections.abc import Callable
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Sequence
 from typing import Annotated, TypeVar
 
-import typer
-
+from sandboxrun.cli.arguments import Argument, Option
 from sandboxrun.cli.output import announce
 from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen, escape
@@ -12,12 +12,23 @@ from sandboxrun.errors import UsageError
 from sandboxrun.fs import stored
 from sandboxrun.store.runs import Report
 
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError("write a whole number")
+    return int(text)
+
+
 T = TypeVar("T")
-Words = list[str] | None  # typer passes None where a repeatable option was not given
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="An id, a unique prefix of one, or `last`.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Repo = Annotated[str | None, typer.Option(metavar="DIR", help="Default: the git top level, else the current folder.")]
-Limit = Annotated[int | None, typer.Option("--limit", "-n", min=0, help="Default: 20, and all with --json.")]
+Words = Sequence[str]
+RunName = Annotated[str, Argument("RUN", "an id, a unique prefix of one, or `last`")]
+RunOrLast = Annotated[str, Argument("RUN", "an id or a unique prefix of one (default: `last`)", nargs="?")]
+Json = Annotated[bool, Option("--json", "print JSON")]
+Repo = Annotated[str | None, Option("--repo DIR", "default: the git top level, else the current folder")]
+PolicyName = Annotated[str | None, Option("--policy FILE", "default: the one that a run would use")]
+Profile = Annotated[str | None, Option("--profile NAME", "narrow the policy by one of its profiles")]
+AllowedHosts = Annotated[Words, Option("--allow-host HOST", "let the command reach this host", action="append")]
+Limit = Annotated[int | None, Option("-n --limit N", "default: 20, and all with --json", type=_count)]
 DEFAULT_LIMIT = 20
 
 

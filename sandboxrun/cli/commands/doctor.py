@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated
 
-from typer import Option
-
+from sandboxrun.cli.arguments import Option
 from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.commands.common import Json, out, print_json
 from sandboxrun.cli.text import Screen, escape
@@ -13,7 +12,7 @@ from sandboxrun.errors import HostError
 
 
 def doctor(
-    self_test: Annotated[bool, Option("--self-test", help="Also test each guarantee on a scratch repository.")] = False,
+    self_test: Annotated[bool, Option("--self-test", "also test each guarantee on a scratch repository")] = False,
     as_json: Json = False,
 ) -> int:
     """Say what works on this machine, and the narrowest fix for what does not."""

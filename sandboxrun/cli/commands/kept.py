@@ -4,16 +4,19 @@ import time
 from typing import Annotated
 
 import msgspec
-from typer import Argument, Option
 
-from sandboxrun.admission.admit import Request
+from sandboxrun.cli.arguments import Argument, Option
 from sandboxrun.cli.caller import this_process
 from sandboxrun.cli.commands.common import (
     DEFAULT_LIMIT,
     Json,
     Limit,
+    PolicyName,
+    Profile,
     Repo,
     RunName,
+    RunOrLast,
+    Words,
     conclude,
     out,
     parsed,
@@ -21,25 +24,18 @@ from sandboxrun.cli.commands.common import (
     print_result,
 )
 from sandboxrun.cli.output import ReportFile
-from sandboxrun.cli.review import show_diff, show_stat, stats
-from sandboxrun.cli.summary import summary
+from sandboxrun.cli.summary import only_options, summary
 from sandboxrun.cli.text import Screen, count, escape, quote
-from sandboxrun.live.exec import exec_in
 from sandboxrun.pipeline import kept as keeping
-from sandboxrun.pipeline import run as pipeline
-from sandboxrun.pipeline.apply import ApplyOptions, apply_run
 from sandboxrun.pipeline.kept import collect_garbage, describe_runs, view_run
-from sandboxrun.pipeline.undo import undo_run
 from sandboxrun.policy.values import parse_size, parse_time, show_size
 from sandboxrun.store import retention
-from sandboxrun.store.diff import file_diffs
-from sandboxrun.store.export import export_run
 from sandboxrun.store.kept import register_secrets_of
 
 
 def runs(
     limit: Limit = None,
-    everywhere: Annotated[bool, Option("--all", help="List the runs of every repository.")] = False,
+    everywhere: Annotated[bool, Option("--all", "list the runs of every repository")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> None:
@@ -62,7 +58,7 @@ def runs(
     out().say(*lines if total else ["No runs here yet. Try: sandboxrun -- COMMAND"])
 
 
-def show(run: RunName = "last", repo: Repo = None, as_json: Json = False) -> None:
+def show(run: RunOrLast = "last", repo: Repo = None, as_json: Json = False) -> None:
     """Show a run's report, with every change and finding."""
     with view_run(caller := this_process(repo), run) as kept:
         status, current = kept.status, kept.current_report
@@ -83,14 +79,16 @@ def show(run: RunName = "last", repo: Repo = None, as_json: Json = False) -> Non
 
 
 def diff(
-    run: RunName = "last",
-    stat: Annotated[bool, Option("--stat", help="Only count the lines of each file.")] = False,
+    run: RunOrLast = "last",
+    stat: Annotated[bool, Option("--stat", "only count the lines of each file")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> None:
     """Show a run's changes. When piped, this is a patch that `git apply` takes."""
-    caller = this_process(repo)
-    with view_run(caller, run) as kept:
+    from sandboxrun.cli.review import show_diff, show_stat, stats
+    from sandboxrun.store.diff import file_diffs
+
+    with view_run(caller := this_process(repo), run) as kept:
         diffs = file_diffs(caller, kept)
         if as_json:
             print_json(stats(diffs))
@@ -100,49 +98,49 @@ def diff(
 
 def apply(
     run: RunName,
-    policy: Annotated[str | None, Option(metavar="FILE", help="Judge by this instead of the run's own.")] = None,
-    only: Annotated[list[str] | None, Option(metavar="PATH", help="Take this part, also a discarded one.")] = None,
-    only_allowed: Annotated[bool, Option("--only-allowed", help="Take the permitted part of a refused run.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Land despite a conflict; `undo` restores.")] = False,
-    markers: Annotated[bool, Option("--markers", help="Land conflicting text with git's conflict markers.")] = False,
-    commits: Annotated[bool, Option("--commits", help="Also land its commits, as sandboxrun/RUN.")] = False,
+    policy: Annotated[str | None, Option("--policy FILE", "judge by this instead of the run's own")] = None,
+    only: Annotated[Words, Option("--only PATH", "take this part, also a discarded one", action="append")] = (),
+    only_allowed: Annotated[bool, Option("--only-allowed", "take the permitted part of a refused run")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", "land despite a conflict; `undo` restores")] = False,
+    markers: Annotated[bool, Option("--markers", "land conflicting text with git's conflict markers")] = False,
+    commits: Annotated[bool, Option("--commits", "also land its commits, as sandboxrun/RUN")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> int:
     """Judge a kept run again, and land it."""
+    from sandboxrun.pipeline.apply import ApplyOptions, apply_run
+
     choice = ApplyOptions(
-        policy=policy, only=only or (), only_allowed=only_allowed, overwrite=overwrite, markers=markers, commits=commits
+        policy=policy, only=only, only_allowed=only_allowed, overwrite=overwrite, markers=markers, commits=commits
     )
     caller = this_process(repo)
     report = apply_run(caller, run, choice)
-    words = ["--policy", policy] if policy else []
-    words += [word for path in choice.only for word in ("--only", path)]
-    words += (
-        ["--only-allowed"] * only_allowed
-        + ["--overwrite"] * overwrite
-        + ["--markers"] * markers
-        + ["--commits"] * commits
-    )
+    flags = {"--only-allowed": only_allowed, "--overwrite": overwrite, "--markers": markers, "--commits": commits}
+    words = [*(["--policy", policy] if policy else []), *only_options(only), *filter(flags.get, flags)]
     retry = " ".join(["apply", str(report.run), *map(quote, caller.redact(words))])
     return conclude(report, as_json, retry=retry)
 
 
 def undo(
     run: RunName,
-    last: Annotated[bool, Option("--last", help="Take back only its latest landing.")] = False,
+    last: Annotated[bool, Option("--last", "take back only its latest landing")] = False,
     repo: Repo = None,
     as_json: Json = False,
 ) -> int:
     """Take back all that a run has landed."""
+    from sandboxrun.pipeline.undo import undo_run
+
     return conclude(undo_run(this_process(repo), run, last=last), as_json, is_undo=True)
 
 
 def exec_(
     run: RunName,
-    argv: Annotated[list[str], Argument(metavar="COMMAND", help="With its arguments, after `--`.")],
+    argv: Annotated[Words, Argument("COMMAND", "with its arguments, after `--`", nargs="+")],
     repo: Repo = None,
 ) -> int:
     """Run a command on a snapshot of a run, with no network. What it writes is thrown away."""
+    from sandboxrun.live.exec import exec_in
+
     with view_run(caller := this_process(repo), run, whole=True) as kept:
         return exec_in(caller, kept, tuple(argv))
 
@@ -154,8 +152,8 @@ def drop(run: RunName, repo: Repo = None, as_json: Json = False) -> None:
 
 
 def gc(
-    older_than: Annotated[str, Option(metavar="TIME")] = f"{retention.UNDO_SECONDS // 86400}d",
-    max_size: Annotated[str, Option(metavar="SIZE", help="For each repository.")] = f"{retention.UNDO_BYTES >> 30}GiB",
+    older_than: Annotated[str, Option("--older-than TIME")] = f"{retention.UNDO_SECONDS // 86400}d",
+    max_size: Annotated[str, Option("--max-size SIZE", "for each repository")] = f"{retention.UNDO_BYTES >> 30}GiB",
     as_json: Json = False,
 ) -> None:
     """Free old undo data. Unlanded work, and files that a run deleted, stay."""
@@ -167,11 +165,13 @@ def gc(
 
 def export(
     run: RunName,
-    output: Annotated[str, Option("--output", "-o", metavar="FILE")],
+    output: Annotated[str, Option("-o --output FILE", required=True)],
     repo: Repo = None,
     as_json: Json = False,
 ) -> None:
     """Write a run's changes to a bundle, for `import` to judge elsewhere."""
+    from sandboxrun.store.export import export_run
+
     with view_run(caller := this_process(repo), run) as kept:
         manifest = export_run(caller, kept, output)
     text = f"Wrote {count(len(manifest.items), 'change')} of run {manifest.run} to {output}."
@@ -179,16 +179,19 @@ def export(
 
 
 def import_(
-    file: Annotated[str, Argument(metavar="FILE")],
-    policy: Annotated[str | None, Option(metavar="FILE", help="Default: as for a run.")] = None,
-    profile: Annotated[str | None, Option(metavar="NAME")] = None,
-    user: Annotated[str | None, Option(metavar="ID", help="On whose behalf.")] = None,
-    review: Annotated[bool, Option("--review", help="Hold the changes, even when they pass.")] = False,
-    report: Annotated[str | None, Option(metavar="FILE", help="Write the JSON report.")] = None,
+    file: Annotated[str, Argument("FILE")],
+    policy: PolicyName = None,
+    profile: Profile = None,
+    user: Annotated[str | None, Option("--user ID", "on whose behalf")] = None,
+    review: Annotated[bool, Option("--review", "hold the changes, even when they pass")] = False,
+    report: Annotated[str | None, Option("--report FILE", "write the JSON report")] = None,
     repo: Repo = None,
     as_json: Json = False,
 ) -> int:
     """Judge a bundle from scratch, and land it. Nothing in it is trusted."""
+    from sandboxrun.admission.admit import Request
+    from sandboxrun.pipeline import run as pipeline
+
     report_file = ReportFile(report) if report else None
     argv, caller = ("sandboxrun", "import", file), this_process(repo)
     request = Request(caller=caller, argv=argv, bundle=file, policy=policy, profile=profile, user=user, review=review)
