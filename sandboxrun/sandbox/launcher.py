@@ -14,6 +14,7 @@ from sandboxrun.fs.paths import relative_to, relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.scratch import make_scratch_gits
 from sandboxrun.judge.changes import ChangeSet
+from sandboxrun.judge.remarks import NOT_RECORDED
 from sandboxrun.linux.mounts import RUNTIME_FOLDER
 from sandboxrun.linux.process import closed_in_background
 from sandboxrun.network.ports import PortServer
@@ -23,7 +24,7 @@ from sandboxrun.sandbox.contents import plan_sandbox
 from sandboxrun.sandbox.folders import MKDIR_CALLS, RENAME_CALLS, FolderCalls
 from sandboxrun.sandbox.job import Execution, Job
 from sandboxrun.sandbox.observers import Observers
-from sandboxrun.sandbox.programs import EXEC_CALLS, NOT_RECORDED, ProgramRecorder, command_gate
+from sandboxrun.sandbox.programs import EXEC_CALLS, ProgramRecorder, command_gate
 from sandboxrun.sandbox.publishing import published
 from sandboxrun.sandbox.streams import safe_streams
 from sandboxrun.sandbox.supervisor import Supervisor

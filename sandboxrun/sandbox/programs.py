@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.judge.findings import Finding, limit_reached
+from sandboxrun.judge.remarks import NO_EXIT_CODES, TOO_MANY_AT_ONCE
 from sandboxrun.linux.libc import AT_FDCWD, pidfd_open
 from sandboxrun.linux.process import status_field
 from sandboxrun.linux.seccomp import Call
@@ -21,7 +22,6 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.supervisor import Supervisor
 
 EXEC_CALLS = ("execve", "execveat")
-NOT_RECORDED = "the programs that it started, since audit.programs is false"
 MAX_RECORDED = 20_000
 PIDFD_GET_INFO, PIDFD_INFO_SIZE_VER0, PIDFD_INFO_EXIT = 0xC040FF0B, 64, 8
 _MAX_ARGUMENTS, _RECORDED_CHARACTERS = 8192, 4096
@@ -98,7 +98,7 @@ class ProgramRecorder:
             self._collect(fd for fd, _ in self._reaped.poll(0))
         if is_allowed and len(self._waiting) >= _FEW_WAITING and len(self._waiting) >= _spare_descriptors():
             self._collect(fd for fd, _ in self._reaped.poll(0))
-            self.gaps.add("the exit codes of some programs, since too many ran at once (see `ulimit -Hn`)")
+            self.gaps.add(TOO_MANY_AT_ONCE)
         elif is_allowed:
             with suppress(OSError):  # the process is already gone, so its exit code stays unknown
                 fd = _open_process(pid)
@@ -110,7 +110,7 @@ class ProgramRecorder:
             position = self._waiting.pop(fd)
             self.started[position] = program = Program(self.started[position].argv, _exit_code(fd))
             if program.exit_code is None:
-                self.gaps.add("the exit codes of programs, which take Linux 6.15")
+                self.gaps.add(NO_EXIT_CODES)
             self._reaped.unregister(fd)
             os.close(fd)
 
