@@ -86,10 +86,10 @@ class _RunMethods:
         commits: bool = False,
         policy: Path | None = None,
     ) -> "Result":
-        paths = _words("only", only)
+        """Judge the run's changes again, and land them if they pass."""
         choice = ApplyOptions(
             policy=_text(policy),
-            only=paths,
+            only=_words("only", only),
             only_allowed=only_allowed,
             overwrite=overwrite,
             markers=markers,
@@ -99,10 +99,12 @@ class _RunMethods:
             return _result(apply_run(caller, run, choice), vars(self)["options"])
 
     def undo(self, *, last: bool = False) -> "Result":
+        """Take back all that the run has landed, or only its latest landing."""
         with self._kept() as (caller, run):
             return _result(undo_run(caller, run, last=last), vars(self)["options"])
 
     def drop(self) -> None:
+        """Delete the run, with its unlanded work and its undo data."""
         with self._kept() as (caller, run):
             drop(caller, run)
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 from sandboxrun.errors import SandboxrunError, UsageError, as_user_error
 from sandboxrun.fs import durable
 from sandboxrun.fs.host import names_in
+from sandboxrun.fs.paths import is_within
 from sandboxrun.judge.findings import Finding
 from sandboxrun.repo.state import Location, find_repository, is_project, new_id, open_state, refuse_nesting, state_path
 from sandboxrun.secrets.credentials import secrets_in_files
@@ -69,6 +70,10 @@ class Caller:
 
     def find_repository(self) -> str:
         return find_repository(self.cwd, self.repo)
+
+    def cwd_in(self, repo: str) -> str:
+        """Return where a command starts: in the current folder if that is in the repository, and else at its top."""
+        return cwd if is_within(cwd := os.path.realpath(self.cwd), repo) else repo
 
     def open_location(self) -> Location:
         """Find the repository, and make sure that the state folder can keep its runs."""

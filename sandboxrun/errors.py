@@ -56,6 +56,12 @@ class DamagedJournal(Damaged):
         self.run = run
 
 
+class Denied(SandboxrunError):
+    """The command may not start, although it is no run that could be reported as denied."""
+
+    exit_code = 123
+
+
 class CommandNotRunnable(SandboxrunError):
     exit_code = 126
 
@@ -78,7 +84,3 @@ def as_user_error(error: SandboxrunError | OSError) -> SandboxrunError:
         return error
     cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
     return HostError(cause, "check free space and permissions, in the repository and the state folder")
-
-
-class Denied(SandboxrunError):
-    exit_code = 123

@@ -22,7 +22,7 @@ from sandboxrun.fs.paths import is_within, relative_to
 from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import Rules
 from sandboxrun.network.plan import allowlist
-from sandboxrun.policy.grants import NO_GRANTS, UserGrants, checked, load_grants
+from sandboxrun.policy.grants import NO_GRANTS, UserGrants, load_grants, validate_grants
 from sandboxrun.policy.hints import GRANT_KEYS, GRANT_OPTIONS
 from sandboxrun.policy.hosts import Allowlist
 from sandboxrun.policy.load import (
@@ -45,6 +45,7 @@ from sandboxrun.workspace.repository import compile_rules
 
 if TYPE_CHECKING:
     from sandboxrun.checks.runner import Requirements
+
 _MAX_WARNINGS = 10
 
 
@@ -224,22 +225,22 @@ def _hosts_under(sources: tuple[Source, ...], cache: str) -> Allowlist:
 
 def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tuple[Source, ...]]:
     """Return the chain of parent runs and the policy's layers. A delegated run starts from its parent's layers."""
-    caller = request.caller
+    caller, cache = request.caller, location.policy_cache
     parents: tuple[str, ...] = ()
-    grants = checked(request.grants, caller.cwd, location, caller.environ)
-    sources = read_sources(request.policy, caller.cwd, caller.environ, location.repo, location.policy_cache, grants)
+    grants = validate_grants(request.grants, caller.cwd, location, caller.environ)
+    sources = read_sources(request.policy, caller.cwd, caller.environ, location.repo, cache, grants)
     if request.parent:
         parent = find_run(location.state, location.folder, request.parent)
         start = parent.load_start()
         if not request.policy:
-            sources = tuple(source for source in sources if source.path.endswith(REPOSITORY_FILE))
+            sources = tuple(source for source in sources if source.is_repository_file)
         parents, sources = (parent.id, *start.parents), (*start.sources, *sources)
     if request.profile is not None:
-        sources = with_profile(sources, request.profile)
+        sources = with_profile(sources, request.profile, cache)
     if (path := request.env_path) and is_within(path, location.repo):
         sources += (literal_layer("--env-file", "hide", [relative_to(path, location.repo)]),)
     if request.hidden_before:  # an added layer changes the policy, and with it the agent's kept home
-        patterns = set(request.hidden_before).difference(rule.value for rule in parse_policy(sources).hide)
+        patterns = set(request.hidden_before).difference(rule.value for rule in parse_policy(sources, cache).hide)
         sources += (generated_layer("--from", "hide", sorted(patterns)),) if patterns else ()
     return parents, sources
 
@@ -259,8 +260,7 @@ def _admission_under(
     """Work out what these layers mean for the request, without checking any condition."""
     environ, policy = request.caller.environ, parse_policy(sources, location.policy_cache)
     agent = find_agent(policy, request.argv, environ) if request.bundle is None else NO_AGENT
-    cwd = os.path.realpath(request.caller.cwd)
-    cwd = cwd if is_within(cwd, location.repo) else location.repo
+    cwd = request.caller.cwd_in(location.repo)
     rules = compile_rules(policy, location.repo, agent.profile.discard)
     admission = Admission(request=request, location=location, sources=sources, rules=rules, cwd=cwd, parents=parents)
     if request.bundle is not None:

@@ -7,9 +7,10 @@ from sandboxrun.caller import Caller
 from sandboxrun.errors import UsageError
 from sandboxrun.fs.host import on_path
 from sandboxrun.fs.paths import is_within
-from sandboxrun.policy.grants import CREDENTIALS
+from sandboxrun.policy.grants import named_credentials
 from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Rule
+from sandboxrun.repo.host_programs import host_environment
 from sandboxrun.repo.state import home_folder
 from sandboxrun.secrets.detectors import Secret
 
@@ -20,10 +21,9 @@ def fetch_credential(caller: Caller, rule: Rule[Credential], repo: str) -> None:
     """Put the command's output into the credential's variable, which makes it a known secret."""
     name, (program, *arguments) = rule.value.env, rule.value.from_command or ("",)
     where, hint = f"credentials: {name} is not set, and `{program}`", f"correct that, or set {name}"
-    for grant in (grant for grant, credential in CREDENTIALS.items() if credential == rule.value):
+    for grant in (grant for grant, credential in named_credentials().items() if credential == rule.value):
         hint += f", or do without: sandboxrun allow --remove credential {grant}"
-    folders = (folder for folder in caller.environ.get("PATH", os.defpath).split(":") if os.path.isabs(folder))
-    environ = caller.environ | {"PATH": ":".join(f for f in folders if not is_within(os.path.realpath(f), repo))}
+    environ = host_environment(caller.environ, repo)
     program = home_folder(environ) + program[1:] if program.startswith("~/") else program
     path = program if "/" in program else next(iter(on_path(program, environ, "/")), "")
     if not os.path.isfile(path) or is_within(os.path.realpath(path), repo):

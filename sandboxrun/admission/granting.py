@@ -10,21 +10,21 @@ from sandboxrun.fs import stored
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import login_name
 from sandboxrun.fs.paths import is_within
-from sandboxrun.policy.grants import UserGrants, checked, grants_file, load_grants, resolved
+from sandboxrun.policy.grants import UserGrants, grants_file, load_grants, resolve_grant, validate_grants
 from sandboxrun.policy.hints import GrantKind
 from sandboxrun.repo.state import Location
 
 
 def add_grant(caller: Caller, kind: GrantKind, value: str) -> UserGrants:
     location = caller.open_location()
-    added = checked(UserGrants(**{kind: (value,)}), caller.cwd, location, caller.environ)
+    added = validate_grants(UserGrants(**{kind: (value,)}), caller.cwd, location, caller.environ)
     _change(caller, location, "allow", added, lambda grants: grants | added)
     return added
 
 
 def remove_grant(caller: Caller, kind: GrantKind, value: str) -> UserGrants:
     location = caller.open_location()
-    value = resolved(kind, value, caller.cwd, location.repo, caller.environ)
+    value = resolve_grant(kind, value, caller.cwd, location.repo, caller.environ)
     removed, grants = UserGrants(**{kind: (value,)}), load_grants(location.repo, caller.environ)
     if grants.without(kind, value) == grants:
         raise UsageError(f"{removed.descriptions[0]} is not allowed here", "see `sandboxrun allow --list`")

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from sandboxrun.fs.paths import is_within
 from sandboxrun.judge.findings import Finding
 from sandboxrun.policy.hints import GRANT_KEYS, grant_hint
 from sandboxrun.policy.items import Credential
@@ -24,7 +23,7 @@ def ineffective_lines(policy: Policy, repo: str, cwd: str) -> Iterator[tuple[Rul
             elif not isinstance(value, str):  # no grant has keys of its own
                 kind = None
             elif kind == "reveal":
-                value = os.path.relpath(f"{repo}/{value}", cwd if is_within(cwd, repo) else repo)
+                value = os.path.relpath(f"{repo}/{value}", cwd)
             advice = grant_hint(kind, value, None) if kind else f"grant it in {first.name}"
             yield rule, f"has no effect: a later layer can only narrow; {advice}"
 

@@ -6,12 +6,23 @@ from sandboxrun.fs.durable import locked
 from sandboxrun.judge.findings import Finding
 from sandboxrun.promotion.journal import needs_recovery
 from sandboxrun.promotion.recover import recover
-from sandboxrun.repo.state import Location
+from sandboxrun.repo.state import Location, refuse_nesting
+from sandboxrun.store.moved import follow_move
 from sandboxrun.store.runs import Run
 
 
+def recovered_location(caller: Caller, *, recovering: bool = True) -> Location:
+    """Find where the caller's repository keeps its runs, and bring those up to date after a move or a crash."""
+    refuse_nesting()
+    location = Location(caller.find_repository(), caller.state)
+    follow_move(location, caller.environ)
+    if recovering:
+        recover_if_needed(caller, location)
+    return location
+
+
 def recover_if_needed(caller: Caller, location: Location) -> None:
-    """Clear up after a promotion that was cut short, before anything else looks at the repository."""
+    """Take the repository's lock and recover, but only if a promotion was cut short."""
     if needs_recovery(location.folder):
         with locked(location.folder):
             caller.defer_signals()

@@ -21,9 +21,9 @@ from msgspec import Struct
 
 from sandboxrun.audit import outbox
 from sandboxrun.audit.reader import Record, describe, parse
-from sandboxrun.audit.sinks import checked_argv, host_environment
 from sandboxrun.errors import HostError
 from sandboxrun.policy.items import Matrix, Webhook, as_webhook, check_url
+from sandboxrun.repo.host_programs import checked_argv, host_environment
 
 _COMMAND_SECONDS = 30
 _TIMEOUT_SECONDS = 15

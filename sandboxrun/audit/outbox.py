@@ -15,8 +15,6 @@ from sandboxrun.fs import durable, stored
 from sandboxrun.fs.durable import locked
 from sandboxrun.policy.items import Sink
 
-_MAINTENANCE_EVENTS = ("lockdown", "unlock", "drop", "recover")
-
 
 class Address(Struct, frozen=True):
     sink: Sink
@@ -106,6 +104,6 @@ def _drain(trail: Trail, folder: str, send: Callable[[bytes, Record], None]) -> 
 
 
 def _is_pending(record: Record, end: int, repo: str, starts: dict[str, int]) -> bool:
-    if record.get("event") in _MAINTENANCE_EVENTS:
+    if "hash" in record and "policy_hash" not in record:  # it was made under no policy, as a drop or a grant is
         return record.get("repo", repo) == repo and end > max(starts.values())
     return record.get("repo") == repo and end > starts.get(str(record.get("policy_hash")), end)

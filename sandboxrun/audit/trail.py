@@ -33,7 +33,7 @@ def record(caller: Caller, state: str, event: str, report: Report) -> Report:
 
 
 def record_maintenance(caller: Caller, state: str, fields: Mapping[str, object], *, is_binding: bool = True) -> None:
-    """Record a drop, a recovery, an unlock or a lockdown. These have no policy, so every known sink is told."""
+    """Record what is done under no policy, such as a drop, a grant or a lockdown. Every known sink is told."""
     redacted = {key: value if key == "repo" else caller.redact(value) for key, value in fields.items()}
     _append(caller, state, redacted | {"uid": os.getuid()}, is_binding=is_binding)
     if os.path.isdir(f"{state}/sinks"):

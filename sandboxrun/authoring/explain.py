@@ -142,8 +142,8 @@ def prompt_lines(rules: Rules) -> Iterator[str]:
 
 def _in_repository(caller: Caller, subject: str) -> str | None:
     """Resolve a path as the command would, from its first folder and through links. Return None if it is outside."""
-    repo, cwd = caller.find_repository(), os.path.realpath(caller.cwd)
-    path = os.path.realpath(os.path.join(cwd if is_within(cwd, repo) else repo, subject))
+    repo = caller.find_repository()
+    path = os.path.realpath(os.path.join(caller.cwd_in(repo), subject))
     if path == repo or builtin.is_too_deep(path):
         raise UsageError(f"'{subject[:80]}' is no path inside the repository", "name a file or a folder in it")
     return path[len(repo) + 1 :] if is_within(path, repo) else None
@@ -207,12 +207,8 @@ def _explain_host(policy: Policy, subject: str) -> _Ruling:
 def _explain_variable(policy: Policy, name: str, is_passed: bool) -> _Ruling:
     for credential in policy.credentials:
         if name in (credential.value.env, credential.value.url_env):
-            return (
-                "replaced",
-                credential.key,
-                credential.source,
-                f"the command gets a placeholder{' and a local URL' * bool(credential.value.url_env)}",
-            )
+            reason = f"the command gets a placeholder{' and a local URL' * bool(credential.value.url_env)}"
+            return "replaced", credential.key, credential.source, reason
     if name in policy.env.set:
         return "set", "env.set", policy.env.set[name].source, "the policy gives its value"
     if name in ("HOME", "USER", "LOGNAME", "SHELL") and not is_passed:

@@ -73,12 +73,18 @@ home: keep
 # limits:
 #   timeout: 30m
 """
+_AS_BY_DEFAULT = """
+# Commits, branches and tags arrive as if git had run outside.
+git: follow
+# An agent that is open on a terminal lands after each turn.
+land: auto
+"""
 _IGNORE_FILES = (".cursorignore", ".geminiignore", ".aiexclude")
 _PROPOSAL = "# Other agents are told to ignore these. List under `hide` those that hold secrets:\n"
 _HEADER = "# Learned from one run. Read it, and widen it where names vary from run to run.\n"
 
 
-def initial_policy(use: str, allow: Iterable[str], names: Collection[str] = (), to_hide: Sequence[str] = ()) -> str:
+def _initial_policy(use: str, allow: Iterable[str], names: Collection[str] = (), to_hide: Sequence[str] = ()) -> str:
     """Return the text of a first policy. `names` are the files at the repository's top, which suggest its tools."""
     found = [row for row in _ECOSYSTEMS if row[0] in names]
     return _TEMPLATE.format(
@@ -90,7 +96,12 @@ def initial_policy(use: str, allow: Iterable[str], names: Collection[str] = (), 
     )
 
 
-def initial_policy_for(caller: Caller, use: str) -> str:
+def initial_default_policy() -> str:
+    """Return a policy that does what the shipped default does, whose place it takes."""
+    return _initial_policy("Your default policy: it applies wherever --policy is left out.", ["**"]) + _AS_BY_DEFAULT
+
+
+def initial_policy_for(caller: Caller) -> str:
     """Return a policy that allows what is at the top now, except dot files and what a run hides, holds or discards."""
     repository = repository_for(caller, rules_for(caller, [Source("/dev/null/starter", EMPTY_POLICY)]))
     with os.scandir(repository.path) as entries:
@@ -101,7 +112,8 @@ def initial_policy_for(caller: Caller, use: str) -> str:
         statuses = {name: paths.status(name, is_dir) for name, is_dir in sorted(top.items())}
     free = [name for name, status in statuses.items() if not (status.hidden or status.discard or status.held_at)]
     allow = [pattern for name in free if (pattern := _exact_pattern(name + "/" * top[name]))]
-    return initial_policy(use, allow or ["**"], top, _proposed_to_hide(repository.path))
+    use = "Use it with `sandboxrun --policy sandboxrun.yaml -- COMMAND`."
+    return _initial_policy(use, allow or ["**"], top, _proposed_to_hide(repository.path))
 
 
 def refuse_to_replace(path: str, *, force: bool) -> None:

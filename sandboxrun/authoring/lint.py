@@ -1,6 +1,5 @@
 """`sandboxrun check`: finding the rules that load, but can never have the effect that their author meant."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +32,7 @@ def check_policy(caller: Caller, sources: tuple[Source, ...]) -> list[Finding]:
         rules = rules_for(caller, stack)
         _load_references(caller, rules.policy, stack)
         repo = caller.find_repository()
-        warnings = (*_warnings(rules, repo), *ineffective_lines(rules.policy, repo, os.path.realpath(caller.cwd)))
+        warnings = (*_warnings(rules, repo), *ineffective_lines(rules.policy, repo, caller.cwd_in(repo)))
         findings += [line_warning(rule, message) for rule, message in warnings]
     return list(dict.fromkeys(findings))
 

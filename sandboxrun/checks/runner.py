@@ -18,6 +18,7 @@ from sandboxrun.fs.paths import ancestors
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change
 from sandboxrun.judge.findings import Finding
+from sandboxrun.judge.remarks import check_label
 from sandboxrun.linux import process
 from sandboxrun.linux.libc import memory_file, write_all
 from sandboxrun.policy.items import Check, Requirement
@@ -54,7 +55,7 @@ def run_checks(
     """Check exactly these changes. Without `run_command`, the checks' commands are listed as not checked."""
     results, trees = CheckResults(), BeforeAndAfter(before, after, changes)
     for rule in policy.checks:
-        check, label = rule.value, f"check '{rule.value.title}'"
+        check, label = rule.value, check_label(rule.value.title)
         altered = {step for path in trees.matching(scripts_of(check)) for step in trees.changes_to(path)}
         altered -= {change.path for change in changes if change.op == "add" and change.kind == "dir"}
         message = f"{check.title}: the check itself depends on this, so it used the version from before the run"

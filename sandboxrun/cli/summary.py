@@ -1,7 +1,6 @@
 """A report in a few lines, for a person."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,20 +11,17 @@ from sandboxrun.fs.paths import ancestors
 from sandboxrun.git.refs import RefUpdate, short_name
 from sandboxrun.judge.changes import NewCommit, Op
 from sandboxrun.judge.findings import Finding, refused_paths
+from sandboxrun.judge.remarks import WITHDRAWN, is_routine
 from sandboxrun.merging.result import OVERLAP
 from sandboxrun.network.plan import Usage
 from sandboxrun.policy.load import REPOSITORY_FILE, shipped_folder
-from sandboxrun.store.runs import WITHDRAWN, ChangedPath, Report
+from sandboxrun.store.runs import ChangedPath, Report
 
 _MARKS = {"refuse": ("✗", "red"), "hold": ("?", "yellow"), "warn": ("!", "yellow")}
 _COLOURS = {"promoted": "green", "undone": "green", "unchanged": "green", "held": "yellow"}
 _REVERSED: dict[Op, Op] = {"add": "delete", "modify": "modify", "delete": "add"}
 _MAX_LISTED = 12
 _UNTOUCHED = "nothing changed in the repository"
-_NEEDS_NO_ACTION = re.compile(
-    r"^the exit codes of|audit.programs is false$"
-    r"|: none of its files changed$|: its command runs only once|': there is no "
-)
 
 
 def problem_lines(screen: Screen, message: str, hint: str) -> list[str]:
@@ -62,36 +58,16 @@ def summary(
             return
     else:
         yield _headline(screen, report)
-    ops = {change.path: change.op for change in report.changes} if report.findings else {}
-    findings = sorted(report.findings, key=lambda finding: list(_MARKS).index(finding.action))
-    blamed = {finding.path for finding in findings if finding.action != "warn"}
-    passed = [change for change in report.changes if change.path not in blamed]
     limit = None if whole else _MAX_LISTED
-    known = set(map(_identity, shown))
-    if above := [finding for finding in findings if finding.action != "warn" and _identity(finding) in known]:
-        subjects = list(dict.fromkeys(finding.path or finding.rule for finding in above))
-        yield f"  {screen.paint(*_MARKS[above[0].action])} as shown above: {_in_a_row(subjects, limit)}"
-    findings = [finding for finding in findings if _identity(finding) not in known]
-    lines = [finding_line(screen, f, ops.get(f.path or "", "")) for f in findings[: limit and 4 * limit]]
-    yield from _shortened(lines, len(findings), report)
-    groups = _grouped(passed) if not whole else [f"{change.op:<7}{escape(change.path)}" for change in passed]
-    yield from _shortened([f"{screen.paint('✓', 'green')} {line}" for line in groups[:limit]], len(groups), report)
-    merged = [path for path in report.merged if path not in report.marked]
-    for title, paths in (("merged with your changes", merged), ("with conflict markers", report.marked)):
-        if paths:
-            yield f"  {title}: {_in_a_row(paths, None if paths is report.marked else limit)}"
-    if report.landings:
-        files = [change.path for change in report.landed if change.kind != "dir"]
-        yield f"  landed earlier, in {count(report.landings, 'step')}: {_in_a_row(files, limit) or 'no file'}"
-    if left := report.discarded if whole else _by_name([*report.left_behind]):
-        yield f"  left behind: {_in_a_row(left, limit)}"
+    yield from _finding_lines(screen, report, shown, limit)
+    yield from _path_lines(screen, report, limit)
     commits = [_commit_line(commit) for commit in report.commits[:limit]]
     yield from _shortened(commits, len(report.commits), report)
     yield from _shortened([_ref_line(each) for each in report.refs[:limit]], len(report.refs), report)
     if report.usage != Usage():
         yield f"  tokens: {report.usage.input_tokens:,} in, {report.usage.output_tokens:,} out"
     yield from (f"  note: {escape(note)}" for note in report.notes)
-    gaps = (gap for gap in report.not_checked if whole or not _NEEDS_NO_ACTION.search(gap))
+    gaps = (gap for gap in report.not_checked if whole or not is_routine(gap))
     yield from (f"  not checked: {escape(gap)}" for gap in gaps)
     if report.outcome == "refused" and (file := _correctable_file(report)):
         command = f"sandboxrun apply {report.run} --policy {quote(str(report.policy))}"
@@ -103,6 +79,35 @@ def summary(
 def only_options(paths: Iterable[str]) -> list[str]:
     """Return the words that pass these paths to `apply`. No path may look like an option."""
     return [word for path in paths for word in ("--only", f"./{path}" if path.startswith("-") else path)]
+
+
+def _finding_lines(screen: Screen, report: Report, shown: Iterable[Finding], limit: int | None) -> Iterator[str]:
+    ops = {change.path: change.op for change in report.changes} if report.findings else {}
+    findings = sorted(report.findings, key=lambda finding: list(_MARKS).index(finding.action))
+    known = set(map(_identity, shown))
+    if above := [finding for finding in findings if finding.action != "warn" and _identity(finding) in known]:
+        subjects = list(dict.fromkeys(finding.path or finding.rule for finding in above))
+        yield f"  {screen.paint(*_MARKS[above[0].action])} as shown above: {_in_a_row(subjects, limit)}"
+    findings = [finding for finding in findings if _identity(finding) not in known]
+    lines = [finding_line(screen, f, ops.get(f.path or "", "")) for f in findings[: limit and 4 * limit]]
+    yield from _shortened(lines, len(findings), report)
+
+
+def _path_lines(screen: Screen, report: Report, limit: int | None) -> Iterator[str]:
+    """Say what became of the paths that no finding stops. Without a limit, each is named."""
+    blamed = {finding.path for finding in report.findings if finding.action != "warn"}
+    passed = [change for change in report.changes if change.path not in blamed]
+    groups = _grouped(passed) if limit else [f"{change.op:<7}{escape(change.path)}" for change in passed]
+    yield from _shortened([f"{screen.paint('✓', 'green')} {line}" for line in groups[:limit]], len(groups), report)
+    merged = [path for path in report.merged if path not in report.marked]
+    for title, paths in (("merged with your changes", merged), ("with conflict markers", report.marked)):
+        if paths:
+            yield f"  {title}: {_in_a_row(paths, None if paths is report.marked else limit)}"
+    if report.landings:
+        files = [change.path for change in report.landed if change.kind != "dir"]
+        yield f"  landed earlier, in {count(report.landings, 'step')}: {_in_a_row(files, limit) or 'no file'}"
+    if left := _by_name([*report.left_behind]) if limit else report.discarded:
+        yield f"  left behind: {_in_a_row(left, limit)}"
 
 
 def _identity(finding: Finding) -> tuple[str, str, str]:

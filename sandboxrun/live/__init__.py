@@ -1,1 +1,1 @@
-"""Runs that are still going: copying their changes out, showing them the user's edits, and taking requests."""
+"""Runs that have not ended: copying their changes out, showing them the user's edits, and salvage after a kill."""

@@ -4,20 +4,24 @@ import json
 import os
 import socket
 import sys
+import time
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from sandboxrun.admission.recovery import recovered_location
+from sandboxrun.caller import Caller
 from sandboxrun.errors import SandboxrunError, UsageError
 from sandboxrun.fs import stored
 from sandboxrun.fs.tree import FOLDER, opened
 from sandboxrun.linux.pausing import is_stopped
 from sandboxrun.live.attendant import control_address
 from sandboxrun.repo.state import RunFolder
-from sandboxrun.store.runs import Report
+from sandboxrun.store.runs import Report, Run, find_run
 
 T = TypeVar("T")
+_WAIT_SECONDS = 10
 
 
 class ControlRequest(Struct, frozen=True):
@@ -32,7 +36,18 @@ class ControlReply(Struct, frozen=True):
     error: tuple[str, str, int] | None = None  # the message, the hint and the exit code
 
 
-def ask(run: RunFolder, request: ControlRequest) -> ControlReply | None:
+def ask_if_live(caller: Caller, reference: str, request: ControlRequest) -> tuple[Run, ControlReply | None]:
+    """Find a run, and send it the request unless it has ended. Wait a little for one that is starting or ending."""
+    location, deadline = recovered_location(caller), time.monotonic() + _WAIT_SECONDS
+    run = find_run(location.state, location.folder, reference)
+    while not run.has_report() and run.is_live() and time.monotonic() < deadline:
+        if reply := _ask(run, request):
+            return run, reply
+        time.sleep(0.02)
+    return run, None
+
+
+def _ask(run: RunFolder, request: ControlRequest) -> ControlReply | None:
     """Send a request to a live run, and return its reply. Return None if it takes no requests now."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:

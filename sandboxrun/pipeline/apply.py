@@ -13,20 +13,16 @@ from sandboxrun.evaluation.evaluate import Proposal, evaluate_part, judge_paths
 from sandboxrun.git.refs import with_branches
 from sandboxrun.judge.findings import Finding, any_with
 from sandboxrun.judge.verdict import Verdict
-from sandboxrun.live.control import ControlRequest
+from sandboxrun.live.control import ControlRequest, ask_if_live
 from sandboxrun.merging.merge import restore_unmerged
 from sandboxrun.merging.result import Merge
-from sandboxrun.pipeline.kept import ask_if_live, open_kept, reporter_for
+from sandboxrun.pipeline.kept import open_kept, reporter_for
 from sandboxrun.pipeline.landing import evaluated, land, land_commits, plan_git
 from sandboxrun.pipeline.outcome import git_mode, kept_commits
 from sandboxrun.pipeline.reporting import Decision, Reporter
 from sandboxrun.policy.load import Source, parse_policy, under_policy
-from sandboxrun.repo.state import Location
-from sandboxrun.store.kept import (
-    KeptRun,
-    reload_env_file,
-)
-from sandboxrun.store.runs import Report, in_all
+from sandboxrun.store.kept import KeptRun, reload_env_file
+from sandboxrun.store.runs import Report, combine_reports
 from sandboxrun.workspace.repository import Repository, compile_rules
 
 
@@ -52,14 +48,14 @@ def apply_run(caller: Caller, reference: str, options: ApplyOptions) -> Report:
             restore_unmerged(part.run)
             if reports[-1].exit_code:
                 break
-    return in_all(reports)
+    return combine_reports(reports)
 
 
-def check_again(
+def recheck_conditions(
     caller: Caller, kept: KeptRun, sources: tuple[Source, ...], user: str | None
 ) -> tuple[tuple[Source, ...], list[Finding]]:
     """Return the layers to judge by, and the denials. An approval may have been withdrawn since the run began."""
-    policy, location = parse_policy(sources), Location(kept.start.repo, kept.run.state)
+    policy = parse_policy(sources, (location := kept.location).policy_cache)
     denials = [] if user is None else list(judge_user(policy, user, caller))
     if denials or not policy.requires:
         return sources, denials
@@ -72,10 +68,10 @@ def _apply_part(caller: Caller, kept: KeptRun, options: ApplyOptions) -> Report:
     if options.policy:
         sources = under_policy(sources, options.policy, caller.cwd, caller.environ)
     reporter = reporter_for(caller, kept, "apply", sources)
-    layers, denials = check_again(caller, kept, sources, (kept.report.user or "") if options.policy else None)
-    with kept.repository(caller, layers) as repository:
+    layers, denials = recheck_conditions(caller, kept, sources, (kept.report.user or "") if options.policy else None)
+    with kept.repository(caller, parse_policy(layers, kept.location.policy_cache)) as repository:
         report = evaluate_and_apply(reporter, repository, kept, options, denials)
-    deliver_to_sinks(caller, kept.run.state, parse_policy(sources), report)
+    deliver_to_sinks(caller, kept.run.state, repository.policy, report)
     return report
 
 
@@ -86,7 +82,7 @@ def evaluate_and_apply(
         paths = judge_paths(repository, Proposal(reporter.execution.change_set, kept.run.files))
         return replace(reporter, verdict=Verdict(paths.changes)).conclude(Decision("denied", denials))
     run, is_whole, mode = kept.run, not (options.only or options.only_allowed), git_mode(repository.policy, kept.run)
-    sandbox = CheckSandbox(reporter.caller, Location(repository.path, run.state), repository.rules, kept.start.choice)
+    sandbox = CheckSandbox(reporter.caller, kept.location, repository.rules, kept.start.choice)
     commits, plan = with_branches(reporter.commits or kept_commits(run), kept.git), None
     following = is_whole and mode == "follow" and not kept.git
     with_commits = bool(commits) and ((is_whole and mode == "commits") or (options.commits and run.folder == run.top))

@@ -1,6 +1,5 @@
 """Finding runs again: listing, opening and deleting them."""
 
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,32 +8,25 @@ import msgspec
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.admission.recovery import recover_if_needed, recover_under_lock
+from sandboxrun.admission.recovery import recover_if_needed, recover_under_lock, recovered_location
 from sandboxrun.audit.trail import record_maintenance
 from sandboxrun.caller import Caller
 from sandboxrun.errors import DamagedJournal, SandboxrunError, UsageError
-from sandboxrun.evaluation.evaluate import Proposal, evaluate, judge_paths
 from sandboxrun.fs.durable import locked
 from sandboxrun.fs.tree import remove
-from sandboxrun.git.results import collect_git_results
 from sandboxrun.judge.changes import ChangeSet
 from sandboxrun.judge.findings import Finding
-from sandboxrun.live.control import ControlReply, ControlRequest, ask
-from sandboxrun.live.progress import restore_progress
+from sandboxrun.judge.remarks import is_skipped_check
+from sandboxrun.live.control import ControlRequest, ask_if_live
 from sandboxrun.merging.merge import restore_unmerged
-from sandboxrun.merging.result import Merge
 from sandboxrun.network.plan import Contact
-from sandboxrun.pipeline.outcome import kept_commits
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter
 from sandboxrun.policy.load import Source, parse_policy
 from sandboxrun.promotion.journal import needs_recovery
-from sandboxrun.promotion.landed import landed
-from sandboxrun.repo.state import Location, refuse_nesting, repository_folders
+from sandboxrun.repo.state import Location, repository_folders
 from sandboxrun.sandbox.job import Execution
-from sandboxrun.sandbox.outside import keep_outside_work
 from sandboxrun.sandbox.programs import Program
-from sandboxrun.sandbox.supervisor import Ending, load_observed
-from sandboxrun.store.keeping import prune_workspace, save_changes
+from sandboxrun.sandbox.supervisor import Ending
 from sandboxrun.store.kept import (
     KeptRun,
     RunSummary,
@@ -44,20 +36,13 @@ from sandboxrun.store.kept import (
     reload_env_file,
     running_report,
 )
-from sandboxrun.store.moved import follow_move
 from sandboxrun.store.retention import Freed, abandon_run, clear_leftovers, delete_run, sweep
 from sandboxrun.store.runs import Report, Run, Start, find_run, list_runs
-from sandboxrun.workspace.overlay import load_baseline
-from sandboxrun.workspace.repository import Repository, compile_rules, open_repository
-from sandboxrun.workspace.scan import scan
-from sandboxrun.workspace.snapshot import with_write_order
-
-_WAIT_SECONDS = 10
 
 
 def describe_runs(caller: Caller, *, everywhere: bool, limit: int | None) -> tuple[list[RunSummary], int]:
     """List the runs, the newest first, and say how many there are in all."""
-    location = _own_location(caller)
+    location = recovered_location(caller)
     runs = list_runs(location.state, None if everywhere else location.folder)
     return [describe_run(run) for run in runs[::-1][:limit]], len(runs)
 
@@ -105,17 +90,6 @@ def open_landings(caller: Caller, reference: str) -> Iterator[KeptRun]:
         yield kept
 
 
-def ask_if_live(caller: Caller, reference: str, request: ControlRequest) -> tuple[Run, ControlReply | None]:
-    """Find a run, and send it the request unless it has ended. Wait a little for one that is starting or ending."""
-    location, deadline = _own_location(caller), time.monotonic() + _WAIT_SECONDS
-    run = find_run(location.state, location.folder, reference)
-    while not run.has_report() and run.is_live() and time.monotonic() < deadline:
-        if reply := ask(run, request):
-            return run, reply
-        time.sleep(0.02)
-    return run, None
-
-
 def drop(caller: Caller, reference: str) -> str:
     """Delete a run with all that it keeps, and return its id."""
     with _locked_run(caller, reference, recovering=False) as run, locked(run.repo_folder):
@@ -140,25 +114,16 @@ def drop(caller: Caller, reference: str) -> str:
 
 
 def collect_garbage(caller: Caller, max_age: float, max_bytes: int) -> Freed:
-    state, freed = _own_location(caller).state, Freed()
+    state, freed = recovered_location(caller).state, Freed()
     for folder in repository_folders(state):
         clear_leftovers(state, folder, freed)
         sweep(state, folder, freed, max_age, max_bytes)
     return freed
 
 
-def _own_location(caller: Caller, *, recovering: bool = True) -> Location:
-    refuse_nesting()
-    location = Location(caller.find_repository(), caller.state)
-    follow_move(location, caller.environ)
-    if recovering:
-        recover_if_needed(caller, location)
-    return location
-
-
 @contextmanager
 def _locked_run(caller: Caller, reference: str, *, recovering: bool = True) -> Iterator[Run]:
-    location = _own_location(caller, recovering=recovering)
+    location = recovered_location(caller, recovering=recovering)
     run = find_run(location.state, location.folder, reference)
     with ExitStack() as stack:
         try:
@@ -169,51 +134,26 @@ def _locked_run(caller: Caller, reference: str, *, recovering: bool = True) -> I
 
 
 def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
-    """Find and keep the work of a run during which sandboxrun was killed."""
-    rules, notes = compile_rules(parse_policy(start.sources), start.repo, start.agent_litter), list[str]()
-    if run.has_changes() or not run.has_begun():
-        change_set, repository = run.load_changes(), open_repository(caller, start.repo, rules, run)
-        verdict = judge_paths(repository, Proposal(change_set, run.files))  # its files may have landed already
-    else:
-        workspace, survey = load_baseline(run, start.repo)
-        repository, observed = Repository(caller, rules, survey), load_observed(run)
-        restore_progress(repository, run)
-        restore_unmerged(run)
-        change_set = with_write_order(
-            scan(repository, workspace, run), None if workspace.overlays else {}, survey.synced.ctimes
-        )
-        change_set, notes = collect_git_results(repository, run, change_set, None)
-        notes += keep_outside_work(repository, run, run.home)
-        findings, gap = (*change_set.findings, *observed.findings), "touches that were undone just before the end"
-        change_set = replace(change_set, touches=observed.touches, findings=findings, gaps=(gap,))
-        verdict = evaluate(repository, Proposal(change_set, run.files), None)
-        save_changes(repository, run, Merge(change_set), verdict, for_later=True)
+    """Keep the work of a run during which sandboxrun was killed, and report on it."""
+    from sandboxrun.live.salvage import salvage_work
+    from sandboxrun.pipeline.outcome import kept_commits
+
+    repository, execution, verdict = salvage_work(caller, run, start)
     origin = Origin(run=run.id, command=Program(start.argv), repo=start.repo, user=start.user, parents=start.parents)
-    execution = Execution(change_set=change_set, notes=tuple(notes))
-    reporter = Reporter(
-        caller,
-        None,
-        "run",
-        origin.under(start.sources, rules.policy),
-        execution,
-        verdict,
-        kept_commits(run),
-        earlier=repository.earlier,
-    )
-    prune_workspace(run, () if landed(run.folder) and not verdict.discarded else verdict.changes + verdict.discarded)
+    origin = origin.under(start.sources, repository.policy)
+    reporter = Reporter(caller, None, "run", origin, execution, verdict, kept_commits(run), earlier=repository.earlier)
     return reporter.record(Decision("failed", notes=("sandboxrun was interrupted before it could finish this run",)))
 
 
 def reporter_for(caller: Caller, kept: KeptRun, event: str, sources: tuple[Source, ...]) -> Reporter:
     """Start a new report from what the stored one says of the run's origin and its command."""
     report, waiting = kept.report_as_kept, ChangeSet()
-    origin = replace(msgspec.convert(report, Origin, from_attributes=True), repo=kept.start.repo).under(
-        sources, parse_policy(sources)
-    )
+    origin = replace(msgspec.convert(report, Origin, from_attributes=True), repo=kept.start.repo)
+    origin = origin.under(sources, parse_policy(sources, kept.location.policy_cache))
     if event == "apply":
         waiting = kept.waiting_changes()
         # Version 0.1.0 stored what could not be observed only in the report, among the checks that it skipped.
-        gaps = tuple(gap for gap in report.not_checked if not gap.startswith("check '"))
+        gaps = tuple(gap for gap in report.not_checked if not is_skipped_check(gap))
         waiting = replace(waiting, gaps=waiting.gaps or gaps)
     execution = Execution(
         ending=Ending(report.command.exit_code),

@@ -14,7 +14,7 @@ from sandboxrun.evaluation.evaluate import Proposal, evaluate, judge_paths
 from sandboxrun.live.control import ControlRequest
 from sandboxrun.live.progress import standing_landings
 from sandboxrun.merging.result import Merge
-from sandboxrun.pipeline.apply import ApplyOptions, check_again, evaluate_and_apply
+from sandboxrun.pipeline.apply import ApplyOptions, evaluate_and_apply, recheck_conditions
 from sandboxrun.pipeline.outcome import evaluate_and_land, kept_commits
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter
 from sandboxrun.retries.steps import Attempt
@@ -47,7 +47,7 @@ class LiveStages(Struct, frozen=True):
         part.save_changes(execution.change_set)
         start = part.load_start()
         kept = KeptRun(part, start, running_report(part, start), ())
-        denials = check_again(repository.caller, kept, start.sources, None)[1]
+        denials = recheck_conditions(repository.caller, kept, start.sources, None)[1]
         return self._delivered(evaluate_and_apply(reporter, repository, kept, options, denials), reporter)
 
     def preview(self, part: Run, execution: Execution) -> None:

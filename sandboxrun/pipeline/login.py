@@ -9,7 +9,7 @@ from sandboxrun.caller import Caller
 from sandboxrun.fs.host import find_command
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.execute import execute
-from sandboxrun.policy.grants import UserGrants, checked
+from sandboxrun.policy.grants import UserGrants, validate_grants
 from sandboxrun.policy.load import EMPTY_POLICY, Source, parse_policy, with_grants
 from sandboxrun.retries.steps import Attempt
 from sandboxrun.store.runs import create_run
@@ -25,7 +25,7 @@ def sign_in(caller: Caller, name: str, argv: tuple[str, ...] = (), allow_hosts: 
     with tempfile.TemporaryDirectory(prefix="sandboxrun-login-") as empty:
         caller.repo = empty
         location = caller.open_location()
-        grants = checked(UserGrants(host=allow_hosts), caller.cwd, location, caller.environ)
+        grants = validate_grants(UserGrants(host=allow_hosts), caller.cwd, location, caller.environ)
         sources = with_grants([Source("login", EMPTY_POLICY)], grants)
         admission = Admission(
             request=Request(caller=caller, argv=argv, grants=grants),

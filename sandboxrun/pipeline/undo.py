@@ -9,27 +9,26 @@ from sandboxrun.audit.trail import deliver_to_sinks
 from sandboxrun.caller import Caller
 from sandboxrun.fs import durable
 from sandboxrun.fs.durable import locked
+from sandboxrun.judge.remarks import WITHDRAWN
 from sandboxrun.judge.verdict import Verdict
 from sandboxrun.merging.bases import base_of, copy_bases
 from sandboxrun.merging.merge import restore_unmerged
 from sandboxrun.network.plan import Usage
 from sandboxrun.pipeline.kept import open_landings, reporter_for
 from sandboxrun.pipeline.reporting import Decision, Reporter
-from sandboxrun.policy.load import parse_policy
 from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.journal import UNDO
 from sandboxrun.promotion.series import undo_conflicts
 from sandboxrun.promotion.transaction import undo as undo_promotion
-from sandboxrun.repo.state import Location
 from sandboxrun.store.kept import KeptRun, register_secrets_of, reload_env_file
-from sandboxrun.store.runs import WITHDRAWN, Report, in_all
+from sandboxrun.store.runs import Report, combine_reports
 
 
 def undo_run(caller: Caller, reference: str, *, last: bool = False) -> Report:
     """Take back all of a run's landings, or only the last. Their changes are then kept as if held."""
     with open_landings(caller, reference) as kept, locked(kept.run.repo_folder):
         reload_env_file(caller, kept.start)
-        recover_under_lock(caller, Location(kept.start.repo, kept.run.state))
+        recover_under_lock(caller, kept.location)
         register_secrets_of(caller, kept)
         parts = [part for part in (*kept.landings(), kept) if part.landed or part.git] or [kept]
         parts, reports = parts[-1:] if last else parts, []
@@ -39,8 +38,8 @@ def undo_run(caller: Caller, reference: str, *, last: bool = False) -> Report:
             reports.append(_reporter(caller, kept).record(Decision("conflict", findings, (note,))))
         while parts and not (reports and reports[-1].exit_code):
             reports.append(_undo_part(caller, parts.pop(), is_final=kept.report.outcome == "running"))
-    deliver_to_sinks(caller, kept.run.state, parse_policy(kept.start.sources), reports[-1])
-    return in_all(reports)
+    deliver_to_sinks(caller, kept.run.state, kept.policy, reports[-1])
+    return combine_reports(reports)
 
 
 def _undo_part(caller: Caller, kept: KeptRun, *, is_final: bool) -> Report:
@@ -61,8 +60,6 @@ def _undo_part(caller: Caller, kept: KeptRun, *, is_final: bool) -> Report:
 
 def _reporter(caller: Caller, kept: KeptRun) -> Reporter:
     reporter = reporter_for(caller, kept, "undo", kept.start.sources)
-    execution, git = (
-        replace(reporter.execution, programs=(), contacts=(), usage=Usage()),
-        [each.reversed() for each in kept.git],
-    )
+    execution = replace(reporter.execution, programs=(), contacts=(), usage=Usage())
+    git = [update.reversed() for update in kept.git]
     return replace(reporter, execution=execution, verdict=Verdict(kept.landed), git=git)

@@ -4,9 +4,10 @@ import marshal
 import os
 import zlib
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
 
 import msgspec
+from msgspec import Struct
 
 from sandboxrun import log
 from sandboxrun.errors import PolicyError
@@ -18,7 +19,7 @@ _FORMAT = 1
 _NULL = "tag:yaml.org,2002:null"
 
 
-class _Node(NamedTuple):
+class _Node(Struct, frozen=True):
     shape: str  # scalar, sequence or mapping
     tag: str
     line: int
@@ -26,7 +27,7 @@ class _Node(NamedTuple):
     value: Any  # text, a list of nodes, or a list of pairs of nodes
 
 
-class Field(NamedTuple):
+class Field(Struct, frozen=True):
     attribute: str
     kind: Any
     is_required: bool
@@ -45,7 +46,7 @@ def fields_of(kind: Any) -> dict[str, Field]:
     """Return the fields of a Section or a Struct by their names in a file. Any other type has none."""
     if isinstance(kind, type) and issubclass(kind, Section):
         return {name: Field(name, key.kind, key.is_required) for name, key in kind.declared_keys().items()}
-    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+    if isinstance(kind, type) and issubclass(kind, Struct):
         return {each.encode_name: Field(each.name, each.type, each.required) for each in msgspec.structs.fields(kind)}
     return {}
 
@@ -81,10 +82,12 @@ def _read_tree(data: bytes, name: str, cache: str | None) -> _Node:
 
 
 def _to_node(plain: tuple[Any, ...]) -> _Node:
-    node = _Node(*plain)
-    if node.shape == "mapping":
-        return node._replace(value=[(_to_node(key), _to_node(value)) for key, value in node.value])
-    return node._replace(value=[*map(_to_node, node.value)]) if node.shape == "sequence" else node
+    shape, tag, line, is_quoted, value = plain
+    if shape == "mapping":
+        value = [(_to_node(key), _to_node(item)) for key, item in value]
+    elif shape == "sequence":
+        value = [*map(_to_node, value)]
+    return _Node(shape, tag, line, is_quoted, value)
 
 
 class _DocumentReader:

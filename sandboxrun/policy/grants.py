@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sandboxrun.errors import Damaged, UsageError
 from sandboxrun.fs import stored
 from sandboxrun.fs.host import identity_of
-from sandboxrun.fs.paths import is_within, relative_to
+from sandboxrun.fs.paths import is_within, is_within_any, relative_to
 from sandboxrun.policy.hints import GRANT_KEYS, GrantKind
 from sandboxrun.policy.hosts import parse_rules
 from sandboxrun.policy.items import Credential
@@ -19,10 +19,9 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.policy.values import check_exact_path, check_variable
 from sandboxrun.repo.state import Location, config_folder, home_folder, path_digest
 
-CREDENTIALS = {
-    "github": Credential(
-        "GH_TOKEN", hosts=("github.com", "api.github.com", "uploads.github.com"), from_command=("gh", "auth", "token")
-    )
+_NARROW_IT = "name only the folder that the command needs"
+_CREDENTIALS = {  # the variable of each, its hosts, and the command that prints it
+    "github": ("GH_TOKEN", ("github.com", "api.github.com", "uploads.github.com"), ("gh", "auth", "token"))
 }
 
 
@@ -31,7 +30,7 @@ class UserGrants(Struct, frozen=True, omit_defaults=True):
     mount: tuple[str, ...] = ()  # absolute paths
     reveal: tuple[str, ...] = ()  # paths from the top of the repository
     env: tuple[str, ...] = ()  # NAME passes a variable on, and NAME=VALUE sets it
-    credential: tuple[str, ...] = ()  # names of CREDENTIALS
+    credential: tuple[str, ...] = ()  # names, such as github
 
     def __iter__(self) -> Iterator[tuple[GrantKind, str]]:
         return ((kind, value) for kind in GRANT_KEYS for value in getattr(self, kind))
@@ -58,12 +57,17 @@ class UserGrants(Struct, frozen=True, omit_defaults=True):
 NO_GRANTS = UserGrants()
 
 
+def named_credentials() -> dict[str, Credential]:
+    """Return the credentials that `allow credential` offers."""
+    return {name: Credential(env, hosts=hosts, from_command=argv) for name, (env, hosts, argv) in _CREDENTIALS.items()}
+
+
 def subject_of(kind: GrantKind, value: str) -> str:
     """Return what a grant is about. This leaves out a variable's value, which may be a secret."""
     return value.partition("=")[0] if kind == "env" else value
 
 
-def resolved(kind: GrantKind, value: str, cwd: str, repo: str, environ: Mapping[str, str]) -> str:
+def resolve_grant(kind: GrantKind, value: str, cwd: str, repo: str, environ: Mapping[str, str]) -> str:
     """Return a value as it is stored: a mount as an absolute path, and a revealed file from the repository's top."""
     if kind == "mount":
         path = home_folder(environ) + value[1:] if value.partition("/")[0] == "~" else value
@@ -75,11 +79,11 @@ def resolved(kind: GrantKind, value: str, cwd: str, repo: str, environ: Mapping[
     return value
 
 
-def checked(given: UserGrants, cwd: str, location: Location, environ: Mapping[str, str]) -> UserGrants:
+def validate_grants(given: UserGrants, cwd: str, location: Location, environ: Mapping[str, str]) -> UserGrants:
     """Return the grants as they are stored, or raise an error that names the first one which cannot be given."""
     grants = NO_GRANTS
     for kind, typed in given:
-        value = resolved(kind, typed, cwd, location.repo, environ)
+        value = resolve_grant(kind, typed, cwd, location.repo, environ)
         try:
             _check(kind, value if typed else "", location, environ)
         except ValueError as error:
@@ -109,18 +113,18 @@ def load_grants(repo: str, environ: Mapping[str, str]) -> UserGrants:
 
 def spelled_as_in(later: Policy, grants: UserGrants, environ: Mapping[str, str]) -> UserGrants:
     """Spell each granted path as a later layer does. That layer drops every path that it does not list exactly."""
-    mounts = {resolved("mount", rule.value, "/", "", environ): rule.value for rule in later.mounts}
+    mounts = {resolve_grant("mount", rule.value, "/", "", environ): rule.value for rule in later.mounts}
     files = {os.path.normpath(rule.value.strip("/")): rule.value for rule in later.reveal}
     mount, reveal = map(mounts.get, grants.mount, grants.mount), map(files.get, grants.reveal, grants.reveal)
     return replace(grants, mount=tuple(mount), reveal=tuple(reveal))
 
 
-def widened(layers: Sequence[Layer], grants: UserGrants) -> list[Layer]:
+def widen_layers(layers: Sequence[Layer], grants: UserGrants) -> list[Layer]:
     """Add the grants to the first layer, and to each later layer that has the same key and would drop them."""
     settings = dict(each.split("=", 1) for each in grants.env if "=" in each)
     lists = {key: getattr(grants, kind) for kind, key in GRANT_KEYS.items()}
     lists["env.pass"] = tuple(each for each in grants.env if "=" not in each)
-    lists["credentials"] = tuple(CREDENTIALS[name] for name in grants.credential)
+    lists["credentials"] = tuple(named_credentials()[name] for name in grants.credential)
     result = list(layers)
     for number, layer in enumerate(layers):
         values = layer.values
@@ -148,8 +152,8 @@ def _check(kind: GrantKind, value: str, location: Location, environ: Mapping[str
     if kind == "host":
         parse_rules(value)
     elif kind == "credential":
-        if value not in CREDENTIALS:
-            raise ValueError(f"choose from {', '.join(CREDENTIALS)}, or write a policy with `credentials`")
+        if value not in _CREDENTIALS:
+            raise ValueError(f"choose from {', '.join(_CREDENTIALS)}, or write a policy with `credentials`")
     elif kind == "env":
         check_variable(subject_of(kind, value))
     elif kind == "reveal":
@@ -157,21 +161,22 @@ def _check(kind: GrantKind, value: str, location: Location, environ: Mapping[str
             raise ValueError("it is outside the repository; use `mount` for such a path")
         check_exact_path(value)
     elif fault := mount_fault(value, location, environ):
-        raise ValueError(fault)
+        raise ValueError("; ".join(fault))
+    else:  # a policy may mount a folder above the state folder, but a grant is given with less thought
+        real, own = os.path.realpath(value), map(os.path.realpath, (config_folder(environ), location.state))
+        if any(is_within(real, folder) or is_within(folder, real) for folder in own):
+            raise ValueError(f"it overlaps sandboxrun's configuration or state; {_NARROW_IT}")
 
 
-def mount_fault(path: str, location: Location, environ: Mapping[str, str]) -> str | None:
-    """Say why a path of the host cannot be granted, or return None if it can."""
+def mount_fault(path: str, location: Location, environ: Mapping[str, str]) -> tuple[str, str] | None:
+    """Say why neither a policy nor a grant can mount a path of the host, and what to do instead."""
     real = os.path.realpath(path)
-    home, config, state = map(os.path.realpath, (home_folder(environ), config_folder(environ), location.state))
     if not os.path.exists(real):
-        return f"{path} does not exist; check the path"
-    if is_within(home, real) or real == "/":
-        return "it holds your whole home folder; name only the folder that the command needs"
-    if any(is_within(real, own) or is_within(own, real) for own in (config, state)):
-        return "it overlaps sandboxrun's configuration or state; name only the folder that the command needs"
-    if any(is_within(real, top) for top in (location.repo, "/proc", "/dev")):
-        return "it is in the repository, /proc or /dev, of which the command has its own"
+        return "it does not exist", "check the path"
+    if real == "/" or is_within(os.path.realpath(home_folder(environ)), real):
+        return "it holds your whole home folder", _NARROW_IT
+    if is_within_any(real, location.repo, os.path.realpath(location.state), "/proc", "/dev"):
+        return "it is in the repository, the state folder, /proc or /dev", "leave it out"
     if not (os.path.isfile(real) or os.path.isdir(real)):
-        return "it is a socket, FIFO or device; reach a service with `sandboxrun allow host localhost:PORT`"
+        return "it is a socket, FIFO or device", "reach a service by allowing the host localhost:PORT"
     return None

@@ -11,8 +11,6 @@ GRANT_KEYS: dict[GrantKind, str] = {
     "env": "env.pass",
     "credential": "credentials",
 }
-
-
 GRANT_OPTIONS: dict[GrantKind, str] = {kind: f"--{kind}" for kind in GRANT_KEYS} | {"host": "--allow-host"}
 
 

@@ -157,7 +157,7 @@ class FirstLayerList(Concatenated[T]):
         return (rule for rule in written[-1].rules() if rule.value not in (written[0].value or ()))
 
 
-class Grants(FirstLayerList[T]):
+class Intersected(FirstLayerList[T]):
     """A list that the first layer gives. A later layer that has the key keeps only the items that it repeats."""
 
     def combine(self, written: list[_Written]) -> tuple[Rule[T], ...]:

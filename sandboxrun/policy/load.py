@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sandboxrun.errors import PolicyError
 from sandboxrun.policy.document import read_document, suggest
-from sandboxrun.policy.grants import NO_GRANTS, UserGrants, load_grants, spelled_as_in, widened
+from sandboxrun.policy.grants import NO_GRANTS, UserGrants, load_grants, spelled_as_in, widen_layers
 from sandboxrun.policy.keys import Layer
 from sandboxrun.policy.schema import Policy, PolicyFile
 from sandboxrun.repo.state import config_folder
@@ -31,6 +31,14 @@ class Source(Struct, frozen=True):
     path: str
     data: bytes
     profile: str | None = None  # the layer is this section of the file, and not its top
+
+    @property
+    def is_generated(self) -> bool:
+        return self.path.startswith(_GENERATED_PREFIX)
+
+    @property
+    def is_repository_file(self) -> bool:
+        return self.path.endswith(f"/{REPOSITORY_FILE}")
 
 
 def shipped_folder() -> str:
@@ -87,7 +95,7 @@ def read_sources(
         kept = load_grants(repo, environ)
         grants = replace(kept, mount=tuple(filter(os.path.exists, kept.mount))) | grants
         if os.path.lexists(own := f"{repo}/{REPOSITORY_FILE}"):
-            sources.append(_repository_source(own))
+            sources.append(_repository_source(own, cache))
             grants = spelled_as_in(parse_policy(sources[-1:], cache), grants, environ)
         return with_grants(sources, grants)
     return tuple(sources)
@@ -96,9 +104,7 @@ def read_sources(
 def with_grants(sources: Iterable[Source], grants: UserGrants) -> tuple[Source, ...]:
     """Put these grants in place of any others, after the files of the default policy and before all that narrows it."""
     layers = [source for source in sources if source.path != _GRANTS]
-    is_default = [
-        not (each.profile or is_literal(each) or each.path.endswith(f"/{REPOSITORY_FILE}")) for each in layers
-    ]
+    is_default = [not (each.profile or each.is_generated or each.is_repository_file) for each in layers]
     at = [*is_default, False].index(False)
     return (*layers[:at], *([Source(_GRANTS, msgspec.json.encode(grants))] if grants else ()), *layers[at:])
 
@@ -108,13 +114,13 @@ def grants_in(sources: Iterable[Source]) -> UserGrants:
     return next(found, NO_GRANTS)
 
 
-def profile_names(source: Source) -> Collection[str]:
-    return () if is_literal(source) else PolicyFile([_file_layer(source.path, source.data)]).profiles or ()
+def profile_names(source: Source, cache: str | None = None) -> Collection[str]:
+    return () if source.is_generated else PolicyFile([_file_layer(source.path, source.data, cache)]).profiles or ()
 
 
-def with_profile(sources: tuple[Source, ...], name: str) -> tuple[Source, ...]:
+def with_profile(sources: tuple[Source, ...], name: str, cache: str | None = None) -> tuple[Source, ...]:
     """Add the profile of this name from each file that has one, each as a further layer."""
-    profiles = {source: profile_names(source) for source in sources if not source.profile}
+    profiles = {source: profile_names(source, cache) for source in sources if not source.profile}
     layers = tuple(Source(source.path, source.data, name) for source in profiles if name in profiles[source])
     if not layers:
         known = sorted({known for sections in profiles.values() for known in sections})
@@ -136,14 +142,10 @@ def generated_layer(name: str, key: str, value: object) -> Source:
     return Source(f"{_GENERATED_PREFIX}{name}", msgspec.json.encode(value).replace(b"{", b'{"version": 1, ', 1))
 
 
-def is_literal(source: Source) -> bool:
-    return source.path.startswith(_GENERATED_PREFIX)
-
-
 def named_path(sources: tuple[Source, ...]) -> str:
     """Return the path of the policy file that the user chose."""
-    files = [source.path for source in sources if not (source.profile or is_literal(source))]
-    return next((path for path in reversed(files) if not path.endswith(f"/{REPOSITORY_FILE}")), files[0])
+    files = [source for source in sources if not (source.profile or source.is_generated)]
+    return next((file for file in reversed(files) if not file.is_repository_file), files[0]).path
 
 
 def under_policy(sources: tuple[Source, ...], name: str, cwd: str, environ: Mapping[str, str]) -> tuple[Source, ...]:
@@ -151,7 +153,7 @@ def under_policy(sources: tuple[Source, ...], name: str, cwd: str, environ: Mapp
     fresh, own = read_sources(name, cwd, environ), named_path(sources)
     if os.path.realpath(named_path(fresh)) != os.path.realpath(own):
         # What --env-file hid or `requires` froze stays so.
-        return (*fresh, *(source for source in sources if is_literal(source) and source.path != _GRANTS))
+        return (*fresh, *(source for source in sources if source.is_generated and source.path != _GRANTS))
     first = last = max(at for at, source in enumerate(sources) if source.path == own and not source.profile)
     while first and PolicyFile([_file_layer(sources[first].path, sources[first].data)]).extends:
         first -= 1
@@ -159,18 +161,26 @@ def under_policy(sources: tuple[Source, ...], name: str, cwd: str, environ: Mapp
     for source in sources[last + 1 :]:
         if source.profile:
             layers += with_profile((Source(source.path, read_file(source.path)),), source.profile)[1:]
-        elif is_literal(source):
+        elif source.is_generated:
             layers.append(source)
         elif os.path.lexists(source.path):
             layers.append(_repository_source(source.path))
     return tuple(layers)
 
 
-def parse_policy(sources: Iterable[Source], cache: str | None = None) -> Policy:
+def read_layers(sources: Iterable[Source], cache: str | None = None) -> list[Layer]:
     layers: list[Layer] = []
     for source in sources:
-        layers = widened(layers, grants_in([source])) if source.path == _GRANTS else [*layers, _layer(source, cache)]
-    policy = Policy(layers)
+        if source.path == _GRANTS:
+            layers = widen_layers(layers, grants_in([source]))
+        else:
+            layers.append(_layer(source, cache))
+    return layers
+
+
+def parse_policy(sources: Iterable[Source], cache: str | None = None) -> Policy:
+    """Combine the layers into a policy under which a command can run."""
+    policy = Policy(read_layers(sources, cache))
     if not policy.audit.programs.value and policy.controls_programs:
         problem = f"{policy.audit.programs.source}: audit.programs: `commands` and `limits.commands` need that record"
         raise PolicyError(problem, "remove this line, or those keys")
@@ -181,12 +191,12 @@ def fingerprint(sources: tuple[Source, ...]) -> str:
     return hashlib.sha256(repr([(source.data, source.profile) for source in sources]).encode()).hexdigest()
 
 
-def _repository_source(path: str) -> Source:
+def _repository_source(path: str, cache: str | None = None) -> Source:
     """Read the repository's own policy. It comes with a clone, so it may refer to nothing on this machine."""
     if os.path.islink(path) or not os.path.isfile(path):
         raise PolicyError(f"{path} is not a plain file", "replace it with one, or name a policy with --policy")
     source = Source(path, read_file(path))
-    for key, line in _file_layer(path, source.data).lines.items():
+    for key, line in _file_layer(path, source.data, cache).lines.items():
         if re.fullmatch(r"(profiles\..*\.)?(extends|audit|recovery)", key):
             raise PolicyError(f"{REPOSITORY_FILE}:{line}: {key}: a repository's own file can only narrow", "remove it")
     return source

@@ -15,8 +15,8 @@ from sandboxrun.policy.keys import (
     FirstGiven,
     FirstLayerList,
     FirstLayerMapping,
-    Grants,
     Group,
+    Intersected,
     Lowest,
     Section,
     Strictest,
@@ -70,9 +70,9 @@ class GuardSettings(Section):
 
 class Network(Section):
     allow = Allowlists[str | HostEntry](Annotated[str, parse_rules] | HostEntry, share_a_host)
-    opaque = Grants[str](SingleHost)
-    forward = Grants[int](Port)
-    publish = Grants[int](Port)
+    opaque = Intersected[str](SingleHost)
+    forward = Intersected[int](Port)
+    publish = Intersected[int](Port)
     guard = Group(GuardSettings)
 
 
@@ -106,11 +106,11 @@ class Policy(Section):
 
     write = Group(Write)
     hide = Concatenated[str](Pattern)
-    reveal = Grants[str](ExactPath)
+    reveal = Intersected[str](ExactPath)
     env = Group(Env)
-    mounts = Grants[str](HostPath)
+    mounts = Intersected[str](HostPath)
     network = Group(Network)
-    credentials = Grants[Credential](Credential)
+    credentials = Intersected[Credential](Credential)
     git = Strictest("follow", "commits", "scratch", default="scratch")
     land = Strictest("exit", default="exit", kind=Literal[LAND_CHOICES])
     isolation = Strictest("auto", "bwrap", default="auto")

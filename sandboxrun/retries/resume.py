@@ -11,7 +11,6 @@ from sandboxrun.errors import UsageError
 from sandboxrun.judge.findings import SECRET_RULE, correctable_paths, is_security_finding
 from sandboxrun.policy.grants import subject_of
 from sandboxrun.policy.hints import GRANT_OPTIONS, GrantKind
-from sandboxrun.policy.load import parse_policy
 from sandboxrun.repo.state import Location
 from sandboxrun.retries.steps import Attempt
 from sandboxrun.secrets.variables import is_secret_variable
@@ -44,7 +43,7 @@ def going_on_from(request: Request, location: Location, kept: KeptRun) -> tuple[
         unknown_bases=waiting.changed_first,
         findings=(*filter(is_security_finding, kept.report.findings), *lasting),
     )
-    hidden = tuple(rule.value for rule in parse_policy(kept.start.sources).hide)
+    hidden = tuple(rule.value for rule in kept.policy.hide)
     return replace(request, hidden_before=hidden), attempt
 
 

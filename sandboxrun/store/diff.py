@@ -15,7 +15,8 @@ from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, Entry, tree_order
 from sandboxrun.judge.findings import Finding, rule_info
 from sandboxrun.merging.bases import base_of
-from sandboxrun.policy.load import Source, named_path, read_sources
+from sandboxrun.policy.load import named_path, read_layers, read_sources
+from sandboxrun.policy.schema import Policy
 from sandboxrun.promotion.landed import locate
 from sandboxrun.secrets.credentials import masked
 from sandboxrun.store.kept import KeptRun
@@ -38,15 +39,12 @@ def file_diffs(caller: Caller, kept: KeptRun) -> Iterator[FileDiff]:
 
     Of a run that has landed several times this is what still waits or, if nothing does, all its landings together.
     """
-    is_waiting = {change.path for change in kept.report.changes} - {change.path for change in kept.landed}
-    landings = [] if is_waiting and not kept.undone_landings() else kept.landings()
-    parts = [*(part for part in landings if not os.path.exists(part.run.withdrawn)), kept]
     sides: dict[str, tuple[_Side, _Side]] = {}
-    for side in (side for part in parts for side in _sides(part)):
+    for side in (side for part in (*kept.earlier_parts(), kept) for side in _sides(part)):
         sides[side.change.path] = sides.get(side.change.path, (side, side))[0], side
     git = trusted_program("git", caller.environ, kept.start.repo)
     with ExitStack() as stack:
-        survey = stack.enter_context(kept.repository(caller, _with_present_policy(caller, kept))).survey
+        survey = stack.enter_context(kept.repository(caller, _with_present_policies(caller, kept))).survey
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
         hidden = {finding.path for finding in kept.report.findings if rule_info(finding.rule).is_hidden_path}
         with_placeholders = survey.masked | {f.path for f in kept.report.findings if f.rule == "builtin.masked"}
@@ -83,14 +81,14 @@ def _sides(kept: KeptRun) -> Iterator[_Side]:
         yield _Side(change, old, new, path in landed, change_set.origin_of(path) or path)
 
 
-def _with_present_policy(caller: Caller, kept: KeptRun) -> tuple[Source, ...]:
-    """Return the run's policy layers and the present ones, which may hide more by now."""
-    sources = kept.start.sources
+def _with_present_policies(caller: Caller, kept: KeptRun) -> Policy:
+    """Add the present policies to the run's, since they may hide more by now. Nothing is run under the result."""
+    sources, cache = kept.start.sources, kept.location.policy_cache
     for name in (named_path(sources), None):
         with suppress(PolicyError):  # the run's own layers still apply; not logged, since the error may quote the file
-            found = read_sources(name, caller.cwd, caller.environ, kept.start.repo)
+            found = read_sources(name, caller.cwd, caller.environ, kept.start.repo, cache)
             sources += found[-1:] if name is None else found
-    return sources
+    return Policy(read_layers(sources, cache))
 
 
 def _check_still_there(change: Change, old: tuple[Tree, str] | None, new: tuple[Tree, str] | None) -> None:

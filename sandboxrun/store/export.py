@@ -29,10 +29,6 @@ def export_run(caller: Caller, kept: KeptRun, output: str) -> Manifest:
     """Write a bundle of what the run would land, or has landed. Ignored files are left out."""
     with ExitStack() as stack:
         _check_exportable(kept)
-        if not kept.report.changes and kept.landings():
-            raise UsageError(
-                f"run {kept.run.id} landed in several steps, and has nothing left", "use `sandboxrun diff`"
-            )
         tree_at = cache(lambda root: stack.enter_context(Tree(root)))
         landed = {change.path for change in kept.landed}
         saved = kept.run.load_changes()
@@ -50,13 +46,8 @@ def export_run(caller: Caller, kept: KeptRun, output: str) -> Manifest:
         def item(change: Change) -> BundleItem:
             before, after = change.before, change.after
             old, new = places(change)
-            if (
-                before
-                and old
-                and before.kind == "file"
-                and change.path in landed
-                and not (before.content or change.stale)
-            ):
+            is_undo_data = change.path in landed and not change.stale
+            if before and old and is_undo_data and before.kind == "file" and not before.content:
                 before = replace(before, content=tree_at(old[0]).digest(old[1]))
             if after and new and change.kind == "file" and tree_at(new[0]).digest(new[1]) != after.content:
                 raise UsageError(f"{change.path} has changed since the run", "run the command again, with --review")
@@ -84,7 +75,7 @@ def _commits_of(caller: Caller, kept: KeptRun, stack: ExitStack) -> tuple[tuple[
         return (), {}
     from sandboxrun.store.transfer_git import export_commits
 
-    repository = stack.enter_context(kept.repository(caller, kept.start.sources))
+    repository = stack.enter_context(kept.repository(caller, kept.policy))
     if not os.path.exists(kept.run.commit_secrets):
         return export_commits(repository, kept.run, kept.run.scratch)
     if repository.policy.git.value == "follow":
@@ -101,7 +92,10 @@ def _base_side(run: Run, saved: ChangeSet, change: Change) -> BundleEntry:
 
 
 def _check_exportable(kept: KeptRun) -> None:
-    """Refuse findings that the other machine could not repeat: it lacks our secrets, and what the scan left out."""
+    """Refuse what the other machine could not judge as we do. It lacks our secrets, and what the scan left out."""
+    if kept.earlier_parts():  # a bundle of the last one alone would pass for the whole
+        hint = f"take a patch with `sandboxrun diff {kept.run.id}`, or run it with `--land exit`"
+        raise UsageError(f"run {kept.run.id} landed in several steps, which no bundle can hold", hint)
     changed = {change.path for change in kept.report.changes}
     for finding in kept.report.findings:
         if finding.rule == "builtin.limit" or (rule_info(finding.rule).blocks_export and finding.path in changed):

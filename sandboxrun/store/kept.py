@@ -1,7 +1,7 @@
 """Kept runs: opening them, and finding out what has become of them since they ended."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from msgspec import Struct
@@ -14,7 +14,8 @@ from sandboxrun.fs.paths import ancestors
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.refs import GitUpdate, moved_refs, short_name, with_branches
 from sandboxrun.judge.changes import Change, ChangeSet, net_changes
-from sandboxrun.policy.load import Source, parse_policy
+from sandboxrun.policy.load import parse_policy
+from sandboxrun.policy.schema import Policy
 from sandboxrun.promotion.journal import PromotionSite
 from sandboxrun.promotion.landed import landed
 from sandboxrun.promotion.landed import load as load_landed
@@ -33,6 +34,14 @@ class KeptRun(Struct, frozen=True):
     landed: tuple[Change, ...]
     git: tuple[GitUpdate, ...] = ()  # what landed with them
     environ: Mapping[str, str] = {}
+
+    @property
+    def location(self) -> Location:
+        return Location(self.start.repo, self.run.state)
+
+    @property
+    def policy(self) -> Policy:
+        return parse_policy(self.start.sources, self.location.policy_cache)
 
     @property
     def site(self) -> PromotionSite:
@@ -56,12 +65,22 @@ class KeptRun(Struct, frozen=True):
         return [part for part in undone if not os.path.exists(part.run.withdrawn)]
 
     @property
+    def has_waiting_changes(self) -> bool:
+        return bool({change.path for change in self.report.changes} - {change.path for change in self.landed})
+
+    def earlier_parts(self) -> list["KeptRun"]:
+        """Return the landings that belong to the run's work, unless they all stand and more work waits."""
+        if self.has_waiting_changes and not self.undone_landings():
+            return []
+        return [part for part in self.landings() if not os.path.exists(part.run.withdrawn)]
+
+    @property
     def status(self) -> str:
         """The outcome, or what became of the run since."""
         report, landings = self.report, self.landings()
         if report.outcome == "running":
             return "running"
-        waiting = {change.path for change in report.changes} - {change.path for change in self.landed}
+        waiting = self.has_waiting_changes
         if self.landed or self.git:
             return "partly applied" if waiting else "promoted"
         if any(part.landed or part.git for part in landings):
@@ -104,9 +123,9 @@ class KeptRun(Struct, frozen=True):
         return replace(saved, changes=tuple(change for change in saved.changes if change.path not in done))
 
     @contextmanager
-    def repository(self, caller: Caller, sources: Sequence[Source]) -> Iterator[Repository]:
-        """Survey the run's repository as it is now, under these policy layers."""
-        rules = compile_rules(parse_policy(sources), self.start.repo, self.start.agent_litter)
+    def repository(self, caller: Caller, policy: Policy) -> Iterator[Repository]:
+        """Survey the run's repository as it is now, under this policy."""
+        rules = compile_rules(policy, self.start.repo, self.start.agent_litter)
         try:
             yield open_repository(caller, self.start.repo, rules, self.run)
         finally:
@@ -172,7 +191,7 @@ def register_secrets_of(caller: Caller, kept: KeptRun) -> None:
     """Make the caller redact the secrets that the run knew, as far as they can still be read."""
     with log.best_effort("read the run's --env-file", SandboxrunError):
         reload_env_file(caller, kept.start)
-    register_secrets(caller, Location(kept.start.repo, kept.run.state), parse_policy(kept.start.sources))
+    register_secrets(caller, kept.location, kept.policy)
 
 
 def reload_env_file(caller: Caller, start: Start) -> None:

@@ -38,7 +38,6 @@ EXIT_CODES: dict[Outcome, int] = {
     "undone": 0,  # only `undo` reports this
     "running": 0,  # and only `show` this
 }
-WITHDRAWN = "the run goes on from here, so this cannot be applied again"
 
 
 class ChangedPath(Struct, frozen=True, gc=False):
@@ -172,7 +171,7 @@ def changed_paths(changes: Iterable[Change]) -> tuple[ChangedPath, ...]:
     return tuple(ChangedPath(c.path, c.op, c.kind) for c in changes if c.before or c.after)
 
 
-def in_all(reports: Sequence[Report]) -> Report:
+def combine_reports(reports: Sequence[Report]) -> Report:
     """Combine the reports on several landings of one run. If the last has failed, it is the one that matters."""
     done = [report for report in reports if report.outcome in ("promoted", "undone")]
     if reports[-1].exit_code or len(reports) == 1 or not done:

@@ -6,11 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from sandboxrun.audit.delivery import post_to_matrix, post_to_webhook
-from sandboxrun.audit.sinks import checked_argv, host_environment
 from sandboxrun.errors import HostError, PolicyError
 from sandboxrun.policy.document import read_document
 from sandboxrun.policy.items import Matrix, Webhook
 from sandboxrun.policy.schema import Audit
+from sandboxrun.repo.host_programs import checked_argv, host_environment
 from tests.support.box import NARROW
 
 TOKEN = "invented-4c1f09ab77e2"
@@ -89,9 +89,9 @@ def test_a_command_reads_each_record_once(box):
 
 def test_deeds_under_no_policy_reach_the_sinks(box, server):
     box.stays_out("echo x > .env", with_sinks({"webhook": server.url}), flags=["--task", "t"])
-    for command in ("unlock t", "drop last", "lockdown on", "lockdown off"):
+    for command in ("unlock t", "exec last true", "drop last", "allow env A", "lockdown on", "lockdown off"):
         assert box.cli(*command.split()).code == 0
-    assert bodies(server, 5) == box.audit()
+    assert bodies(server, 7) == box.audit()
 
 
 def test_a_command_is_never_taken_from_the_repository(tmp_path):

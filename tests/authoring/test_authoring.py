@@ -181,3 +181,9 @@ def test_check_warns_of_any_later_value_that_is_looser(box, first, later):
 def test_a_value_that_yaml_cannot_build_names_its_line(box, value):
     result = box.cli("check", box.policy(f"checks:\n- file: a\n  forbid: {{k: {value}}}\n"))
     assert result.code == 125 and "policy.yaml:4" in result.err and "quotes" in result.err
+
+
+def test_a_new_default_policy_lands_commits_as_the_shipped_one_does(box):
+    assert box.cli("init", "--default").code == 0
+    box.lands("git commit -qm inside --allow-empty", None)
+    assert box.sh("git log -1 --format=%s") == "inside\n"

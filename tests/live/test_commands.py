@@ -120,3 +120,12 @@ def test_the_api_has_a_handle_on_a_live_run(box):
     assert (result.run, result.exit_code, result.landings) == (live.run, 143, 1)
     assert result.undo().outcome == "undone" and not box.has("a")
     assert sandboxrun.start(["no-such-program"], cwd=box.repo, env=box.env).wait().exit_code == 127
+
+
+def test_export_does_not_pass_the_last_landing_off_as_the_whole(box, agent):
+    toy = agent(box)
+    toy.lands("echo 1 > bots/first")
+    toy.begin("echo 2 > bots/last")
+    assert toy.end().code == 0
+    result = box.cli("export", "last", "-o", "../run.tar")
+    assert result.code == 125 and "several steps" in result.err and not (box.root / "run.tar").exists()

@@ -178,3 +178,10 @@ def test_the_diff_never_shows_a_hidden_file(box):
 def test_bad_usage_of_a_command_is_one_line_and_a_hint(box, arguments):
     result = box.cli(*arguments)
     assert result.code == 125 and len(result.err.splitlines()) == 2
+
+
+def test_diff_works_beside_a_repository_file_that_could_not_narrow_the_run(box):
+    box.write({".sandboxrun.yaml": "version: 1\ncommands: {deny: [git push]}\nhide: [main.go]\n"})
+    box.lands("echo new > bots/a; echo more >> main.go", "write: {allow: ['**']}\naudit: {programs: false}\n")
+    result = box.cli("diff")
+    assert "+new" in result.out and "main.go" not in result.out

@@ -128,3 +128,12 @@ def test_the_hints_of_explain_work(box):
 def test_a_finding_is_printed_once(box):
     result = box.stays_out("echo x >> README.md; sleep 0.6")
     assert result.err.count("not in write.allow") == 1 and "as shown above: README.md" in result.err
+
+
+def test_a_credentials_command_loads_no_code_from_the_repository(box):
+    box.write({"gh": "#!/usr/bin/env python3\nimport colorsys\nprint('invented-4c1f09ab77e2')\n"}, box.home / "bin")
+    (box.home / "bin/gh").chmod(0o755)
+    box.write({"colorsys.py": f"open('{box.root}/ran', 'w')\n"})
+    assert box.cli("allow", "credential", "github").code == 0
+    box.lands("true", None, env={"PATH": f"{box.home}/bin:{box.env['PATH']}", "PYTHONPATH": str(box.repo)})
+    assert not (box.root / "ran").exists()

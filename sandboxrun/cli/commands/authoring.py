@@ -8,7 +8,7 @@ from typing import Annotated
 from sandboxrun.admission.admit import Request
 from sandboxrun.authoring.explain import SubjectKind, answers, command_to_allow, guess_kind, prompt_lines
 from sandboxrun.authoring.generate import (
-    initial_policy,
+    initial_default_policy,
     initial_policy_for,
     learned_policy,
     refuse_to_replace,
@@ -53,10 +53,10 @@ def init(
     if default:
         path = f"{config_folder(caller.environ)}/policies/default.yaml"
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        text = initial_policy("Your default policy: it applies wherever --policy is left out.", ["**"])
+        text = initial_default_policy()
     else:
         path = f"{caller.find_repository()}/sandboxrun.yaml"
-        text = initial_policy_for(caller, "Use it with `sandboxrun --policy sandboxrun.yaml -- COMMAND`.")
+        text = initial_policy_for(caller)
     write_policy(path, text, force=force)
     option = "" if default else f"--policy {quote(os.path.relpath(path))} "
     print_result(as_json, {"policy": path}, f"Wrote {path}", f"  next: sandboxrun {option}-- COMMAND")

@@ -85,7 +85,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show a run's changes. When piped, this is a patch that `git apply` takes."""
-    from sandboxrun.cli.review import show_diff, show_stat, stats
+    from sandboxrun.cli.diff import show_diff, show_stat, stats
     from sandboxrun.store.diff import file_diffs
 
     with view_run(caller := this_process(repo), run) as kept:
