@@ -8,7 +8,6 @@ from sandboxrun.agents.profile import find_agent
 from sandboxrun.authoring.inspection import rules_for
 from sandboxrun.caller import Caller
 from sandboxrun.checks.reading import Unreadable
-from sandboxrun.checks.schemas import schema_faults
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.paths import ancestors
 from sandboxrun.judge import builtin
@@ -45,6 +44,8 @@ def _load_references(caller: Caller, policy: Policy, sources: tuple[Source, ...]
     for rule in rules:
         try:
             if isinstance(rule.value.schema, dict):
+                from sandboxrun.checks.schemas import schema_faults  # jsonschema is slow to import
+
                 list(schema_faults(rule.value.schema, {}))
         except Unreadable as error:
             raise PolicyError(f"{rule.source}: {rule.key}: {error}", "correct it") from None

@@ -34,7 +34,6 @@ from sandboxrun.cli.commands.common import (
 from sandboxrun.cli.completion import SHELLS, script
 from sandboxrun.cli.text import Screen, count, escape, quote
 from sandboxrun.errors import UsageError
-from sandboxrun.pipeline.run import run
 from sandboxrun.policy.grants import UserGrants
 from sandboxrun.policy.load import REPOSITORY_FILE, named_path
 from sandboxrun.repo.state import config_folder
@@ -127,6 +126,8 @@ def learn(
     verbose: Annotated[bool, Option("--verbose", "print what sandboxrun does and decides")] = False,
 ) -> int:
     """Write a policy for what a command does. Nothing lands."""
+    from sandboxrun.pipeline.run import run
+
     if verbose:
         print_log()
     path = os.path.abspath(output)
