@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from sandboxrun.agents.profile import load_agent, profile_files
-from sandboxrun.network.plan import Route
+from sandboxrun.network.plan import Gateway
 from sandboxrun.network.routes import RequestLine, check_route, route_fault
 from tests.network.rig import GATEWAY, KEY, PLACEHOLDER, plan
 from tests.support.servers import serve as serve_model
@@ -15,8 +15,11 @@ ROUTES = ("POST /v1/messages", "GET /v1/models/*", "POST /v1/models/*:countToken
 
 @pytest.mark.parametrize(
     "line",
-    ["POST /v1/messages?beta=true", "POST /v1/messages/", "GET /v1/models/a-4.5:8b", "POST /v1/models/a%3AcountTokens"],
-)
+    [
+        "POST /v1/messages?beta=true", "POST /v1/messages/", "GET /v1/models/a-4.5:8b",
+        "POST /v1/models/a%3AcountTokens", "GET /v1/models/arn%3Aaws:bedrock:eu-west-1::foundation-model%2Fa.b-v1:0",
+    ],
+)  # fmt: skip
 def test_a_listed_route_passes(line):
     assert route_fault(ROUTES, RequestLine(*line.split(), ["x-stainless-helper-method"])) is None
 
@@ -30,6 +33,7 @@ def test_a_listed_route_passes(line):
         "GET /v1/models/..\\files", "GET /v1/models/..;", "POST /v1//messages", "POST /v1/./messages",
         "POST /v1/models/a:delete#:countTokens", "POST /v1/models/a%3f:countTokens", "GET /v1/models/a%00",
         "GET /v1/models/a?_method=DELETE", "GET /v1/models/a?b=c&%24httpMethod=DELETE",
+        "GET /v1/models/a%2Fb", "GET /v1/models/arn:aws:a%2F..", "GET /v1/models/arn:aws:a%2Fb%2Fc",
     ],
 )  # fmt: skip
 def test_another_or_an_ambiguous_route_does_not(line):
@@ -43,8 +47,8 @@ def test_a_route_that_could_only_mislead_is_an_error(text):
 
 
 def test_a_refused_request_goes_nowhere_and_is_explained(serve, start):
-    routes = (Route(GATEWAY, "http://api.test/base", {PLACEHOLDER: KEY}, serves=ROUTES),)
-    rig, sent = start(replace(plan(), routes=routes), server := serve()), {"X-Api-Key": PLACEHOLDER}
+    gateways = (Gateway(GATEWAY, "http://api.test/base", {PLACEHOLDER: KEY}, routes=ROUTES),)
+    rig, sent = start(replace(plan(), gateways=gateways), server := serve()), {"X-Api-Key": PLACEHOLDER}
     assert rig.get("/v1/files", GATEWAY, sent).status == 403
     assert rig.get(f"http://127.0.0.1:{GATEWAY}/v1/batches", headers=sent).status == 403
     assert rig.get("/v1/files", headers=sent, sock=rig.tunnel(f"localhost:{GATEWAY}")).status == 403
