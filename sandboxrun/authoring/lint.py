@@ -1,6 +1,5 @@
 """`sandboxrun check`: finding the rules that load, but can never have the effect that their author meant."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,6 @@ from sandboxrun.agents.profile import find_agent
 from sandboxrun.authoring.inspection import rules_for
 from sandboxrun.caller import Caller
 from sandboxrun.checks.reading import Unreadable
-from sandboxrun.checks.schemas import schema_faults
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs.paths import ancestors
 from sandboxrun.judge import builtin
@@ -33,7 +31,7 @@ def check_policy(caller: Caller, sources: tuple[Source, ...]) -> list[Finding]:
         rules = rules_for(caller, stack)
         _load_references(caller, rules.policy, stack)
         repo = caller.find_repository()
-        warnings = (*_warnings(rules, repo), *ineffective_lines(rules.policy, repo, os.path.realpath(caller.cwd)))
+        warnings = (*_warnings(rules, repo), *ineffective_lines(rules.policy, repo, caller.cwd_in(repo)))
         findings += [line_warning(rule, message) for rule, message in warnings]
     return list(dict.fromkeys(findings))
 
@@ -46,6 +44,8 @@ def _load_references(caller: Caller, policy: Policy, sources: tuple[Source, ...]
     for rule in rules:
         try:
             if isinstance(rule.value.schema, dict):
+                from sandboxrun.checks.schemas import schema_faults  # jsonschema is slow to import
+
                 list(schema_faults(rule.value.schema, {}))
         except Unreadable as error:
             raise PolicyError(f"{rule.source}: {rule.key}: {error}", "correct it") from None
