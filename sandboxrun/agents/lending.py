@@ -20,12 +20,12 @@ from sandboxrun.agents.profile import Agent, load_agent, shipped_files
 from sandboxrun.errors import UsageError
 from sandboxrun.fs.durable import locked
 from sandboxrun.network.destinations import Refusal
-from sandboxrun.network.plan import Headers, HostKey, NetworkPlan, Signer, parse_url
-from sandboxrun.policy.hosts import HostEntry, HostRule, parse_rules, permits, share_a_host
+from sandboxrun.network.headers import is_login_field
+from sandboxrun.network.plan import Headers, HostKey, NetworkPlan, Signer, parse_url, rules_of
+from sandboxrun.policy.hosts import HostEntry, HostRule, permits, share_a_host
 
 _EARLY_SECONDS = 300  # a token is refreshed this long before it expires
 _PAUSE_SECONDS = 10  # between one run's refreshes, since a command may be able to provoke a 401
-_KEY_HEADER = rb"(?i)auth|key|token|cookie"
 
 
 class LentLogin:
@@ -67,8 +67,8 @@ class LentLogin:
     def host_keys(self, more: tuple[Signer, ...]) -> Iterator[HostKey]:
         """Say what the proxy does on which routes. `more` is added to the requests to the model too."""
         for token in self._tokens:
-            yield HostKey(_rules(token.key.model), {}, is_model=True, has_turns=True, signers=(token, *more))
-            yield HostKey(_rules(token.key.account), {}, is_model=True, signers=(token,))
+            yield HostKey(rules_of(token.key.model), {}, is_model=True, has_turns=True, signers=(token, *more))
+            yield HostKey(rules_of(token.key.account), {}, is_model=True, signers=(token,))
             if refresh := token.key.refresh:
                 url = parse_url(refresh.url)
                 port = None if url.to.port == 443 else url.to.port
@@ -79,7 +79,7 @@ class LentLogin:
                 yield HostKey((rule,), {}, signers=(token,), answer=reply)
 
     def signers_for(self, upstream: str) -> tuple[Signer, ...]:
-        """Return the tokens for a gateway that the user has put in the place of a model's host."""
+        """Return the tokens for the gateway of an endpoint whose usual URL is `upstream`."""
         return tuple(each for each in self._tokens if not each.key.model or _is_served_by(each.key, upstream))
 
 
@@ -96,7 +96,7 @@ class LentToken(Signer):
 
     def sign(self, plan: NetworkPlan, request: h11.Request, body: bytes, refused: h11.Request | None) -> Headers:
         placeholder = self._login.placeholders[self.key.field].encode()
-        asked = [pair for pair in request.headers if placeholder in pair[1] and re.search(_KEY_HEADER, pair[0])]
+        asked = [pair for pair in request.headers if placeholder in pair[1] and is_login_field(pair[0])]
         if not asked:
             return {}
         token = self._current(plan, b"\n".join(value for _, value in refused.headers) if refused else b"")
@@ -177,12 +177,8 @@ def _conversation_routes(agent: Agent, host: str) -> list[HostEntry | str]:
 
 def _is_served_by(key: LoginKey, upstream: str) -> bool:
     with suppress(ValueError):  # a bad URL is reported when the endpoint is used
-        return permits((_rules(key.model),), parse_url(upstream).to)
+        return permits((rules_of(key.model),), parse_url(upstream).to)
     return False
-
-
-def _rules(entries: tuple[HostEntry | str, ...]) -> tuple[HostRule, ...]:
-    return tuple(rule for entry in entries for rule in parse_rules(entry))
 
 
 def _set_field(content: dict[str, Any], field: str, value: object) -> None:

@@ -22,7 +22,7 @@ from sandboxrun.judge.rules import Rules
 from sandboxrun.judge.verdict import judge
 from sandboxrun.network.destinations import permit_for
 from sandboxrun.network.keys import with_keys
-from sandboxrun.network.plan import Route, plan_network
+from sandboxrun.network.plan import Gateway, plan_network
 from sandboxrun.network.routes import RequestLine, rules_fault
 from sandboxrun.policy import hosts
 from sandboxrun.policy.hints import grant_command
@@ -142,8 +142,8 @@ def prompt_lines(rules: Rules) -> Iterator[str]:
 
 def _in_repository(caller: Caller, subject: str) -> str | None:
     """Resolve a path as the command would, from its first folder and through links. Return None if it is outside."""
-    repo, cwd = caller.find_repository(), os.path.realpath(caller.cwd)
-    path = os.path.realpath(os.path.join(cwd if is_within(cwd, repo) else repo, subject))
+    repo = caller.find_repository()
+    path = os.path.realpath(os.path.join(caller.cwd_in(repo), subject))
     if path == repo or builtin.is_too_deep(path):
         raise UsageError(f"'{subject[:80]}' is no path inside the repository", "name a file or a folder in it")
     return path[len(repo) + 1 :] if is_within(path, repo) else None
@@ -181,8 +181,8 @@ def _explain_host(policy: Policy, subject: str) -> _Ruling:
     """Explain a host or a URL, before which a method may stand."""
     method, _, address = subject.rpartition(" ")
     to, target = _destination_in(address)
-    upstreams = [Route(0, rule.value.upstream, {}) for rule in policy.credentials]
-    plan = with_keys(replace(plan_network(policy, {}), routes=tuple(upstreams)), policy, {}, Survey("", 0))
+    upstreams = [Gateway(0, rule.value.upstream, {}) for rule in policy.credentials]
+    plan = with_keys(replace(plan_network(policy, {}), gateways=tuple(upstreams)), policy, {}, Survey("", 0))
     layers = list(zip(policy.network.allow, plan.allow, strict=True))
     if not (permit := permit_for(plan, to)):
         for allow in (allow for allow, rules in layers if not hosts.permits((rules,), to)):
@@ -207,12 +207,8 @@ def _explain_host(policy: Policy, subject: str) -> _Ruling:
 def _explain_variable(policy: Policy, name: str, is_passed: bool) -> _Ruling:
     for credential in policy.credentials:
         if name in (credential.value.env, credential.value.url_env):
-            return (
-                "replaced",
-                credential.key,
-                credential.source,
-                f"the command gets a placeholder{' and a local URL' * bool(credential.value.url_env)}",
-            )
+            reason = f"the command gets a placeholder{' and a local URL' * bool(credential.value.url_env)}"
+            return "replaced", credential.key, credential.source, reason
     if name in policy.env.set:
         return "set", "env.set", policy.env.set[name].source, "the policy gives its value"
     if name in ("HOME", "USER", "LOGNAME", "SHELL") and not is_passed:
