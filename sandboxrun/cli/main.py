@@ -64,8 +64,8 @@ def _dispatch(arguments: list[str]) -> int:
     if first in ("--version", "-V"):
         print(f"sandboxrun {VERSION}")
         return 0
+    _load_msgspec_lightly()
     if first == "run" or (first.startswith("-") and first not in _OWN_OPTIONS):
-        _load_msgspec_lightly()
         from sandboxrun.cli.run import run_form
 
         return run_form(arguments[first == "run" :])

@@ -103,7 +103,7 @@ def _job(admission: Admission, repository: Repository, attempt: Attempt, lockdow
         choice=request.choice,
         open_home=home.open,
         network=network,
-        policy_file=network.policy_file,
+        meanwhile=partial(__import__, "sandboxrun.pipeline.outcome"),  # see `_run_attempt`
         findings=attempt.findings,
         pardoned=attempt.pardoned,
         turn_port=turn_port,

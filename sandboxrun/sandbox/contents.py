@@ -42,7 +42,7 @@ def plan_sandbox(
     job: Job, repository: Repository, run: RunFolder, home: Home, workspace: Workspace, git_mounts: Sequence[Mount]
 ) -> SandboxPlan:
     view = empty_view(job, repository.path, run)
-    private = [run.state, *repository.survey.outside, *view.private]
+    private = [run.state, f"{view.config}/grants", *repository.survey.outside, *view.private]
     trusting = (name for toolchain in view.toolchains for name in toolchain.env.certificates)
     trust = plan_trust(job.environ, trusting, job.network.authority if job.network else "")
     tools = Tools(view, job, repository, home, _placeholders(job, repository.path, home, trust))

@@ -35,7 +35,6 @@ class Job(Struct, frozen=True, kw_only=True):
     findings: Sequence[Finding] = ()  # those of the run that this one goes on from
     publish: tuple[int, ...] | None = None  # the ports on which a server inside answers on the host's loopback
     pardoned: Collection[str] = ()  # the paths that it may touch in order to put them back
-    policy_file: str | None = None  # for hints; None under the default policy
     patches: Sequence[Patch] = ()  # are applied to the workspace before the command starts
     timeout: float | None = None  # in seconds; the policy's own limit applies too
     is_throwaway: bool = False  # its writes are neither watched nor scanned
@@ -43,6 +42,7 @@ class Job(Struct, frozen=True, kw_only=True):
     prepare_git: Callable[[], None] | None = None  # may alter the scratch .git folders before the command starts
     turn_port: int | None = None  # a port of the sandbox's loopback for the agent's hooks
     attend: Callable[[Observers], AbstractContextManager[object]] | None = None  # is entered while the command runs
+    meanwhile: Callable[[], object] | None = None  # is called once the command has been released
     unreported_names: Collection[str] = ()  # changes to these files are not reported while the command runs
 
 

@@ -1,55 +1,38 @@
 """The one launcher. It starts every confined command: a run's, a check's, a sign-in and those of `doctor`."""
 
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxrun import log
-from sandboxrun.errors import CommandNotRunnable, HostError, MountGone, NoIsolation, OverlayRefused, UsageError
+from sandboxrun.errors import HostError, MountGone, NoIsolation, OverlayRefused, UsageError
 from sandboxrun.fs.paths import relative_to
 from sandboxrun.fs.tree import remove
 from sandboxrun.git.scratch import make_scratch_gits
 from sandboxrun.judge.changes import ChangeSet
-from sandboxrun.judge.remarks import NOT_RECORDED
 from sandboxrun.linux.mounts import RUNTIME_FOLDER
-from sandboxrun.linux.process import closed_in_background
-from sandboxrun.network.ports import PortServer
 from sandboxrun.repo.state import Location, RunFolder
-from sandboxrun.sandbox.backends import BACKENDS, LISTENER_HINT, Backend, HostView, Sandbox
+from sandboxrun.sandbox.backends import BACKENDS, Backend, HostView, Sandbox
 from sandboxrun.sandbox.contents import plan_sandbox
-from sandboxrun.sandbox.folders import answer_workspace_calls
 from sandboxrun.sandbox.job import Execution, Job
-from sandboxrun.sandbox.observers import Observers
-from sandboxrun.sandbox.programs import EXEC_CALLS, ProgramRecorder, command_gate
-from sandboxrun.sandbox.publishing import published
 from sandboxrun.sandbox.streams import safe_streams
+from sandboxrun.sandbox.supervision import Supervision
 from sandboxrun.sandbox.supervisor import Supervisor
-from sandboxrun.sandbox.toolchains.tools import empty_view
-from sandboxrun.sandbox.toolchains.view import linked_packages_hint, mounts_hint
 from sandboxrun.threads import thread_group
-from sandboxrun.workspace.copy_ups import are_followed
-from sandboxrun.workspace.host_watch import HostWatch
-from sandboxrun.workspace.overlay import Workspace, make_overlay, save_baseline
+from sandboxrun.workspace.overlay import Workspace, make_overlay
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
-from sandboxrun.workspace.snapshot import SnapshotTaker, WriteOrder, save_union_bases
+from sandboxrun.workspace.snapshot import save_union_bases
 from sandboxrun.workspace.states import apply_patch
-from sandboxrun.workspace.touch_reporter import TouchReporter
-from sandboxrun.workspace.watcher import Watcher
 
 if TYPE_CHECKING:
     from sandboxrun.sandbox.terminal import Terminal
     from sandboxrun.workspace.warm import WarmCopy
 
 _RETRIES = 10
-_UNREADABLE_NOTE = (
-    "some system calls of a process may have failed, because its memory cannot be read: "
-    "if its program is executable but not readable, run `chmod u+r` on it"
-)
 
 
 def launch(job: Job, repository: Repository, run: RunFolder) -> Execution:
@@ -80,7 +63,6 @@ class _Attempt(Struct):
     repository: Repository
     run: RunFolder
     notes: list[str]
-    gaps: list[str] = []  # what could not be observed
     home: str = ""  # the private home on the host
     terminal: "Terminal | None" = None
     warm: "WarmCopy | None" = None
@@ -103,11 +85,21 @@ class _Attempt(Struct):
                 supervisor = Supervisor(sandbox, self.repository.caller, self.run, threads)
                 if self.job.findings:
                     supervisor.keep(self.job.findings)
-                execution, observers = self._supervise(supervisor, sandbox, workspace, after_sandbox)
+                supervision = Supervision(
+                    job=self.job,
+                    repository=self.repository,
+                    run=self.run,
+                    isolation=self.backend.name,
+                    workspace=workspace,
+                    sandbox=sandbox,
+                    supervisor=supervisor,
+                    union=self.union,
+                )
+                execution = supervision.run_command(self.terminal, after_sandbox)
             execution.failure = threads.take_failure()
         log.debug(f"the command ended with {execution.ending.exit_code}")
         changes = ChangeSet(findings=tuple(finding for finding in supervisor.findings if finding.action != "warn"))
-        if observers:
+        if observers := supervision.observers:
             scanned = scan(self.repository, workspace, self.run, self.warm.changed if self.warm else None)
             changes = observers.completed(scanned, execution.change_set.touches)
         return replace(
@@ -116,9 +108,9 @@ class _Attempt(Struct):
             workspace=kind,
             home=self.home,
             warm=self.warm,
-            change_set=replace(changes, gaps=(*self.gaps, *changes.gaps)),
+            change_set=replace(changes, gaps=(*supervision.gaps, *changes.gaps)),
             warnings=tuple(finding for finding in supervisor.findings if finding.action == "warn"),
-            notes=tuple(self.notes),
+            notes=(*self.notes, *supervision.notes),
         )
 
     def _build(self, kind: str, stack: ExitStack) -> tuple[Workspace, Sandbox]:
@@ -154,104 +146,6 @@ class _Attempt(Struct):
         if terminal:
             terminal.start()
         return workspace, sandbox
-
-    def _supervise(
-        self, supervisor: Supervisor, sandbox: Sandbox, workspace: Workspace, after_sandbox: ExitStack
-    ) -> tuple[Execution, Observers | None]:
-        """Set up everything that observes the command, release it, and collect what was seen."""
-        job, repository, loop = self.job, self.repository, supervisor.loop
-        host = HostWatch(repository, self.run, workspace, sandbox.view, supervisor.stop)
-        order, snapshot = WriteOrder(repository.survey, self.run), SnapshotTaker(repository, self.run)
-        host.on_changes += [order.note] if workspace.overlays and not job.is_throwaway else []
-        host.start(loop, then=None if job.is_throwaway else snapshot.start, always=bool(job.turn_port))
-        with closing(host), ExitStack() as stack:
-            watcher = server = observers = None
-            if not job.is_throwaway:
-                is_followed = workspace.overlays and are_followed(repository.survey, repository.rules)
-                upper = workspace.files if is_followed and sandbox.listener else None
-                watcher = Watcher(sandbox.view, repository.survey, repository.rules, host.masked, upper)
-                stack.enter_context(closing(watcher))
-                watcher.pardoned.update(job.pardoned)
-                TouchReporter(repository, watcher, loop, job.unreported_names, supervisor.remember)
-            slow_to_close = (sandbox.view, sandbox.picked, host.fileno(), watcher.fileno() if watcher else None)
-            after_sandbox.enter_context(closed_in_background([fd for fd in slow_to_close if fd]))
-            listeners = list(sandbox.listen())
-            turns = listeners.pop() if job.turn_port else None
-            if job.network:
-                server = PortServer(job.network, repository, loop, supervisor.report, supervisor.stop)
-                stack.enter_context(closing(server)).serve(listeners)
-            if job.network and job.publish is not None:
-                stack.enter_context(published(job.publish, sandbox, supervisor, job.network.guard.lockdown))
-            self._enforce_limits(supervisor, sandbox, stack)
-            programs = stack.enter_context(closing(self._intercept_calls(supervisor, sandbox, workspace, watcher)))
-            save_baseline(self.run, workspace, repository.survey)
-            if watcher:
-                observers = Observers(
-                    isolation=self.backend.name,
-                    workspace=workspace,
-                    sandbox=sandbox,
-                    supervisor=supervisor,
-                    watcher=watcher,
-                    host=host,
-                    order=order,
-                    programs=programs,
-                    union=self.union,
-                    turns=turns,
-                )
-            snapshot.wait()  # in a large repository it starts later, and the command does not wait
-            with job.attend(observers) if job.attend and observers else nullcontext():
-                try:
-                    ending = supervisor.run(self.terminal)
-                except CommandNotRunnable as error:
-                    error.hint = self._mounts_hint([*programs.missing, job.program]) or error.hint
-                    raise
-            repository.catch_up()
-            contacts = server.close() if server else ()
-            change_set = ChangeSet(touches=watcher.collect() if watcher else ())
-        self.gaps += sorted(programs.gaps)
-        if sandbox.listener and sandbox.listener.has_met_unreadable:
-            self.notes.append(_UNREADABLE_NOTE)
-        if ending.exit_code and programs.missing:
-            self.notes += filter(None, [self._mounts_hint(programs.missing)])
-        self.notes += filter(None, [self._linked_packages_hint(sandbox)])
-        execution = Execution(ending=ending, change_set=change_set, programs=tuple(programs.started), contacts=contacts)
-        return replace(execution, usage=server.usage) if server else execution, observers
-
-    def _mounts_hint(self, failed: Iterable[str]) -> str | None:
-        return mounts_hint(empty_view(self.job, self.repository.path, self.run), failed)
-
-    def _linked_packages_hint(self, sandbox: Sandbox) -> str | None:
-        repo, survey = self.repository.path, self.repository.survey
-        if self.job.is_throwaway or not os.path.islink(f"{repo}/node_modules") or survey.is_hidden("node_modules"):
-            return None
-        return linked_packages_hint(empty_view(self.job, repo, self.run), sandbox.plan.mounts)
-
-    def _enforce_limits(self, supervisor: Supervisor, sandbox: Sandbox, stack: ExitStack) -> None:
-        policy = self.repository.policy
-        limits = policy.limits
-        if self.job.timeout is not None:
-            supervisor.loop.after(self.job.timeout, supervisor.stop)
-        if limits.timeout or limits.memory or limits.processes or limits.disk:
-            from sandboxrun.sandbox.limits import enforce_limits
-
-            self.notes += enforce_limits(policy, supervisor, sandbox, stack)
-
-    def _intercept_calls(
-        self, supervisor: Supervisor, sandbox: Sandbox, workspace: Workspace, watcher: Watcher | None
-    ) -> ProgramRecorder:
-        gate = None if self.job.is_check else command_gate(self.repository.policy, supervisor)
-        programs = ProgramRecorder(sandbox.shims, gate)
-        self.gaps += [] if self.repository.policy.audit.programs.value else [NOT_RECORDED]
-        if sandbox.listener:
-            answer_workspace_calls(sandbox.listener, self.repository, workspace, sandbox.view, watcher)
-            sandbox.listener.handlers |= dict.fromkeys(EXEC_CALLS, programs.on_exec)
-            supervisor.at_end.append(sandbox.listener.stop)
-        elif gate:
-            problem = "programs cannot be controlled here: another seccomp listener is in place"
-            raise HostError(problem, f"take `commands` and `limits.commands` out of the policy, or {LISTENER_HINT}")
-        elif sandbox.plan.intercepted_calls:
-            self.gaps.append("the programs that it started: another seccomp listener is in place on this machine")
-        return programs
 
 
 def _launch_under(backend: Backend, job: Job, repository: Repository, run: RunFolder, notes: list[str]) -> Execution:

@@ -11,9 +11,10 @@ from sandboxrun.fs.host import names_in
 from sandboxrun.fs.paths import is_within, is_within_any, outermost
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Link, Mount, Overlay
 from sandboxrun.network.plan import NetworkPlan
+from sandboxrun.policy.grants import mount_fault
 from sandboxrun.policy.hosts import parse_destination
 from sandboxrun.policy.schema import Policy
-from sandboxrun.repo.state import RunFolder, config_folder, home_folder
+from sandboxrun.repo.state import Location, RunFolder, config_folder, home_folder
 from sandboxrun.sandbox.home import Home
 from sandboxrun.sandbox.job import Job
 from sandboxrun.sandbox.toolchains.installs import (
@@ -138,7 +139,8 @@ def empty_view(job: Job, repo: str, run: RunFolder) -> VisibleTools:
     toolchains = load_toolchains(job.environ, state)
     private = (*credential_files(home), *secret_paths(toolchains, home, job.environ))
     config = os.path.realpath(config_folder(job.environ))
-    return VisibleTools(home, repo, state, toolchains, frozenset(private), config, job.policy_file)
+    policy_file = job.network.policy_file if job.network else None
+    return VisibleTools(home, repo, state, toolchains, frozenset(private), config, policy_file)
 
 
 def _reaches_npm(policy: Policy, network: NetworkPlan | None) -> bool:
@@ -181,16 +183,9 @@ def _listed_mounts(
     home = home_folder(environ)
     for rule in repository.policy.mounts:
         path = os.path.normpath(home + rule.value[1:] if rule.value.startswith("~") else rule.value)
-        real, where = os.path.realpath(path), f"{rule.source}: mounts: {rule.value}"
-        if not os.path.exists(path):
-            raise PolicyError(f"{where} does not exist", "create it, or remove that line")
-        if is_within_any(real, view.repo, view.state, "/proc", "/dev"):
-            raise PolicyError(f"{where} is in the repository, the state folder, /proc or /dev", "remove that line")
-        if real == "/" or is_within(os.path.realpath(home), real):
-            raise PolicyError(f"{where} holds your whole home folder", "list only the folders that the command needs")
-        if not (os.path.isfile(real) or os.path.isdir(real)):
-            raise PolicyError(f"{where} is a socket, FIFO or device", "reach a service through network.forward")
-        if real in repository.survey.outside:
+        if fault := mount_fault(path, Location(view.repo, view.state), environ):
+            raise PolicyError(f"{rule.source}: mounts: {rule.value}: {fault[0]}", fault[1])
+        if (real := os.path.realpath(path)) in repository.survey.outside:
             continue
         entry = f"{os.path.realpath(os.path.dirname(path))}/{os.path.basename(path)}"
         if entry != real and entry in view.hidden and view.follow(path):
