@@ -10,7 +10,7 @@ from typing import NoReturn, cast
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.signals import process_interrupts
 
-VERSION = "0.1.0"  # as in pyproject.toml; reading the package's metadata would take as long as a run
+VERSION = "0.2.0"  # as in pyproject.toml; reading the package's metadata would take as long as a run
 _OWN_OPTIONS = ("-h", "--help")
 
 

@@ -74,6 +74,7 @@ class DenyPatterns:
         self.rules = tuple(rules)
         self._flags = re.DOTALL if mind_case else re.DOTALL | re.IGNORECASE
         self._folders: dict[str, Rule[str] | None] = {"": None}
+        self._clues = tuple({_clue(rule.value) for rule in self.rules})
 
     @cached_property
     def _regexes(self) -> list[tuple[re.Pattern[str], Rule[str]]]:
@@ -98,6 +99,8 @@ class DenyPatterns:
         if rule := self._folders[parent]:
             return rule
         subject = path + "/" if is_dir else path
+        if subject.isascii() and not any(map(subject.lower().__contains__, self._clues)):
+            return None  # this is most paths, and spares many runs the import of pathspec, which takes 8 ms
         other = nfc(subject)
         for regex, rule in self._regexes:
             if regex.search(subject) or (other != subject and regex.search(other)):
@@ -155,6 +158,13 @@ def check_pattern(pattern: str) -> None:
         raise ValueError("braces are not expanded; list each alternative")
     if any("**" in name and name != "**" for name in names):
         raise ValueError("'**' must be a whole component, as in src/**/*.py")
+
+
+def _clue(pattern: str) -> str:
+    """Return text, in lower case, that every ASCII path which matches a forbidding pattern contains."""
+    if not pattern.isascii() or "[" in pattern or "\\" in pattern:
+        return ""
+    return max(re.split("[*?/ !]", pattern.removeprefix("./").lower()), key=len)
 
 
 def _glob_regex(text: str, wildcard: str) -> str:

@@ -67,7 +67,7 @@ class HostWatch:
                 self._inotify = inotify.Inotify()
             self._repository.catch_up = self.catch_up
             loop.every(_POLL_SECONDS, self._poll, slowdown=30)
-        if self._latest.is_small or not self._workspace.overlays:
+        if self._latest.is_small:
             begin()
         else:
             loop.after(_DELAY_SECONDS, begin)

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -112,6 +113,8 @@ class Survey(Struct):
 def take_survey(repo: str, rules: Rules, environ: Mapping[str, str], cache: str, listing: str, started: int) -> Survey:
     """Survey the repository. Its runs share `cache`, and `listing` is this run's copy, for a scan after a crash."""
     survey, key = Survey(repo, started), cache_key(rules)
+    if rules.hide.rules:  # each set of patterns has its own, so that switching between policies stays fast
+        cache += f"-{zlib.crc32(ascii([rule.value for rule in rules.hide.rules]).encode()):08x}"
     # The first run has no cache, and a run that surveys again already has its listing.
     with log.best_effort("use the cached listing"), suppress(FileNotFoundError, FileExistsError):
         os.link(cache, listing)

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sandboxrun.policy.keys import Rule
 from sandboxrun.policy.patterns import AllowPatterns, DenyPatterns
@@ -56,3 +58,14 @@ def test_secret_names():
     secrets += ["id_rsa", "id_ed25519_work", ".env.example.bak", ".env-local", ".env copy", ".pypirc"]
     plain = [".env.example", ".env.sample", ".env.template", "env", "env.py", "id_rsa.pub", "environment.yml"]
     assert [name for name in secrets + plain if is_secret_name(name)] == secrets
+
+
+NAMES = st.lists(st.text("aAkK.*?# \u212a\u017fs", min_size=1, max_size=3), min_size=1, max_size=3).map("/".join)
+
+
+@given(st.sampled_from(["{}", "/{}", "./{}", "{}/", "**/{}"]), NAMES, NAMES, st.booleans())
+def test_the_shortcut_before_matching_changes_no_answer(form, pattern, path, is_dir):
+    quick, full = (DenyPatterns([Rule("k", form.format(pattern))]) for _ in range(2))
+    full._clues = ("",)
+    for subject in (path, pattern.replace("*", "x").replace("?", "y").swapcase()):
+        assert quick.match(subject, is_dir) == full.match(subject, is_dir)
