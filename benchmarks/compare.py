@@ -123,7 +123,7 @@ def main():
             medians = measure(session, tools, repos[workload.size], workload, chosen.rounds)
             bare = medians.pop("bare")
             for tool, median in medians.items():
-                added.setdefault(tool, []).extend([max(median - bare, 1)] * workload.counts)
+                added.setdefault(tool, []).extend([median - bare] * workload.counts)
             print(f"| {name} | {bare:,.0f} |", *(f"+{median - bare:,.0f} |" for median in medians.values()), flush=True)
     means = {tool: statistics.geometric_mean(times) for tool, times in added.items() if times}
     print("| Geometric mean | |", *(f"+{mean:,.0f} |" for mean in means.values()))

@@ -1,11 +1,12 @@
-"""The copy workspace on 5,000 files beside a node_modules of 95,000. Arguments are passed on to sandboxrun."""
+"""Runs on a copy under Landlock, beside a small run and `git status`. Arguments are passed on to sandboxrun."""
 
-import shutil
+import os
 import statistics
 import sys
-import time
 
 from bench import SANDBOXRUN, bench
+
+EDIT = [SANDBOXRUN, "--isolation", "landlock", *sys.argv[1:], "--", "sh", "-c", "echo more >> src/p0/m0/f1.py"]
 
 
 def install_packages(repo, files):
@@ -17,28 +18,24 @@ def install_packages(repo, files):
         (folder / f"f{number % 10}.js").write_text(f"module.exports = {number};\n")
 
 
-def measure(b, repo):
-    """Milliseconds until the command runs, and until sandboxrun has ended."""
-    began = time.time()
-    command = ["--workspace", "copy", *sys.argv[1:], "--", "sh", "-c", "date +%s.%N > started"]
-    whole, _ = b.time([SANDBOXRUN, *command], repo)
-    started = float((repo / "started").read_text())
-    b.sh(f"'{SANDBOXRUN}' gc >/dev/null 2>&1", repo)  # so that no deletion runs beside the next measurement
-    return (started - began) * 1000, whole
-
-
 def main():
-    with bench() as b:
-        repo = b.repository("repo", 5000)
-        install_packages(repo, 95_000)
-        for name in ("No saved listing", "Saved listing"):
-            times = []
-            for _ in range(3):
-                if name == "No saved listing":
-                    shutil.rmtree(b.root / "home/.local", ignore_errors=True)
-                times.append(measure(b, repo))
-            start, whole = map(statistics.median, zip(*times, strict=True))
-            print(f"{name}: starts in {start:.0f} ms, ends in {whole:.0f} ms")
+    with bench() as session:
+        small, large = session.repository("small", 240), session.repository("large", 84_000)
+        install_packages(packages := session.repository("packages", 5000), 95_000)
+        jobs = {
+            "One edit in 240 files": (EDIT, small),
+            "One edit in 84,000 files": (EDIT, large),
+            "`git status` in 84,000 files": (["git", "status"], large),
+            "One edit in 5,000 files, beside a `node_modules` of 95,000": (EDIT, packages),
+        }
+        times = {name: [] for name in jobs}
+        for _ in range(8):
+            for name, (argv, repo) in jobs.items():
+                os.sync()
+                times[name].append(session.time(argv, repo)[0])
+        print("| Job | First | Later |\n|---|--:|--:|")
+        for name, (first, *later) in times.items():
+            print(f"| {name} | {first:,.0f} ms | {statistics.median(later):,.0f} ms |")
 
 
 if __name__ == "__main__":

@@ -38,8 +38,8 @@ def starting(session, sizes):
     row("First run, no caches", *(once(session, repo, *EDIT) for repo in repos))
     row("Overlay", *(warm(session, repo, *EDIT) for repo in repos))
     row("Overlay, narrow policy", *(warm(session, repo, "--policy", "../narrow.yaml", *EDIT) for repo in repos))
-    for name, flags in (("Copy", ("--workspace", "copy")), ("Landlock", ("--isolation", "landlock"))):
-        row(name, *(once(session, repo, *flags, *EDIT) for repo in repos[:2]))
+    for name, flags in (("Warm copy", ("--workspace", "copy")), ("Landlock", ("--isolation", "landlock"))):
+        row(name, *(warm(session, repo, *flags, *EDIT) for repo in repos[:2]))
     calls = [[session.time([sys.executable, "-I", "-c", API.format(n)], repo) for n in (1, 6)] for repo in repos]
     row("Python API, each further call", *(((many[0] - one[0]) / 5, many[1]) for one, many in calls))
 
