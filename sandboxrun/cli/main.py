@@ -10,7 +10,7 @@ from typing import NoReturn, cast
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.signals import process_interrupts
 
-VERSION = "0.1.0"  # as in pyproject.toml; reading the package's metadata would take as long as a run
+VERSION = "0.2.0"  # as in pyproject.toml; reading the package's metadata would take as long as a run
 _OWN_OPTIONS = ("-h", "--help")
 
 
@@ -64,8 +64,8 @@ def _dispatch(arguments: list[str]) -> int:
     if first in ("--version", "-V"):
         print(f"sandboxrun {VERSION}")
         return 0
+    _load_msgspec_lightly()
     if first == "run" or (first.startswith("-") and first not in _OWN_OPTIONS):
-        _load_msgspec_lightly()
         from sandboxrun.cli.run import run_form
 
         return run_form(arguments[first == "run" :])
