@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from sandboxrun.errors import HostError
 from sandboxrun.git.refs import GitUpdate, short_name
 from sandboxrun.git.updates import (
-    GitState,
     clear_stale_locks,
     is_begun,
     lock_index,
@@ -19,7 +18,6 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.promotion.conflicts import Conflict
 from sandboxrun.promotion.journal import Journal, PromotionSite
 from sandboxrun.repo.git import Checkout, open_checkouts
-from sandboxrun.repo.head import point_head
 
 
 def check_refs(site: PromotionSite, updates: Sequence[GitUpdate]) -> None:
@@ -42,7 +40,7 @@ def lock_refs(site: PromotionSite, journal: Journal) -> None:
 def move_refs(site: PromotionSite, journal: Journal) -> None:
     message = f"sandboxrun: {'undo' if journal.undoing else 'land'} run {site.run.rpartition('-')[2]}"
     for checkout, update in _opened(site, journal.git):
-        if moved := _move(checkout, update, message):
+        if moved := move(checkout, update, message):
             raise Conflict(Finding("builtin.conflict", "refuse", f"{ref} has moved meanwhile") for ref in moved)
 
 
@@ -54,29 +52,13 @@ def move_refs_back(site: PromotionSite, journal: Journal) -> list[str]:
             continue
         lock_index(checkout, journal.id)
         clear_stale_locks(checkout, update, os.stat(site.journal_file).st_mtime)
-        spared += _move(checkout, update.reversed(), "sandboxrun: roll back")
+        spared += move(checkout, update.reversed(), "sandboxrun: roll back")
     return spared
 
 
 def unlock_refs(site: PromotionSite, journal: Journal) -> None:
     for checkout, _ in _opened(site, journal.git):
         unlock_index(checkout, journal.id)
-
-
-def _move(checkout: Checkout, update: GitUpdate, message: str) -> list[str]:
-    """Move the references as `move` does, but do not leave it to git to point HEAD at another branch."""
-    head = next((each for each in update.refs if each.ref == "HEAD" and each.old != each.new), None)
-    is_in_files = dict(checkout.config).get("extensions.refstorage", "files") == "files"
-    if head and str(head.new).startswith("refs/") and is_in_files:
-        state = GitState(checkout)
-        if state.head == head.old and all(state.value(each.ref) in (each.old, each.new) for each in update.refs):
-            made = tuple(each for each in update.refs if each is not head and each.new)
-            if moved := move(checkout, GitUpdate(update.checkout, made), message):
-                return moved
-            # With this wording, `git switch -` goes back.
-            text = f"checkout: moving from {short_name(str(head.old))} to {short_name(str(head.new))}"
-            point_head(checkout, str(head.new), text)
-    return move(checkout, update, message)
 
 
 def _opened(site: PromotionSite, updates: Sequence[GitUpdate]) -> Iterator[tuple[Checkout, GitUpdate]]:
