@@ -12,7 +12,7 @@ _IDS_PER_READ = 10_000
 
 def loose_objects(store: str) -> list[str]:
     folders = (name for name in os.listdir(store) if len(name) == 2)
-    ids = (folder + name for folder in folders for name in os.listdir(f"{store}/{folder}"))
+    ids = (folder + name for folder in folders for name in names_in(f"{store}/{folder}"))  # gc removes folders
     return [id_ for id_ in ids if re.fullmatch("[0-9a-f]{40,64}", id_)]
 
 
