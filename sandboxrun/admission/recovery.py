@@ -5,6 +5,7 @@ from sandboxrun.caller import Caller
 from sandboxrun.fs.durable import locked
 from sandboxrun.judge.findings import Finding
 from sandboxrun.promotion.journal import needs_recovery
+from sandboxrun.promotion.recover import recover
 from sandboxrun.repo.state import Location, refuse_nesting
 from sandboxrun.store.moved import follow_move
 from sandboxrun.store.runs import Run
@@ -31,8 +32,6 @@ def recover_if_needed(caller: Caller, location: Location) -> None:
 
 def recover_under_lock(caller: Caller, location: Location) -> None:
     """Finish or roll back a promotion that was cut short. Call this only while holding the repository's lock."""
-    from sandboxrun.promotion.recover import recover
-
     if not (recovery := recover(location.repo, location.folder, caller.environ)):
         return
     run = Run(recovery.run)

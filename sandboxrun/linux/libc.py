@@ -3,6 +3,7 @@
 import ctypes
 import os
 import select
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -39,6 +40,7 @@ SYSCALL_NUMBERS: dict[str, tuple[int, int | None]] = {
 }  # fmt: skip
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 MFD_CLOEXEC = 1
+_IOVEC = struct.Struct("2Q")
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 4, 24, 36, 38
 
 
@@ -79,6 +81,13 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int, info: bytes | None = None) -> None:
     syscall("pidfd_send_signal", pidfd, int(number), info, 0)
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    buffer = ctypes.create_string_buffer(size)
+    ours, theirs = _IOVEC.pack(ctypes.addressof(buffer), size), _IOVEC.pack(address, size)
+    length = call("process_vm_readv", pid, ours, 1, theirs, 1, 0)
+    return buffer.raw[:length]
 
 
 def forbid_new_privileges() -> None:

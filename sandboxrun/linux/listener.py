@@ -27,8 +27,7 @@ SECCOMP_IOCTL_NOTIF_ID_VALID, SECCOMP_IOCTL_NOTIF_ADDFD = 0x40082102, 0x40182103
 SECCOMP_IOCTL_NOTIF_SET_FLAGS = 0x40082104
 SECCOMP_USER_NOTIF_FLAG_CONTINUE = SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP = 1
 SECCOMP_ADDFD_FLAG_SEND = 2
-RESOLVE_BENEATH, RESOLVE_IN_ROOT, PATH_MAX = 0x8, 0x10, 4096
-_FOLDER_BELOW = struct.pack("3Q", os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC, 0, RESOLVE_BENEATH)
+RESOLVE_IN_ROOT, PATH_MAX = 0x10, 4096
 _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 
 
@@ -40,12 +39,7 @@ class Call(Struct):
     arguments: tuple[int, ...]
     _listener: int
     _id: int
-    _memory: int = -1  # /proc/PID/mem, which is opened at the first read
     is_unreadable: bool = False  # whether the kernel has denied us the caller's memory
-
-    def close(self) -> None:
-        if self._memory >= 0:
-            os.close(self._memory)
 
     def check_still_waiting(self) -> None:
         """Raise OSError unless the call still waits. Call this after each look at the caller through /proc.
@@ -65,16 +59,12 @@ class Call(Struct):
 
     def read(self, address: int, size: int) -> bytes:
         """Read the caller's memory. The result is shorter than `size` if the mapping ends first."""
-        if self._memory < 0:
-            try:
-                self._memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
-            except PermissionError:
-                self.check_still_waiting()  # the memory of a process that has ended is denied too
-                self.is_unreadable = True
-                raise
-        data = os.pread(self._memory, size, address & (1 << 63) - 1)
-        if size and not data:  # the memory of a dead process reads as empty
-            raise ProcessLookupError(errno.ESRCH, "the caller is gone")
+        try:
+            data = libc.read_memory(self.pid, address, size)
+        except PermissionError:
+            self.check_still_waiting()  # another user's process may have got the pid
+            self.is_unreadable = True
+            raise
         self.check_still_waiting()
         return data
 
@@ -93,22 +83,6 @@ class Call(Struct):
         base = os.readlink(f"/proc/{self.pid}/cwd" if fd == AT_FDCWD else f"/proc/{self.pid}/fd/{fd}")
         self.check_still_waiting()
         return f"{base}/{path}" if path else base
-
-    def is_surely_no_folder(self, folder: int, address: int) -> bool:
-        """Tell, in few system calls, whether a path argument names no folder. In doubt, return False."""
-        try:
-            path, fd = self.text(address), ctypes.c_int(folder).value
-            start = "root" if path.startswith("/") else "cwd" if fd == AT_FDCWD else f"fd/{fd}"
-            base = os.open(f"/proc/{self.pid}/{start}", os.O_PATH)
-            try:
-                os.close(
-                    libc.syscall("openat2", base, os.fsencode(path.lstrip("/")), _FOLDER_BELOW, len(_FOLDER_BELOW))
-                )
-            finally:
-                os.close(base)
-        except OSError as error:
-            return error.errno == errno.ENOTDIR
-        return False
 
     def open_path(self, path: str, flags: int = 0) -> int:
         """Open a path with O_PATH, resolving its links within the caller's root."""
@@ -140,13 +114,13 @@ class Listener:
         self._poller = select.poll()
         for readable in (fd, self._stop):
             self._poller.register(readable, select.POLLIN)
-        with log.best_effort("ask for fast seccomp wake-ups, which need Linux 6.6"):
-            fcntl.ioctl(fd, SECCOMP_IOCTL_NOTIF_SET_FLAGS, SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
         if handlers is None and "execve" in self._names.values() and is_readable(fd, HELPER_SECONDS):
             self._answer_next()  # the launcher then need not wait for our thread to start
         self._thread = start_thread("seccomp listener", self._serve)
 
     def _serve(self) -> None:
+        with log.best_effort("ask for fast seccomp wake-ups, which need Linux 6.6"):
+            fcntl.ioctl(self._fd, SECCOMP_IOCTL_NOTIF_SET_FLAGS, SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
         while self._answer_next():
             pass
 
@@ -162,10 +136,7 @@ class Listener:
                 _respond(self._fd, call_id, None)
                 return True
             call = Call(name, pid, fields[6:], self._fd, call_id)
-            try:
-                _answer(self._fd, call_id, partial(self.handlers[name], call))
-            finally:
-                call.close()
+            _answer(self._fd, call_id, partial(self.handlers[name], call))
             self.has_met_unreadable |= call.is_unreadable
         except OSError as error:
             log.debug(f"the caller of an intercepted call was killed or interrupted: {error}")

@@ -103,7 +103,6 @@ def _job(admission: Admission, repository: Repository, attempt: Attempt, lockdow
         choice=request.choice,
         open_home=home.open,
         network=network,
-        meanwhile=partial(__import__, "sandboxrun.pipeline.outcome"),  # see `_run_attempt`
         findings=attempt.findings,
         pardoned=attempt.pardoned,
         turn_port=turn_port,

@@ -10,6 +10,7 @@ from sandboxrun.audit.trail import deliver_to_sinks
 from sandboxrun.errors import CommandNotRunnable, Interrupted
 from sandboxrun.fs.tree import remove
 from sandboxrun.pipeline.execute import execute
+from sandboxrun.pipeline.outcome import evaluate_and_land
 from sandboxrun.pipeline.reporting import Decision, Origin, Reporter, failure
 from sandboxrun.repo.state import Location
 from sandboxrun.retries.steps import Attempt, planned_steps
@@ -71,9 +72,6 @@ def _run_attempt(admission: Admission, attempt: Attempt) -> Report:
                 from sandboxrun.live.progress import standing_landings
 
                 reporter = replace(reporter, earlier=standing_landings(run))
-            # The later stages were loaded while the kernel built the sandbox, which saves 5 ms.
-            from sandboxrun.pipeline.outcome import evaluate_and_land
-
             report = evaluate_and_land(admission, repository, run, attempt, reporter)
         except BaseException as error:
             if not execution and (not run.has_begun() or isinstance(error, CommandNotRunnable)):

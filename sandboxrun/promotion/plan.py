@@ -3,10 +3,10 @@
 import os
 import stat
 from collections.abc import Container, Iterable, Mapping
-from contextlib import suppress
 
 from msgspec import Struct
 
+from sandboxrun import log
 from sandboxrun.errors import HostError
 from sandboxrun.fs.durable import Barrier
 from sandboxrun.fs.paths import join, parent_of
@@ -60,14 +60,15 @@ class Stager(Struct):
             clone(self.trees.run, source, tree, slot, entries, self.barrier)
             staged = {member: os.lstat(proc_path(tree, slot + member)) for member in entries}
         for member, entry in entries.items():
-            status = staged[member]
-            target = proc_path(tree, slot + member)
+            parent, name = tree.at(slot + member)
             if move.path + member not in self.keep_times:
-                with suppress(PermissionError):  # an undo may put back a file of another user
-                    os.utime(target, ns=(self.now, self.now), follow_symlinks=False)
+                try:
+                    os.utime(name, ns=(self.now, self.now), dir_fd=parent, follow_symlinks=False)
+                except PermissionError:
+                    log.debug(f"{move.path + member} keeps its time, since it is another user's")
             if not self.journal.undoing:  # an undo puts back the user's own files, with their metadata
-                self._apply_metadata(move, member, target, status, entry)
-            status = os.lstat(target)
+                self._apply_metadata(move, member, proc_path(tree, slot + member), staged[member], entry)
+            status = os.stat(name, dir_fd=parent, follow_symlinks=False)
             swap.new[member] = stamp(status)
             self._finish(tree, slot + member, move.path + member, status, entry)
         self.swaps.append(swap)

@@ -6,9 +6,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sandboxrun.evaluation.evaluate import Proposal, judge_paths
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.changes import Change, ChangeSet, changes_without
 from sandboxrun.judge.findings import Finding, refused_paths, rule_info
+from sandboxrun.merging.bases import copy_bases
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
@@ -37,8 +39,6 @@ class Attempt(Struct, frozen=True):
         """
         if self.number == 1 or not (carried := self.carried):
             return self
-        from sandboxrun.evaluation.evaluate import Proposal, judge_paths
-
         findings = judge_paths(repository, Proposal(ChangeSet(tuple(carried.changes)), carried.files)).findings
         permitted = changes_without(carried.changes, refused_paths(findings))
         return replace(self, carried=Patch(permitted, carried.files))
@@ -47,8 +47,6 @@ class Attempt(Struct, frozen=True):
         """Give each carried change whose file the user has edited since its old base, so that the two get merged."""
         if not (self.carried and self.earlier):
             return
-        from sandboxrun.merging.bases import copy_bases
-
         with Tree(repository.path) as repo:
             edited = [change.path for change in self.carried.changes if _was_edited(change, WorkingTree(repo))]
         copy_bases(self.earlier.bases, run, (path for path in edited if path not in self.unknown_bases))

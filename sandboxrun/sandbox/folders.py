@@ -3,16 +3,18 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from msgspec import Struct
 
+from sandboxrun import log
 from sandboxrun.fs.paths import is_within, join, name_of, relative_to
 from sandboxrun.linux.libc import AT_FDCWD, closing_fd
 from sandboxrun.linux.listener import Answer, Call, Handler, Listener
 from sandboxrun.workspace.copy_ups import are_followed
+from sandboxrun.workspace.host_watch import HostWatch
 from sandboxrun.workspace.live import make_movable
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
@@ -29,10 +31,15 @@ def workspace_calls(repository: Repository, workspace: Workspace) -> tuple[str, 
 
 
 def answer_workspace_calls(
-    listener: Listener, repository: Repository, workspace: Workspace, view: int, watcher: Watcher | None
+    listener: Listener,
+    repository: Repository,
+    workspace: Workspace,
+    view: int,
+    host: HostWatch,
+    watcher: Watcher | None,
 ) -> None:
     if workspace.overlays:
-        listener.handlers |= dict.fromkeys(_RENAMES, _FolderMover(view, repository.path, watcher).on_rename)
+        listener.handlers |= dict.fromkeys(_RENAMES, _FolderMover(view, repository.path, host, watcher).on_rename)
     if watcher:
         for name in _undoing_calls(repository, workspace):
             listener.handlers[name] = partial(_after_events, watcher, listener.handlers.get(name))
@@ -55,15 +62,21 @@ def _after_events(watcher: Watcher, handler: Handler | None, call: Call) -> Answ
 class _FolderMover(Struct, frozen=True):
     view: int
     repo: str
+    host: HostWatch
     watcher: Watcher | None
 
     def on_rename(self, call: Call) -> None:
         """Make a folder of the overlay movable, unless the call is going to fail anyway."""
         args = (AT_FDCWD, call.arguments[0], AT_FDCWD, call.arguments[1]) if call.name == "rename" else call.arguments
         flags = args[4] if call.name == "renameat2" else 0
-        if not flags & RENAME_EXCHANGE and call.is_surely_no_folder(args[0], args[1]):
-            return  # most renames save a file, and need no more than this
-        with suppress(OSError), self._parent(call, args[0], args[1]) as (parent, old):  # the call reports the error
+        try:  # most renames save a file, and their name alone shows that
+            if flags & RENAME_EXCHANGE or self.host.has_folder_named(name_of(call.text(args[1]).rstrip("/"))):
+                self._prepare(call, args, flags)
+        except OSError as error:  # the call reports it
+            log.debug(f"could not prepare a rename: {error}")
+
+    def _prepare(self, call: Call, args: Sequence[int], flags: int) -> None:
+        with self._parent(call, args[0], args[1]) as (parent, old):
             if not (flags & RENAME_EXCHANGE or _is_folder(parent, name_of(old))):
                 return
             with self._parent(call, args[2], args[3]) as (target, new):

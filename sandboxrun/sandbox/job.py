@@ -42,7 +42,6 @@ class Job(Struct, frozen=True, kw_only=True):
     prepare_git: Callable[[], None] | None = None  # may alter the scratch .git folders before the command starts
     turn_port: int | None = None  # a port of the sandbox's loopback for the agent's hooks
     attend: Callable[[Observers], AbstractContextManager[object]] | None = None  # is entered while the command runs
-    meanwhile: Callable[[], object] | None = None  # is called once the command has been released
     unreported_names: Collection[str] = ()  # changes to these files are not reported while the command runs
 
 

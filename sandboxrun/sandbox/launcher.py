@@ -25,7 +25,7 @@ from sandboxrun.threads import thread_group
 from sandboxrun.workspace.overlay import Workspace, make_overlay
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
-from sandboxrun.workspace.snapshot import save_union_bases
+from sandboxrun.workspace.snapshot import SnapshotTaker, save_union_bases
 from sandboxrun.workspace.states import apply_patch
 
 if TYPE_CHECKING:
@@ -81,6 +81,10 @@ class _Attempt(Struct):
         log.debug(f"starting {self.job.program} under {self.backend.title}, in the {kind} workspace")
         with thread_group() as threads:
             with ExitStack() as after_sandbox, ExitStack() as stack:
+                snapshot = None if self.job.is_throwaway else SnapshotTaker(self.repository, self.run)
+                if snapshot and self.repository.survey.is_small:  # git then works while we build the sandbox
+                    snapshot.start()
+                    stack.callback(snapshot.wait)
                 workspace, sandbox = self._build(kind, stack)
                 supervisor = Supervisor(sandbox, self.repository.caller, self.run, threads)
                 if self.job.findings:
@@ -93,6 +97,7 @@ class _Attempt(Struct):
                     workspace=workspace,
                     sandbox=sandbox,
                     supervisor=supervisor,
+                    snapshot=snapshot,
                     union=self.union,
                 )
                 execution = supervision.run_command(self.terminal, after_sandbox)

@@ -49,19 +49,20 @@ class Supervision(Struct, kw_only=True):
     workspace: Workspace
     sandbox: Sandbox
     supervisor: Supervisor
+    snapshot: SnapshotTaker | None  # a throwaway job has none
     union: Set[str]  # the files whose bases were saved as the command found them
     notes: list[str] = []
     gaps: list[str] = []  # what could not be observed
-    observers: Observers | None = None  # a throwaway job has none
+    observers: Observers | None = None  # are known once the command has run, unless the job is a throwaway
 
     def run_command(self, terminal: "Terminal | None", after_sandbox: ExitStack) -> Execution:
         """Return once every process is gone. `after_sandbox` must be closed after the sandbox."""
         job, sandbox, supervisor = self.job, self.sandbox, self.supervisor
         host = HostWatch(self.repository, self.run, self.workspace, sandbox.view, supervisor.stop)
-        order, snapshot = WriteOrder(self.repository.survey, self.run), SnapshotTaker(self.repository, self.run)
+        order = WriteOrder(self.repository.survey, self.run)
         host.on_changes += [order.note] if self.workspace.overlays and not job.is_throwaway else []
         with closing(host), ExitStack() as stack:
-            host.start(supervisor.loop, then=None if job.is_throwaway else snapshot.start, always=bool(job.turn_port))
+            host.start(supervisor.loop, then=self.snapshot.start if self.snapshot else None, always=bool(job.turn_port))
             watcher = None if job.is_throwaway else self._watch_writes(host, stack)
             slow_to_close = (sandbox.view, sandbox.picked, host.fileno(), watcher.fileno() if watcher else None)
             after_sandbox.enter_context(closed_in_background([fd for fd in slow_to_close if fd]))
@@ -69,7 +70,7 @@ class Supervision(Struct, kw_only=True):
             turns = listeners.pop() if job.turn_port else None
             server = self._serve_network(listeners, stack)
             self._enforce_limits(stack)
-            programs = stack.enter_context(closing(self._intercept_calls(watcher)))
+            programs = stack.enter_context(closing(self._intercept_calls(host, watcher)))
             save_baseline(self.run, self.workspace, self.repository.survey)
             if watcher:
                 self.observers = Observers(
@@ -84,7 +85,8 @@ class Supervision(Struct, kw_only=True):
                     union=self.union,
                     turns=turns,
                 )
-            snapshot.wait()  # in a large repository it starts later, and the command does not wait
+            if self.snapshot:
+                self.snapshot.wait()  # in a large repository it starts later, and the command does not wait
             ending = self._release(terminal, programs)
             self.repository.catch_up()
             contacts = server.close() if server else ()
@@ -120,12 +122,12 @@ class Supervision(Struct, kw_only=True):
 
             self.notes += enforce_limits(self.repository.policy, self.supervisor, self.sandbox, stack)
 
-    def _intercept_calls(self, watcher: Watcher | None) -> ProgramRecorder:
+    def _intercept_calls(self, host: HostWatch, watcher: Watcher | None) -> ProgramRecorder:
         policy, sandbox = self.repository.policy, self.sandbox
         gate = None if self.job.is_check else command_gate(policy, self.supervisor)
         programs = ProgramRecorder(sandbox.shims, gate)
         if sandbox.listener:
-            answer_workspace_calls(sandbox.listener, self.repository, self.workspace, sandbox.view, watcher)
+            answer_workspace_calls(sandbox.listener, self.repository, self.workspace, sandbox.view, host, watcher)
             sandbox.listener.handlers |= dict.fromkeys(EXEC_CALLS, programs.on_exec)
             self.supervisor.at_end.append(sandbox.listener.stop)
         elif gate:
@@ -139,8 +141,6 @@ class Supervision(Struct, kw_only=True):
 
     def _release(self, terminal: "Terminal | None", programs: ProgramRecorder) -> Ending:
         job = self.job
-        if job.meanwhile:
-            self.supervisor.loop.after(0, job.meanwhile)
         with job.attend(self.observers) if job.attend and self.observers else nullcontext():
             try:
                 return self.supervisor.run(terminal)

@@ -12,6 +12,7 @@ from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import identity_of
 from sandboxrun.fs.paths import relocated
 from sandboxrun.fs.tree import remove
+from sandboxrun.promotion.recover import recover
 from sandboxrun.repo.state import Location
 from sandboxrun.store.runs import list_runs
 
@@ -34,8 +35,6 @@ def follow_move(location: Location, environ: Mapping[str, str]) -> None:
 
 def _move_runs(old: Location, new: Location, identity: str, environ: Mapping[str, str]) -> bool:
     """Move the repository's runs, and tell whether all have moved. A run that is still live has to wait."""
-    from sandboxrun.promotion.recover import recover
-
     if not os.path.isdir(old.folder):
         return True
     is_complete, moves = True, {old.repo: new.repo}

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sandboxrun import log
 from sandboxrun.errors import HostError, SandboxrunError
 from sandboxrun.fs import clock
-from sandboxrun.fs.paths import is_within, is_within_any, join
+from sandboxrun.fs.paths import is_within, is_within_any, join, name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.findings import Finding
 from sandboxrun.linux import inotify
@@ -23,7 +23,7 @@ from sandboxrun.secrets.files import kind_of
 from sandboxrun.workspace.live import remove_from_view
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
-from sandboxrun.workspace.survey import take_survey
+from sandboxrun.workspace.survey import Survey, take_survey
 
 _DELAY_SECONDS = 0.05  # in a large repository, a shorter run is spared the cost of the watches
 _BATCH_SECONDS, _POLL_SECONDS, _FILLING_SECONDS = 0.005, 0.2, 2.0
@@ -41,6 +41,7 @@ class HostWatch:
         self._known = repository.survey.private | repository.survey.masked
         self._at_start = frozenset(repository.survey.secrets) | repository.survey.masked
         self._latest = replace(repository.survey, folders=dict(repository.survey.folders))  # a live run alters its own
+        self._folder_names: tuple[Survey | None, set[str]] = None, set()
         self._inotify: inotify.Inotify | None = None
         self._watched: dict[int, str] = {}
         self._moves: dict[int, str] = {}  # by cookie, the first half of each rename
@@ -86,6 +87,12 @@ class HostWatch:
         """Tell whether the latest survey hides a path, or has found a credential in a file that had none."""
         latest = self._latest
         return latest.is_hidden(path) or (path in latest.masked and path not in self._repository.survey.masked)
+
+    def has_folder_named(self, name: str) -> bool:
+        """Tell whether any folder of the repository has this name, as of the latest survey."""
+        if self._folder_names[0] is not (latest := self._latest):
+            self._folder_names = latest, {name_of(folder) for folder in latest.folders}
+        return name in self._folder_names[1]
 
     @property
     def harmless(self) -> set[str]:

@@ -44,6 +44,9 @@ class SnapshotTaker:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        """Begin, unless that has been done."""
+        if self._thread:
+            return
         os.makedirs(f"{self._folder}/files", 0o700)
         with ExitStack() as stack:
             stack.enter_context(locked(self._folder))

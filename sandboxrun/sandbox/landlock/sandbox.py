@@ -12,7 +12,7 @@ from sandboxrun.errors import CommandNotRunnable, HostError, NoIsolation
 from sandboxrun.fs.paths import relocated
 from sandboxrun.fs.tree import remove
 from sandboxrun.linux import landlock
-from sandboxrun.linux.libc import closing_fd
+from sandboxrun.linux.libc import closing_fd, read_memory
 from sandboxrun.linux.listener import Listener
 from sandboxrun.linux.mounts import TcpServer
 from sandboxrun.linux.process import Child, ChildFailed
@@ -74,10 +74,12 @@ class LandlockSandbox(Sandbox):
         self.listener = Listener(fds[0], calls, handlers)
         self._stack.callback(self.listener.close)
         try:
-            os.close(os.open(f"/proc/{self._pgid}/mem", os.O_RDONLY))
+            read_memory(self._pgid, id(self), 1)  # it is a fork of ours, so it has that address
         except PermissionError:
             problem = "Landlock needs to read the arguments of the command's system calls, which this machine forbids"
-            raise NoIsolation(problem, "set kernel.yama.ptrace_scope to 1") from None
+            raise NoIsolation(
+                problem, "set kernel.yama.ptrace_scope to 1, or let the container call process_vm_readv"
+            ) from None
 
     def listen(self) -> list[socket.socket]:
         return self._servers
