@@ -145,3 +145,10 @@ def test_auto_takes_the_copy_where_an_overlay_cannot_work(box):
         box.launcher[1:1] = ["--cap-add", "ALL"]
     result = box.lands("echo x > bots/a")
     assert result.report["workspace"] == "copy" and "worked on a copy" in result.err and box.has("bots/a")
+
+
+def test_a_mounted_config_folder_shows_no_grants(each):
+    assert each.cli("allow", "env", f"SERVICE_TOKEN={SECRET}").code == 0
+    each.write({".config/other": "shown\n"}, each.home)
+    script = f"cat {each.home}/.config/other; grep -rs canary- {each.home}/.config || true"
+    assert each.lands(script, NARROW + "mounts: [~/.config]\n").out == "shown\n"
