@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sandboxrun import log
 from sandboxrun.errors import HostError, SandboxrunError
-from sandboxrun.fs import clock
+from sandboxrun.fs import clock, nfs
 from sandboxrun.fs.paths import is_within, is_within_any, join, name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge.findings import Finding
@@ -133,7 +133,8 @@ class HostWatch:
                 for folder in self._latest.folders:
                     watch = self._inotify.add_watch(f"{self._latest.repo}/{folder}", _EVENTS | _OTHER_EVENTS)
                     self._watched[watch] = folder
-                self._is_complete = self._is_watching = True
+                # NFS sends no event for another machine's writes, nor when it renames a deleted file that is open.
+                self._is_watching, self._is_complete = True, not nfs.holds(self._latest.repo)
         return not watched.issuperset(self._watched.items())
 
     def _read_events(self) -> bool:
