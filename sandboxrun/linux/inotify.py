@@ -3,7 +3,6 @@
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 
 from msgspec import Struct
 
@@ -12,7 +11,7 @@ from sandboxrun.linux import libc
 IN_MODIFY, IN_ATTRIB, IN_MOVED_FROM, IN_MOVED_TO, IN_CREATE, IN_DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 IN_Q_OVERFLOW, IN_ISDIR = 0x4000, 0x40000000
 IN_ONLYDIR, IN_DONT_FOLLOW, IN_EXCL_UNLINK = 0x1000000, 0x2000000, 0x4000000
-_HEADER = struct.Struct("iIII")
+_HEADER, _BUFFER_SIZE = struct.Struct("iIII"), 1 << 16
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -33,13 +32,17 @@ class Inotify:
         libc.call("inotify_rm_watch", self.fd, watch)
 
     def pending(self) -> Iterator[Event]:
-        with suppress(BlockingIOError):  # the queue is empty
-            while data := os.read(self.fd, 1 << 16):
-                end = 0
-                while end < len(data):
-                    watch, mask, cookie, length = _HEADER.unpack_from(data, end)
-                    start, end = end + _HEADER.size, end + _HEADER.size + length
-                    yield Event(watch, mask, cookie, os.fsdecode(data[start:end].rstrip(b"\0")))
+        while True:
+            try:
+                data, end = os.read(self.fd, _BUFFER_SIZE), 0
+            except BlockingIOError:
+                return
+            while end < len(data):
+                watch, mask, cookie, length = _HEADER.unpack_from(data, end)
+                start, end = end + _HEADER.size, end + _HEADER.size + length
+                yield Event(watch, mask, cookie, os.fsdecode(data[start:end].rstrip(b"\0")))
+            if len(data) < _BUFFER_SIZE // 2:  # any further event would have fitted
+                return
 
     def close(self) -> None:
         os.close(self.fd)

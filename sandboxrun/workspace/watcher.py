@@ -9,7 +9,7 @@ from itertools import islice
 
 from sandboxrun.errors import HostError
 from sandboxrun.fs import clock
-from sandboxrun.fs.paths import is_within, join, name_of
+from sandboxrun.fs.paths import is_within_any, join, name_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.judge import builtin
 from sandboxrun.judge.changes import Touch
@@ -68,14 +68,11 @@ class Watcher:
     def close(self) -> None:
         self._inotify.close()
 
-    def wants(self, folder: str) -> bool:
-        return not _is_litter(folder) and (self._budget > 0 or self._rules.restricts(folder))
-
     def watch(self, folder: str) -> bool:
         """Watch a folder if that is wanted, and tell whether it is watched. Any thread may call this."""
-        if not self.wants(folder):
-            return False
         is_restricted = self._rules.restricts(folder)
+        if _is_litter(folder) or not (is_restricted or self._budget > 0):
+            return False
         mask = _ALL_EVENTS if is_restricted else _NAME_EVENTS
         try:
             watch = self._inotify.add_watch(f"/proc/self/fd/{self._view}/{folder}/.", mask)
@@ -183,7 +180,7 @@ class Watcher:
                     pending += [join(folder, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
 
     def _record(self, path: str, is_dir: bool, moved_to: str | None = None) -> None:
-        if self._is_ours or builtin.MOVING in path or any(is_within(path, top) for top in self._masked):
+        if self._is_ours or builtin.MOVING in path or (self._masked and is_within_any(path, *self._masked)):
             return  # we made this change, not the command
         folder, _, name = path.rpartition("/")
         if folder not in self._at_start:

@@ -92,6 +92,15 @@ def test_a_file_that_the_user_deleted_while_it_is_open_stays_hidden(box):
         assert "canary" not in box.lands("cat .nfs* || true").out
 
 
+def test_so_does_one_that_is_deleted_during_the_run(box):
+    wait = "n=0; while grep -qs canary .nfs* && [ $((n += 1)) -lt 100 ]; do sleep 0.1; done"
+    process = box.paused("true", f"{wait}; cat .nfs* || true")
+    with open(box.repo / ".env"):
+        os.unlink(box.repo / ".env")
+        result = box.finish(process, "go\n")
+    assert (result.code, result.out) == (0, ""), result.err
+
+
 @pytest.mark.parametrize("make", [Path.mkdir, Path.touch])
 def test_a_lock_holds_on_other_machines(tmp_path, make):
     open_state(str(tmp_path))
