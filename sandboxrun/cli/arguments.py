@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from sandboxrun.errors import UsageError
 
-vars(argparse)["_"] = str  # all our messages are English, and looking for translations takes a millisecond
 _VERBATIM = "\0"  # marks the words after `--`, since argparse would drop a further `--` among them
 
 

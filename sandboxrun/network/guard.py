@@ -22,7 +22,6 @@ from sandboxrun.network.headers import (
     has_body,
     header_values,
     header_words,
-    is_login_field,
 )
 from sandboxrun.network.masking import mask, spellings_to_mask
 from sandboxrun.network.plan import LOOPBACK, NetworkPlan
@@ -42,6 +41,8 @@ _ADDRESS_HEADERS = (b"host", b"origin", b"referer")  # they may name a local por
 _RULE = "network.guard."
 _BINARY_TYPE = re.compile(rb"(image|audio|video|font)/|[^;]*(zip|octet-stream|x-tar|archive|x-git-.*-result)")
 _FREE_PATH = re.compile(r"(count[-_]?tokens(:rawpredict)?|/models|/inference-profiles(/[^/]*)?)$")  # these are no turns
+# Keys that we do not know may pass in these, so the list is narrower than that of `is_login_field`.
+_TOKEN_HEADER = re.compile(rb"authorization|cookie|[\w-]*(?:token|api-?key)")
 _URL_SIGNATURE = re.compile(rb"(?i)(?<=[?&])(?:x-(?:amz|goog)-[\w-]+|awsaccesskeyid|jwt|sig|signature|token)=[^&\s]*")
 
 
@@ -157,7 +158,7 @@ class Guard:
         lines = [(name, b"%s: %s" % (name, value)) for name, value in request.headers if name not in _ADDRESS_HEADERS]
         whole = rest = b" \n".join((path.encode(), *(line for _, line in lines)))
         if peer.is_tls:  # a server's own tokens and signed URLs look like keys, so only known values count in those
-            others = (line for name, line in lines if not is_login_field(name))
+            others = (line for name, line in lines if not _TOKEN_HEADER.fullmatch(name))
             rest = _URL_SIGNATURE.sub(b"", b" \n".join((path.encode(), *others)))
         if rest != whole:
             self._search(peer, [whole], ("secrets",), shapes=False)

@@ -60,9 +60,6 @@ def parse_env(data: bytes) -> EnvText:
     encoding = encoding_of(data)
     text = data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
     text = io.StringIO(text, newline=None).read().replace("\n\ufeff", "\n")  # joined files keep their BOMs
-    lines = [line.partition("=") for line in text.split("\n") if line and not line.startswith("#")]
-    if all(name.isidentifier() and mark and _is_plain(value) for name, mark, value in lines):
-        return EnvText([(name, value) for name, _, value in lines], [])  # this saves loading the parser
     found = EnvText([], [])
     for binding in _dotenv_parser().parse_stream(io.StringIO(text)):
         source = binding.original.string
@@ -153,11 +150,6 @@ def secrets_in_environment(
             yield Secret(os.fsencode(value.strip()), name, is_certain=True)
         for part in credentials_in(name, value.strip(), any_name=name in from_env_file):
             yield Secret(os.fsencode(part), name)
-
-
-def _is_plain(value: str) -> bool:
-    """Tell whether every reader of env files takes the value just as it is written."""
-    return value.isascii() and value.isprintable() and _SPECIAL.isdisjoint(value)
 
 
 @cache

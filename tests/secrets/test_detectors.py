@@ -3,8 +3,6 @@ import json
 from urllib.parse import quote
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from sandboxrun.agents.access import agent_secrets
 from sandboxrun.agents.profile import load_agent, profile_files
@@ -12,7 +10,7 @@ from sandboxrun.caller import Caller
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.secrets.detectors import KnownSecrets, Secret, find_shapes
 from sandboxrun.secrets.scan import find_evaluation, find_instructions, scan_content, segments
-from sandboxrun.secrets.variables import KEY_ENDINGS, credentials_in, env_entries, parse_env
+from sandboxrun.secrets.variables import KEY_ENDINGS, credentials_in, env_entries
 from sandboxrun.store.runs import ChangedPath, Problem, Report
 
 NOISE = "q7Rw2Lk9Zp4Xv8Bn3Mc6Td1Hy5Gf0JsA" * 4
@@ -100,11 +98,6 @@ def test_credentials_are_told_from_settings(entry, expected):
 @pytest.mark.parametrize("line", ["A=b c", "export A='b c'", 'A = "b c"', "A=b c # why", 'A="b c" # it\'s so'])
 def test_env_files_in_each_spelling(line):
     assert list(env_entries(f"\ufeff{line}\r\n# note\r\nB=\r\n".encode())) == [("A", "b c"), ("B", "")]
-
-
-@given(st.lists(st.sampled_from(["A=", "\nB=", "\n", "export", *"a1=#'\"$\\ \t\r\x0c\x85é"])).map("".join))
-def test_plain_lines_are_read_as_the_parser_reads_them(text):
-    assert parse_env(text.encode()).entries == parse_env(f"Z=''\n{text}".encode()).entries[1:]
 
 
 def test_every_shipped_agents_key_is_known_by_its_name(tmp_path):
