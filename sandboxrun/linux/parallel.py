@@ -19,7 +19,10 @@ def select(keeps: Callable[[str], bool], paths: Sequence[str]) -> list[str]:
         with memory_file(marshal.dumps([*filter(keeps, paths[1::2])])) as answer:
             send([answer.fileno()])
 
-    helper = Child(test_half)
+    try:
+        helper = Child(test_half)
+    except OSError:  # the machine has no process to spare
+        return [*filter(keeps, paths)]
     try:
         kept = [*filter(keeps, paths[::2])]
         with open(helper.descriptors()[0], "rb") as answer:

@@ -4,13 +4,13 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from msgspec import Struct
 
 from sandboxrun import log
-from sandboxrun.fs.paths import is_within, join, name_of, relative_to
+from sandboxrun.fs.paths import is_within, join, name_of, parent_of, relative_to
 from sandboxrun.linux.libc import AT_FDCWD, closing_fd
 from sandboxrun.linux.listener import Answer, Call, Handler, Listener
 from sandboxrun.workspace.copy_ups import are_followed
@@ -39,7 +39,8 @@ def answer_workspace_calls(
     watcher: Watcher | None,
 ) -> None:
     if workspace.overlays:
-        listener.handlers |= dict.fromkeys(_RENAMES, _FolderMover(view, repository.path, host, watcher).on_rename)
+        calls = _OverlayCalls(view, repository.path, host, watcher)
+        listener.handlers |= dict.fromkeys(_RENAMES, calls.on_rename) | {"utimensat": calls.on_touch}
     if watcher:
         for name in _undoing_calls(repository, workspace):
             listener.handlers[name] = partial(_after_events, watcher, listener.handlers.get(name))
@@ -59,11 +60,17 @@ def _after_events(watcher: Watcher, handler: Handler | None, call: Call) -> Answ
     return handler(call) if handler else None
 
 
-class _FolderMover(Struct, frozen=True):
+class _OverlayCalls(Struct, frozen=True):
     view: int
     repo: str
     host: HostWatch
     watcher: Watcher | None
+
+    def on_touch(self, call: Call) -> None:
+        """Watch a file's folder before its times are set, since afterwards that would look like a write."""
+        if self.watcher and call.arguments[1]:
+            with suppress(OSError), self._parent(call, *call.arguments[:2]) as (_, path):  # the call reports the error
+                self.watcher.watch(parent_of(path))
 
     def on_rename(self, call: Call) -> None:
         """Make a folder of the overlay movable, unless the call is going to fail anyway."""

@@ -58,7 +58,7 @@ def prune_workspace(run: Run, kept: Sequence[Change], warm: "WarmCopy | None" = 
         from sandboxrun.workspace.warm import keep_warm
 
         with log.best_effort("keep the copy warm"):
-            keep_warm(run, warm)
+            keep_warm(run, warm, (change.path for change in kept))
     if os.path.isdir(run.files):
         with Tree(run.files) as files:
             _keep_only(files, kept, run.scratch)

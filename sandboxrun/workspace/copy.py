@@ -21,10 +21,11 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.sharing import SHARED, plan_sharing
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey
-from sandboxrun.workspace.warm import Versions, WarmCopy, can_stay_warm, take_warm
+from sandboxrun.workspace.warm import Versions, WarmCopy, can_stay_warm, take_warm, write_back
 
 _FOLDERS_PER_BATCH = 32
 _THREADS = 2  # more would only queue for the interpreter lock
+_UNSAVED_NS = 3600 * 10**9  # the kernel usually saves a page within 30 seconds
 _version_of = attrgetter("st_ino", "st_ctime_ns")
 
 
@@ -37,12 +38,13 @@ def make_copy(
     """
     survey, sharing, files = repository.survey, plan_sharing(repository), run.files
     links = {package: f"{relocated(SHARED, moves)}/{package}" for package in sharing.packages}
-    is_reusable = may_reuse and can_stay_warm(survey.repo, run)
-    earlier, was_whole = take_warm(run) if is_reusable else ({}, 0)
+    is_reusable = may_reuse and can_stay_warm(repository, run)
+    earlier, was_whole = take_warm(run, survey.started) if is_reusable else ({}, 0)
     os.makedirs(files, 0o700, exist_ok=True)
     with Tree(files) as target:
         update = _Update(survey, target, earlier, {*survey.hidden, *survey.masked, *links})
         update.make_folders(was_whole)
+        write_back(survey.repo, update.recent if is_reusable else ())
         absolute = _copy_all(repository, run, update.lacking)
         for folder in (folder for folder in update.lacking if not survey.folders[folder][1]):
             del update.versions[folder]  # the host was changing it, so we do not know which versions we got
@@ -71,6 +73,7 @@ class _Update:
         self.inodes: dict[str, int] = {}  # of the copy's folders, parents first
         self.other_modes: set[str] = set()  # the folders that do not have the repository's mode
         self.lacking: dict[str, list[str]] = {}  # by folder, the names that must be copied
+        self.recent: list[str] = []  # the files among those that may still have unsaved pages
 
     def make_folders(self, was_whole: int) -> None:
         """Compare every folder. One that has changed in the copy since the time `was_whole` may lack some entries."""
@@ -85,7 +88,7 @@ class _Update:
                 copied = os.stat(folder or ".", dir_fd=top, follow_symlinks=False)
                 self.inodes[folder] = copied.st_ino
                 if folder in outdated or clock.is_after(copied.st_ctime_ns, was_whole):
-                    self._renew(repo, folder)
+                    outdated.update(self._renew(repo, folder))
                 else:
                     self.versions[folder] = self._earlier[folder]
                 if folder in self.lacking or stat.S_IMODE(copied.st_mode) != folders[folder][2]:
@@ -98,12 +101,14 @@ class _Update:
         hashes = [*map(hash, map(_version_of, self._statuses(repo, folder) or ()))]
         return self._earlier[folder] != (self._survey.folders[folder][3], hashes)
 
-    def _renew(self, repo: int, folder: str) -> None:
+    def _renew(self, repo: int, folder: str) -> list[str]:
+        """Leave only what is current in a folder of the copy, and return the subfolders that had to be made."""
         survey, names = self._survey, self._survey.names(folder)
         wanted = {name for name in names if name != ".git" and join(folder, name) not in self._left_out}
         subfolders = {name for name in wanted if join(folder, name) in survey.folders}
         hashes = dict.fromkeys(names, 0)
-        for name, status in zip(names, self._statuses(repo, folder) or (), strict=False):
+        statuses = dict(zip(names, self._statuses(repo, folder) or (), strict=False))
+        for name, status in statuses.items():
             # A file that has changed within this clock tick could change again with the same ctime.
             if name in wanted and not clock.is_after(status.st_ctime_ns, survey.started):
                 hashes[name] = hash(_version_of(status))
@@ -120,6 +125,10 @@ class _Update:
         for name in subfolders - kept:
             os.mkdir(name, 0o700, dir_fd=fd)
         self.lacking[folder] = sorted(wanted - subfolders - kept)
+        for name in statuses.keys() & self.lacking[folder]:
+            if stat.S_ISREG(statuses[name].st_mode) and statuses[name].st_ctime_ns > survey.started - _UNSAVED_NS:
+                self.recent.append(join(folder, name))
+        return [join(folder, name) for name in subfolders - kept]
 
 
 def _copy_all(repository: Repository, run: RunFolder, lacking: Mapping[str, list[str]]) -> list[str]:

@@ -82,7 +82,8 @@ def _untouched_folders(workspace: Workspace, survey: Survey, top: int) -> set[st
 
     if workspace.digests:
         return set()
-    touched = parallel.select(is_touched, [*workspace.copied])
+    # After a landing, even a folder that has come back as it was copied can differ from the repository.
+    touched = [*parallel.select(is_touched, [*workspace.copied]), *survey.synced.present]
     return workspace.copied.keys() - {*touched, *(above for folder in touched for above in ancestors(folder))}
 
 

@@ -7,7 +7,7 @@ counts only until the machine restarts.
 import marshal
 import os
 import stat
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 
 from msgspec import Struct
@@ -19,13 +19,15 @@ from sandboxrun.fs.paths import ancestors, is_within, join
 from sandboxrun.fs.tree import Tree
 from sandboxrun.linux.mounts import mounted_filesystems
 from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.listing import files_below
 from sandboxrun.workspace.overlay import Workspace
+from sandboxrun.workspace.repository import Repository
 
 # For each folder, its names joined by slashes, and a hash of the inode and ctime that each had in the repository.
 # A hash of 0 matches no file.
 Versions = dict[str, tuple[str, list[int]]]
 
-# On these, every write changes the ctime, and inodes keep their numbers.
+# On these, a write to a file that has no unsaved pages changes its ctime, and inodes keep their numbers.
 _TRUSTED_FILESYSTEMS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "overlay"})
 _FORMAT = 1
 
@@ -39,36 +41,48 @@ class WarmCopy(Struct):
     changed: set[str] = set()  # the folders in or below which something was written; the scan adds them
 
 
-def can_stay_warm(repo: str, run: RunFolder) -> bool:
-    filesystems = mounted_filesystems()
+def can_stay_warm(repository: Repository, run: RunFolder) -> bool:
+    repo, filesystems = repository.path, mounted_filesystems()
     points = [next((p for p in (top, *ancestors(top)) if p in filesystems), "/") for top in (repo, run.folder)]
     points += (point for point in filesystems if is_within(point, repo))
-    return all(filesystems.get(point) in _TRUSTED_FILESYSTEMS for point in points)
+    with Tree(repo) as tree:  # a revealed secret that is a link would stay in the copy under its other name
+        revealed = (status for top in repository.rules.revealed for _, status in files_below(tree, top))
+        has_aliases = any(stat.S_ISLNK(status.st_mode) or status.st_nlink > 1 for status in revealed)
+    return not has_aliases and all(filesystems.get(point) in _TRUSTED_FILESYSTEMS for point in points)
 
 
-def take_warm(run: RunFolder) -> tuple[Versions, int]:
+def write_back(repo: str, paths: Iterable[str]) -> None:
+    """Save the pages of files that are about to be copied. A write through mmap to an unsaved page leaves no trace."""
+    with Tree(repo) as tree, durable.Barrier() as barrier:
+        for path in paths:
+            with log.best_effort(f"write back {path}"):  # it has been changed since, or cannot be copied either
+                barrier.file(tree, path)
+
+
+def take_warm(run: RunFolder, now: int) -> tuple[Versions, int]:
     """Make the warm copy, if there is one to use, the run's `files`. Return what it held, and when that was."""
     errors, taken = (OSError, EOFError, ValueError, TypeError), f"{run.scratch}/taken"
     with log.best_effort("use the warm copy", *errors), suppress(FileNotFoundError):
         os.rename(run.warm_copy, taken)
         with open(f"{taken}/versions", "rb") as file:
             key, versions, ready = marshal.loads(file.read())
-        if key == _key():
+        if key == _key() and ready <= now:  # otherwise the clock has been set back
             os.rename(f"{taken}/files", run.files)
             return versions, ready
     return {}, 0
 
 
-def keep_warm(run: RunFolder, copy: WarmCopy) -> None:
-    """Move all that is still as it was copied out of the run's `files`, and offer it to the next run."""
-    changed = {*copy.changed, "", *(folder for path in copy.unfit for folder in ancestors(path))}
+def keep_warm(run: RunFolder, copy: WarmCopy, kept: Iterable[str]) -> None:
+    """Move all that is still as it was copied out of the run's `files`, except `kept`, and offer it to the next run."""
+    unfit = {*copy.unfit, *kept}
+    changed = {*copy.changed, "", *(folder for path in unfit for folder in ancestors(path))}
     os.makedirs(f"{run.scratch}/warm/files", 0o700)
     with Tree(run.files) as files, Tree(f"{run.scratch}/warm/files") as warm:
         # These folders are made anew, since the command may have given them attributes.
         pending = [""]
         for folder in pending:
             source, target = files.folder(folder), warm.folder(folder, create=True)
-            pending += _move_untouched(copy.workspace, folder, source, target, changed, copy.unfit)
+            pending += _move_untouched(copy.workspace, folder, source, target, changed, unfit)
     record = marshal.dumps((_key(), copy.versions, copy.workspace.ready))
     durable.replace(f"{run.scratch}/warm/versions", record, sync=False)
     os.rename(f"{run.scratch}/warm", run.warm_copy)  # this fails if another run has been quicker

@@ -104,7 +104,7 @@ def test_a_stream_is_passed_on_as_it_comes(site):
         ({"target": f"/?q={SHAPE}"}, 403),
         ({"headers": {"Authorization": f"Bearer {SHAPE}"}}, 200),
         ({"target": "/?X-Amz-Credential=AKIA" + "Q3ZK7WM2JD5RT6YB%2F2027"}, 200),
-        ({"headers": {"X-Auth-Key": SHAPE}}, 200),
+        ({"headers": {"Idempotency-Key": SHAPE}}, 403),
         ({"headers": {"X-Note": SHAPE, "Cookie": "a=b"}}, 403),
         ({"target": f"/?key={SHAPE}"}, 403),
         ({"headers": {"Host": "b.test"}}, 403),

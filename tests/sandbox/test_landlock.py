@@ -280,9 +280,12 @@ threading.Thread(target=swap, daemon=True).start()
 while time.monotonic() < deadline and tcp.getsockname() != ("0.0.0.0", tcp.getsockname()[1] or -1):
     tcp = socket.socket()
     bind()
-print(tcp.getsockname()[0], libc.listen(tcp.fileno(), 1))
+print(libc.listen(tcp.fileno(), 1), tcp.getsockname()[0])
 """
-    assert old_landlock.lands(["python3", "-c", script]).out.split() != ["0.0.0.0", "0"]
+    assert old_landlock.lands(["python3", "-c", script]).out in (
+        "-1 0.0.0.0\n",
+        "0 127.0.0.1\n",
+    )  # or the race was lost
 
 
 def test_a_process_that_asks_not_to_be_dumpable_works(each):

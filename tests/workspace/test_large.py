@@ -15,7 +15,7 @@ def large(box):
 
 
 def python(code):
-    return ["python3", "-c", f"import os; os.chdir('{FAR}'); {code}"]
+    return ["python3", "-c", f"import os, time; os.chdir('{FAR}'); {code}"]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_a_write_that_is_undone_at_once_is_refused_by_its_name(large, code, blam
 @pytest.mark.parametrize(
     "code",
     [
-        "os.utime('file')",
+        "open('../../../bots/a', 'w'); os.utime('file'); time.sleep(0.005); open('file').read()",
         "open('file', 'r+').read()",
         "open('brief.log', 'w'); os.unlink('brief.log')",
         "open('draft', 'w'); os.rename('draft', '../../../bots/saved')",

@@ -1,5 +1,8 @@
 """The copy that one run leaves for the next holds the repository as it is now, and nothing else."""
 
+import marshal
+import mmap
+
 import pytest
 
 from sandboxrun.fs.tree import remove
@@ -103,3 +106,35 @@ def test_a_kept_run_outlives_it(copied):
     assert copied.cli("gc").code == 0 and not warm_files(copied)
     assert copied.cli("apply", run).code == 0
     assert copied.read("bots/old/notes.txt") == "old\nx\n" and not copied.has("main.go") and copied.has("README.md")
+
+
+def test_a_write_through_mmap_to_a_page_that_was_written_before_shows(copied):
+    with open(copied.repo / "main.go", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[:1] = b"1"
+        copied.lands("true")
+        mapped[1:2] = b"2"
+    assert copied.lands("cat main.go").out == "12ckage main\n"
+
+
+def test_a_clock_that_was_set_back_deletes_nothing(copied):
+    copied.stays_out("rm -r src")
+    key, versions, ready = marshal.loads((record := warm_files(copied).with_name("versions")).read_bytes())
+    record.write_bytes(marshal.dumps((key, versions, ready + 60 * 10**9)))
+    assert copied.lands("true", WIDE).report["outcome"] == "unchanged"
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_a_folder_that_comes_back_after_a_landing_is_the_commands_work(copied, code):
+    before = snapshot(copied.repo)
+    replace = "mv bots/old bots/bak; cp -r bots/bak bots/old; echo broken > bots/old/sub/deep.txt; rm bots/old/n*"
+    process = copied.paused(replace, f"rm -r bots/old; mv bots/bak bots/old; exit {code}")
+    assert copied.cli("apply", "last").code == 0 and copied.has("bots/bak")
+    assert copied.finish(process, "go\n").code == code
+    assert not code or copied.cli("apply", "last").code == 0
+    assert snapshot(copied.repo) == before
+
+
+def test_the_target_of_a_revealed_link_does_not_stay(copied):
+    copied.sh(f"echo {SECRET} > src/real; ln -s src/real .env.local")
+    assert SECRET in copied.lands("cat .env.local", NARROW + "reveal: [.env.local]\n").out
+    assert SECRET not in str(snapshot(warm_files(copied)))
