@@ -173,14 +173,14 @@ class _DocumentReader:
             self.fail(node, where, str(error))
 
     def scalar(self, node: _Node, kind: Any, where: str) -> Any:
+        if node.tag == _NULL and not node.value:
+            self.fail(node, where, "it has no value", f"give it one, or {'write null' if kind is Any else 'remove it'}")
         if node.shape != "scalar" or (node.tag == _NULL and kind is not Any):
             self.fail(node, where, "expected a single value", "put quotes around text that holds ': ' or brackets")
         if "\0" in node.value:
             self.fail(node, where, "holds a NUL character", "remove it")
         if not node.is_quoted and node.value.startswith(tuple(CURLY_QUOTES)):
             self.fail(node, where, "it starts with a curly quote", "use straight quotes")
-        if node.tag == _NULL and not node.value:
-            self.fail(node, where, "it has no value", "give it one, or write null")
         if kind is Any:
             import yaml
 
