@@ -4,7 +4,7 @@ A relative path has no leading or trailing slash, and "" is the top of its tree.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
@@ -36,6 +36,11 @@ def ancestors(path: str) -> Iterator[str]:
     """Yield the folders above a path, nearest first, without the top."""
     while path := parent_of(path):
         yield path
+
+
+def mount_point_of(path: str, points: Container[str]) -> str:
+    """Return the mount point among `points` that is nearest at or above an absolute path."""
+    return next((folder for folder in (path, *ancestors(path)) if folder in points), "/")
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -25,7 +25,7 @@ from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.states import entry_at, set_aside
 
 _ENCODED = (LFS_HEADER, b"\0GITCRYPT\0")
-_OFFLINE = as_variables({"lfs.url": "file:///dev/null"})
+_OFFLINE = as_variables(("lfs.url", "file:///dev/null"))
 _CONVERSIONS = ("text", "eol", "crlf", "ident", "filter", "working-tree-encoding")
 
 
@@ -110,7 +110,7 @@ def encode_edits(git: Git, checkout: Checkout, edits: list[Edit]) -> list[Edit]:
         if edit.path in filters and edit.id not in known:
             content = git.contents([edit.id])[0] or b""
             if not content.startswith(_ENCODED):
-                settings = as_variables({f"filter.{filters[edit.path]}.required": "true"})
+                settings = as_variables((f"filter.{filters[edit.path]}.required", "true"))
                 settings["GIT_OBJECT_DIRECTORY"] = f"{git.git_dir}/objects"
                 id_ = checkout.git(
                     "hash-object", "-w", f"--path={edit.path}", "--stdin", stdin=content, variables=settings

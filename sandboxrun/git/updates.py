@@ -23,7 +23,7 @@ from sandboxrun.repo.head import point_head
 from sandboxrun.repo.index import IndexEntry, mark_skipped, read_index, within_any, write_entries
 from sandboxrun.repo.settings import as_variables
 
-DURABLE = as_variables({"core.fsync": "all"})
+DURABLE = as_variables(("core.fsync", "all"))
 _BRANCH_FILES = ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")  # each names a branch in use
 _LOCK_SECONDS = 2.0  # an editor's `git status` holds a lock for less
 

@@ -17,11 +17,11 @@ def paused(first: int) -> Iterator[None]:
 
     Parents stop first and go on last, so that no shell sees its job as stopped. What was stopped already stays so.
     """
-    family, parents, deadline = {first}, [first], time.monotonic() + _STOP_SECONDS
+    family, parents, deadline = {first}, {first}, time.monotonic() + _STOP_SECONDS
     with ExitStack() as stack:
         while time.monotonic() < deadline:
             # At the end we look at all of them again, since an orphan moves to another parent.
-            parents = [*(children_of(parents) - family or children_of(family) - family)]
+            parents = children_of(parents) - family or children_of(family) - family
             if not parents:
                 break
             family.update(parents)

@@ -132,10 +132,10 @@ def of_each_thread(pid: int, name: str) -> Iterator[bytes]:
                 yield file.read()
 
 
-def status_field(pid: int, name: bytes, base: int = 10) -> int:
+def status_field(pid: int, name: bytes) -> int:
     """Return a number from /proc/PID/status. `name` includes the colon."""
     with open(f"/proc/{pid}/status", "rb") as status:
-        return next(int(line[len(name) :], base) for line in status if line.startswith(name))
+        return next(int(line[len(name) :]) for line in status if line.startswith(name))
 
 
 def output_of(

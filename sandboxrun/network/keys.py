@@ -11,6 +11,7 @@ from sandboxrun.network.plan import HostKey, NetworkPlan, placeholder_for, rules
 from sandboxrun.policy.hosts import bracketed, parse_rules, share_a_host
 from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.policy.schema import Policy
+from sandboxrun.repo.settings import as_variables
 from sandboxrun.secrets.variables import could_be_secret
 from sandboxrun.workspace.survey import Survey
 
@@ -33,9 +34,8 @@ def with_keys(
         placeholder = variables.setdefault(name, placeholder_for(name))
         keys.append(HostKey(rules, {placeholder: environ.get(name, "").strip()}, has_turns=not has_model))
         git_settings += (setting for host in rule.value.hosts for setting in _for_git(host, placeholder))
-    for number, (key, value) in enumerate(git_settings):
-        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-        variables["GIT_CONFIG_COUNT"] = str(number + 1)
+    if git_settings:
+        variables |= as_variables(*git_settings)
     if survey.masked:
         from sandboxrun.network.settings import keys_in_settings
 

@@ -61,10 +61,10 @@ def overrides(settings: Iterable[Setting], filters: Iterable[str]) -> dict[str, 
     return found
 
 
-def as_variables(settings: Mapping[str, str]) -> dict[str, str]:
-    """Return the environment variables that give git these settings."""
+def as_variables(*settings: tuple[str, str]) -> dict[str, str]:
+    """Return the environment variables that give git these keys and values. A key may stand more than once."""
     variables = {"GIT_CONFIG_COUNT": str(len(settings))}
-    for number, (key, value) in enumerate(settings.items()):
+    for number, (key, value) in enumerate(settings):
         variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     return variables
 

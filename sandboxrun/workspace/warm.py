@@ -15,7 +15,7 @@ from msgspec import Struct
 from sandboxrun import log
 from sandboxrun.fs import clock, durable
 from sandboxrun.fs.host import head
-from sandboxrun.fs.paths import ancestors, is_within, join
+from sandboxrun.fs.paths import ancestors, is_within, join, mount_point_of
 from sandboxrun.fs.tree import Tree
 from sandboxrun.linux.mounts import mounted_filesystems
 from sandboxrun.repo.state import RunFolder
@@ -43,7 +43,7 @@ class WarmCopy(Struct):
 
 def can_stay_warm(repository: Repository, run: RunFolder) -> bool:
     repo, filesystems = repository.path, mounted_filesystems()
-    points = [next((p for p in (top, *ancestors(top)) if p in filesystems), "/") for top in (repo, run.folder)]
+    points = [mount_point_of(top, filesystems) for top in (repo, run.folder)]
     points += (point for point in filesystems if is_within(point, repo))
     with Tree(repo) as tree:  # a revealed secret that is a link would stay in the copy under its other name
         revealed = (status for top in repository.rules.revealed for _, status in files_below(tree, top))

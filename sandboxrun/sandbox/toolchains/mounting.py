@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from sandboxrun import log
 from sandboxrun.fs.host import names_in
-from sandboxrun.fs.paths import ancestors, is_within, outermost
+from sandboxrun.fs.paths import ancestors, is_within, mount_point_of, outermost
 from sandboxrun.linux.mounts import Bind, Link, Mount, Overlay, Tmpfs, mounted_filesystems
 from sandboxrun.sandbox.root import masks
 from sandboxrun.sandbox.toolchains.installs import NIX_STORE
@@ -54,7 +54,7 @@ class Mounter:
     def _can_be_lower(self, folder: str) -> bool:
         if folder == "/" or any(point.startswith(folder + "/") for point in self._filesystems):
             return False
-        point = next((path for path in (folder, *ancestors(folder)) if path in self._filesystems), "/")
+        point = mount_point_of(folder, self._filesystems)
         return self._filesystems.get(point) in _LOWER_FILESYSTEMS and os.access(folder, os.R_OK | os.X_OK)
 
     def _overlay(self, lower: str, folder: str) -> Overlay:
