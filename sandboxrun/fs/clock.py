@@ -19,7 +19,10 @@ def stamp(folder: str) -> int:
 
 
 def stamp_for(repo: str, scratch: str) -> int:
-    """Return a stamp that no later change in either folder precedes. An NFS server has a clock of its own."""
+    """Return the present time, such that no later change in either folder gets an earlier ctime.
+
+    An NFS server has a clock of its own, so there the earlier of the two folders' clocks counts.
+    """
     moment = stamp(scratch)
     if (nfs.holds(repo) or nfs.holds(scratch)) and os.stat(repo).st_dev != os.stat(scratch).st_dev:
         with log.best_effort("read the repository's clock"):  # it may be read-only

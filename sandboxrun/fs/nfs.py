@@ -39,7 +39,10 @@ def is_remnant(folder: int, name: str) -> bool:
 
 
 def delete_files(tree: Tree, top: str, through: str = "") -> None:
-    """Delete the files below `top` by way of another folder, so that no remnant keeps their own folder in place."""
+    """On NFS, delete the files below `top` after moving each to the folder `through`.
+
+    NFS leaves a `.nfs` file in place of a deleted file that is still open, and its folder could then not be removed.
+    """
     with opened(".", os.O_PATH, tree.folder(through)) as outer:
         pending = [top] if is_nfs(outer) else []
         for path in pending:

@@ -174,7 +174,8 @@ def statuses_below(top: str) -> Iterator[os.stat_result]:
 def statuses_in(root: int, folder: str, inode: int, names: Iterable[str]) -> list[os.stat_result] | None:
     """Return the status of each name in a folder, or None if one is out of reach or the folder has another inode.
 
-    This is for visiting every file of a large tree. It follows links above the folder, which the inode makes harmless.
+    This is for visiting every file of a large tree. For speed it follows links on the way to the folder. A link that
+    leads elsewhere ends at a folder with another inode.
     """
     try:
         fd = os.open(folder or ".", FOLDER, dir_fd=root)

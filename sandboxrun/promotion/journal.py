@@ -116,7 +116,7 @@ def stamp(status: os.stat_result) -> Stamp:
 
 
 def is_same_stamp(tree: Tree, now: Stamp, recorded: Stamp | None) -> bool:
-    """Compare stamps between which the volume may have been mounted again."""
+    """Tell whether two stamps are equal, apart from permissions that Kubernetes' fsGroup has added between them."""
     if not recorded or (now[0], now[1] & ~0o777, *now[2:]) != (recorded[0], recorded[1] & ~0o777, *recorded[2:]):
         return False
     return is_same_mode(tree, now[1], recorded[1])

@@ -9,12 +9,15 @@ _FOLDER_BITS, _FILE_BITS = stat.S_ISGID | 0o770, 0o660
 
 
 def is_same_mode(tree: Tree, st_mode: int, recorded: int) -> bool:
-    """Tell whether a path in the tree has the recorded permissions, or those that a mount would make of them."""
+    """Tell whether a mode has the recorded permissions, apart from those that fsGroup has added since."""
     return st_mode & 0o777 == recorded & 0o777 or is_widened(tree, st_mode, recorded)
 
 
 def is_widened(tree: Tree, st_mode: int, recorded: int) -> bool:
-    """Tell whether a mount made this mode of the recorded one. It would have marked the top folder too."""
+    """Tell whether a mode is the recorded one plus the permissions that Kubernetes' fsGroup adds.
+
+    That counts only if the tree's top folder has those permissions too, since fsGroup changes the whole volume.
+    """
     granted = _FOLDER_BITS if stat.S_ISDIR(st_mode) else _FILE_BITS
     is_granted = st_mode & (granted | 0o777) == recorded & 0o777 | granted
     return is_granted and os.stat(tree.root).st_mode & _FOLDER_BITS == _FOLDER_BITS

@@ -78,7 +78,10 @@ class Sandbox(ABC):
     @staticmethod
     @abstractmethod
     def find_problem(host: HostView, *, has_overlay: bool) -> NoIsolation | None:
-        """Say why this back end cannot work here. With `has_overlay`, leave out what mounting one will show anyway."""
+        """Return the reason why this back end cannot work on this host, or None if none is found.
+
+        With `has_overlay`, the caller is about to mount an overlay, so problems that this would reveal are not probed.
+        """
 
     @abstractmethod
     def _build(self, host: HostView, workspace: str) -> None: ...

@@ -1,4 +1,7 @@
-"""The system calls that wait in the listener for the workspace's sake. Their paths are untrusted."""
+"""The system calls on files and folders that the listener holds so that we can prepare the workspace for them.
+
+The command chooses their paths, so those are untrusted.
+"""
 
 import errno
 import os
@@ -67,7 +70,10 @@ class _OverlayCalls(Struct, frozen=True):
     watcher: Watcher | None
 
     def on_touch(self, call: Call) -> None:
-        """Watch a file's folder before its times are set, since afterwards that would look like a write."""
+        """Start to watch a file's folder before the command sets the file's times.
+
+        Setting them copies the file to the upper layer. A watch that began later would take that copy for a write.
+        """
         if self.watcher and call.arguments[1]:
             with suppress(OSError), self._parent(call, *call.arguments[:2]) as (_, path):  # the call reports the error
                 self.watcher.watch(parent_of(path))

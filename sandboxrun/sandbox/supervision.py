@@ -56,7 +56,10 @@ class Supervision(Struct, kw_only=True):
     observers: Observers | None = None  # are known once the command has run, unless the job is a throwaway
 
     def run_command(self, terminal: "Terminal | None", after_sandbox: ExitStack) -> Execution:
-        """Return once every process is gone. `after_sandbox` must be closed after the sandbox."""
+        """Run the command, and return how it went once all of its processes are gone.
+
+        This adds clean-ups to `after_sandbox`, which the caller must close after it has closed the sandbox.
+        """
         job, sandbox, supervisor = self.job, self.sandbox, self.supervisor
         host = HostWatch(self.repository, self.run, self.workspace, sandbox.view, supervisor.stop)
         order = WriteOrder(self.repository.survey, self.run)

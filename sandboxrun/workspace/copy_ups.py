@@ -19,7 +19,7 @@ EVENTS = inotify.IN_ONLYDIR | inotify.IN_CREATE | inotify.IN_MOVED_TO
 
 
 def are_followed(survey: Survey, rules: Rules) -> bool:
-    """Tell whether an overlay may have more closed folders than are watched from the start."""
+    """Tell whether copy-ups must be followed: the policy restricts writes, and the folders are too many to watch."""
     return len(survey.folders) > WATCHED_AT_START and rules.restricts("")
 
 

@@ -52,7 +52,11 @@ def can_stay_warm(repository: Repository, run: RunFolder) -> bool:
 
 
 def write_back(repo: str, paths: Iterable[str]) -> None:
-    """Save the pages of files that are about to be copied. A write through mmap to an unsaved page leaves no trace."""
+    """Flush these files to disk before they are copied.
+
+    A write through mmap changes a file's ctime only if the page was clean. Without the flush, a later run could miss
+    it.
+    """
     with Tree(repo) as tree, durable.Barrier() as barrier:
         for path in paths:
             with log.best_effort(f"write back {path}"):  # it has been changed since, or cannot be copied either
@@ -60,7 +64,10 @@ def write_back(repo: str, paths: Iterable[str]) -> None:
 
 
 def take_warm(run: RunFolder, now: int) -> tuple[Versions, int]:
-    """Make the warm copy, if there is one to use, the run's `files`. Return what it held, and when that was."""
+    """Move the warm copy to the run's `files`, if there is a usable one.
+
+    Return the versions of the files that it holds, and the time at which it was last up to date.
+    """
     errors, taken = (OSError, EOFError, ValueError, TypeError), f"{run.scratch}/taken"
     with log.best_effort("use the warm copy", *errors), suppress(FileNotFoundError):
         os.rename(run.warm_copy, taken)

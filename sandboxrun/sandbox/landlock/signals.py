@@ -70,7 +70,10 @@ def _send(reaper: int, pid: int, number: int, info: bytes | None = None) -> None
 
 
 def _send_to_group(reaper: int, own: int, group: int, number: int) -> int:
-    """Signal the run's processes in a group. Group 1 stands for all of them but the caller."""
+    """Signal the run's processes in a process group, except the caller, and return 0 or an errno.
+
+    As in `kill(-1, ...)`, the group number 1 means every process of the run.
+    """
     reached: set[int] = set()
     for _ in range(_KILL_ROUNDS if number == signal.SIGKILL else 1):  # one of them may have forked meanwhile
         before = len(reached)
