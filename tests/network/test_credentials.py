@@ -36,7 +36,10 @@ def test_from_command_runs_only_for_a_run_and_its_value_stays_outside(box, tool)
         ("credentials: [{env: KEY}]", "say where it may go"),
         ("credentials: [{env: KEY, hosts: ['@npm']}]", "a preset cannot"),
         ("credentials: [{env: UNSET, hosts: [a.test]}]", "UNSET is not set"),
-        ("credentials: [{env: UNSET, hosts: [a.test], from_command: [absent]}]", "is not installed"),
+        (
+            "credentials: [{env: UNSET, hosts: [a.test], from_command: [absent]}]",
+            "is not a program",
+        ),
         ("credentials: [{env: UNSET, hosts: [a.test], from_command: [sh, -c, 'exit 3']}]", "exited with 3"),
         ("credentials: [{env: KEY, hosts: [a.test]}]\nnetwork: {opaque: [a.test]}", "without reading it"),
         ("network: {allow: [{host: a.test, methods: [get]}]}", "in capitals"),
@@ -51,6 +54,19 @@ def test_from_command_is_an_error_in_a_file_of_the_repository(box, tool):
     box.write({"mine.yaml": "version: 1\ncredentials: [{env: KEY, hosts: [a.test], from_command: [gh]}]\n"})
     result = box.cli("--policy", "mine.yaml", "--", "true")
     assert result.code == 125 and "file of the repository" in result.err and not (box.home / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "command", ["[sh, REPO/get.sh]", "[sh, -c, '. REPO/get.sh']", "[sh, ~/link.sh]", "[~/wrapped]"]
+)
+def test_from_command_runs_nothing_that_a_run_could_have_written(box, command):
+    box.write({"get.sh": f"#!/bin/sh\ntouch {box.home}/ran; echo {TOKEN}\n"})
+    box.write({"wrapped": f"#!{box.repo}/get.sh\n"}, box.home)
+    box.sh(f"chmod +x get.sh ~/wrapped; ln -s {box.repo}/get.sh ~/link.sh")
+    policy = f"credentials: [{{env: KEY, hosts: [a.test], from_command: {command.replace('REPO', str(box.repo))}}}]\n"
+    result = box.run("true", policy)
+    assert not (box.home / "ran").exists()
+    assert result.code == 125 and "names a file in the repository" in result.err
 
 
 def test_the_github_grant_gives_git_a_placeholder_and_https(box, tool):
