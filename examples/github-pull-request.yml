@@ -20,6 +20,12 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.15"
+      - uses: actions/setup-node@v5
+        with:
+          node-version: 26
       - run: npm install --global @anthropic-ai/claude-code
       - id: agent
         uses: OWNER/sandboxrun@COMMIT
@@ -48,6 +54,9 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.15"
       - uses: actions/download-artifact@v5
         with:
           name: bundle

@@ -1,5 +1,5 @@
 # Save as .gitlab-ci.yml. In the project's CI/CD variables, set:
-#   SANDBOXRUN_SOURCE   where pip finds sandboxrun, such as git+https://HOST/OWNER/sandboxrun@COMMIT
+#   SANDBOXRUN_SOURCE   where uv finds sandboxrun, such as git+https://HOST/OWNER/sandboxrun@COMMIT
 #   ANTHROPIC_API_KEY   scoped to the environment `agent`
 #   PUSH_TOKEN          a project access token with write_repository, scoped to the environment `propose`
 # Then start a pipeline by hand, with PROMPT.
@@ -10,11 +10,11 @@ workflow:
 stages: [agent, propose]
 
 default:
-  image: node:22-bookworm
+  image: node:26
   before_script:
-    - apt-get update && apt-get install --yes bubblewrap python3-venv
-    - python3 -m venv /opt/sandboxrun && /opt/sandboxrun/bin/pip install "$SANDBOXRUN_SOURCE"
-    - export PATH="$PATH:/opt/sandboxrun/bin"
+    - apt-get update && apt-get install --yes bubblewrap pipx
+    - pipx run uv tool install --python 3.15 "$SANDBOXRUN_SOURCE"
+    - export PATH="$PATH:$HOME/.local/bin"
 
 agent:
   stage: agent

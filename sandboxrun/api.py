@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import IO, Any, Self, TypedDict, Unpack
+lazy import asyncio
+lazy import logging
 
 from msgspec import structs
 
@@ -85,7 +87,7 @@ class _RunMethods:
         markers: bool = False,
         commits: bool = False,
         policy: Path | None = None,
-    ) -> "Result":
+    ) -> Result:
         """Judge the run's changes again, and land them if they pass."""
         choice = ApplyOptions(
             policy=_text(policy),
@@ -98,7 +100,7 @@ class _RunMethods:
         with self._kept() as (caller, run):
             return _result(apply_run(caller, run, choice), vars(self)["options"])
 
-    def undo(self, *, last: bool = False) -> "Result":
+    def undo(self, *, last: bool = False) -> Result:
         """Take back all that the run has landed, or only its latest landing."""
         with self._kept() as (caller, run):
             return _result(undo_run(caller, run, last=last), vars(self)["options"])
@@ -198,8 +200,6 @@ def run(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
 
 async def run_async(argv: Sequence[Path], **options: Unpack[Options]) -> Result:
     """Run a command as `run` does. Cancelling ends the command, keeps its work, and waits for every process to end."""
-    import asyncio
-
     # A few runs would fill the event loop's own pool, so each has its own.
     with closing(Interrupts()) as interrupts, ThreadPoolExecutor(1, "sandboxrun") as pool:
         ended = asyncio.wrap_future(pool.submit(_run, argv, options, interrupts))
@@ -265,8 +265,6 @@ def _caller(options: Options) -> Caller:
             if on_event:
                 on_event(finding)
         except Exception:  # a fault in the callback must not end the supervision of the run
-            import logging
-
             logging.getLogger("sandboxrun").exception("on_event failed")
 
     return Caller(str(options["cwd"]), options["env"] or {}, agent_secrets, _text(repo) if repo else None, notify)

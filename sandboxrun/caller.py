@@ -6,7 +6,7 @@ Findings, log lines, errors, reports and audit records all pass `Caller.redact` 
 import os
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TypeVar
+lazy import traceback
 
 from sandboxrun.errors import SandboxrunError, UsageError, as_user_error
 from sandboxrun.fs import durable
@@ -20,8 +20,6 @@ from sandboxrun.secrets.files import is_secret_name
 from sandboxrun.secrets.redaction import redact
 from sandboxrun.secrets.variables import read_env_file, secrets_in_environment
 from sandboxrun.signals import Interrupts
-
-T = TypeVar("T")
 
 
 class Caller:
@@ -53,7 +51,7 @@ class Caller:
     def state(self) -> str:
         return state_path(self.environ, self.cwd)
 
-    def in_background(self, cwd: str | None = None) -> "Caller":
+    def in_background(self, cwd: str | None = None) -> Caller:
         """Return a copy for work beside a running command. It takes no signals, and draws nothing on the screen."""
         other = Caller(cwd or self.cwd, self.environ, self._agent_secrets, self.repo)
         other._env_file, other._sources, other._known = self._env_file, list(self._sources), self._known
@@ -108,7 +106,7 @@ class Caller:
         """Ask the sources again before anything more is redacted."""
         self._known = None
 
-    def redact(self, value: T) -> T:
+    def redact[T](self, value: T) -> T:
         if not self._sources:
             return redact(KnownSecrets(self._secrets_before_survey()), value)
         self._known = known = self._known or KnownSecrets(secret for source in self._sources for secret in source())
@@ -135,17 +133,15 @@ class Caller:
 
     def _save_traceback(self, error: Exception) -> str:
         """Write the redacted traceback to a file, and return a hint that names the file."""
-        import traceback
-
         text = self.redact("".join(traceback.format_exception(error)))
         try:
             os.makedirs(folder := f"{open_state(self.state)}/tracebacks", 0o700, exist_ok=True)
             durable.replace(path := f"{folder}/{new_id()}.txt", text.encode(errors="backslashreplace"), sync=False)
-        except (SandboxrunError, OSError):
+        except SandboxrunError, OSError:
             return f"please report it, with this traceback, which could not be saved: {text}"
         return f"please report it, with the traceback in {path}"
 
-    def counted(self, task: str, items: Sequence[T]) -> Iterator[T]:
+    def counted[T](self, task: str, items: Sequence[T]) -> Iterator[T]:
         """Yield the items, and tell the caller how far the task has got."""
         for done, item in enumerate(items):
             self.on_progress(task, done, len(items))

@@ -46,6 +46,16 @@ def test_run_diff_apply_undo_and_events(python, each):
     assert not each.has("a")
 
 
+def test_a_program_with_threads_may_turn_warnings_into_errors(python, each):
+    python("""
+        import warnings
+        warnings.simplefilter("error")
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        assert sandboxrun.run(["touch", "a"], **OPTIONS).outcome == "promoted"
+    """)
+    assert each.has("a")
+
+
 def test_threads_lose_no_write_and_leak_nothing(python, each):
     python("""
         def one(name):

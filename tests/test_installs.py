@@ -1,7 +1,7 @@
-"""The package as users install it: outside the checkout, on each Python, and with the oldest libraries it allows."""
+"""The package as users install it: outside the checkout, and with the oldest libraries it allows."""
 
-import os
 import subprocess
+import sys
 
 import pytest
 
@@ -10,20 +10,12 @@ from tests.support.box import ROOT
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("python", "resolution"),
-    [
-        ("/usr/bin/python3", "lowest-direct"),
-        ("python3.12", "highest"),
-        ("python3.13", "highest"),
-        ("python3.14", "highest"),
-    ],
-)
-def test_an_installed_wheel_runs_the_demo_and_the_self_test(box, tool, python, resolution):
+def test_an_installed_wheel_runs_the_demo_and_the_self_test(box, tool):
     uv, venv = f"{tool('uv')}/uv", box.root / "venv"
-    interpreter = python if os.path.isabs(python) else f"{tool(python)}/{python}"
-    subprocess.run([uv, "venv", "--quiet", "--python", interpreter, venv], check=True)
-    subprocess.run([uv, "pip", "install", "--quiet", "--python", venv, "--resolution", resolution, ROOT], check=True)
+    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, venv], check=True)
+    subprocess.run(
+        [uv, "pip", "install", "--quiet", "--python", venv, "--resolution", "lowest-direct", ROOT], check=True
+    )
     box.launcher = [f"{venv}/bin/sandboxrun"]
     shown = box.sh(f"SANDBOXRUN={box.launcher[0]} {ROOT}/bin/demo 2>&1")
     assert (

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -42,9 +41,11 @@ from sandboxrun.sandbox.backends import ISOLATION_CHOICES, WORKSPACE_CHOICES, Sa
 from sandboxrun.store.runs import Start, find_run
 from sandboxrun.store.sqlite_ledger import Unreachable
 from sandboxrun.workspace.repository import compile_rules
-
-if TYPE_CHECKING:
-    from sandboxrun.checks.runner import Requirements
+lazy from sandboxrun.admission.commands import fetch_credential
+lazy from sandboxrun.admission.ineffective import ineffective_lines, line_warning
+lazy from sandboxrun.admission.quotas import charge_run
+lazy from sandboxrun.agents.turns import is_interactive
+lazy from sandboxrun.checks.runner import Requirements, check_requirements
 
 _MAX_WARNINGS = 10
 
@@ -117,8 +118,6 @@ class Admission(Struct, frozen=True, kw_only=True):
         mode = request.land or self.policy.land.value
         if is_barred or mode == "exit" or not self.agent.profile.turns:
             return False
-
-        from sandboxrun.agents.turns import is_interactive
 
         return mode == "turn" or (all(map(os.isatty, request.streams[:2])) and is_interactive(self.agent, request.argv))
 
@@ -210,11 +209,7 @@ def judge_user(policy: Policy, user: str, caller: Caller) -> Iterator[Finding]:
             yield Finding(rule.key, "refuse", f"user '{user}' {cause}; {fix}", None, rule.source)
 
 
-def check_policy_requirements(
-    caller: Caller, location: Location, rules: Rules, choice: SandboxChoice
-) -> "Requirements":
-    from sandboxrun.checks.runner import check_requirements
-
+def check_policy_requirements(caller: Caller, location: Location, rules: Rules, choice: SandboxChoice) -> Requirements:
     return check_requirements(rules.policy, location.repo, CheckSandbox(caller, location, rules, choice).failure_of)
 
 
@@ -246,8 +241,6 @@ def _sources(request: Request, location: Location) -> tuple[tuple[str, ...], tup
 
 
 def _warn_of_repository_file(admission: Admission) -> None:
-    from sandboxrun.admission.ineffective import ineffective_lines, line_warning
-
     lines = ineffective_lines(admission.policy, admission.location.repo, admission.cwd)
     for rule, message in islice((line for line in lines if REPOSITORY_FILE in str(line[0].source)), _MAX_WARNINGS):
         warning = line_warning(rule, message)
@@ -268,8 +261,6 @@ def _admission_under(
     program = find_command(request.argv[0], environ, cwd)
     for rule in policy.credentials:
         if rule.value.from_command and not environ.get(rule.value.env, "").strip():
-            from sandboxrun.admission.commands import fetch_credential
-
             fetch_credential(request.caller, rule, location.repo)
     access = find_access(agent, policy, request.argv, environ, location.state)
     return replace(admission, program=program, agent=agent, access=access)
@@ -287,7 +278,5 @@ def _check_conditions(admission: Admission) -> Admission:
         denials += required.findings
         admission = replace(narrowed(admission, (*admission.sources, required.layer)), required=required.frozen)
     if not denials and admission.policy.quotas:
-        from sandboxrun.admission.quotas import charge_run
-
         denials += charge_run(caller, location, admission.policy, request.claimed_user)
     return replace(admission, denials=tuple(denials))

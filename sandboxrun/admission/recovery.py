@@ -9,6 +9,7 @@ from sandboxrun.promotion.recover import recover
 from sandboxrun.repo.state import Location, refuse_nesting
 from sandboxrun.store.moved import follow_move
 from sandboxrun.store.runs import Run
+lazy from sandboxrun.admission.quotas import refund
 
 
 def recovered_location(caller: Caller, *, recovering: bool = True) -> Location:
@@ -36,8 +37,6 @@ def recover_under_lock(caller: Caller, location: Location) -> None:
         return
     run = Run(recovery.run)
     if not (recovery.undoing or recovery.finished):
-        from sandboxrun.admission.quotas import refund
-
         refund(caller, run)
     work = "undo" if recovery.undoing else "promotion"
     end = "finished" if recovery.finished else "rolled back"

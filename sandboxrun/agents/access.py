@@ -13,6 +13,9 @@ from sandboxrun.network.plan import GatewaySpec, HostKey, Signer, credential_gat
 from sandboxrun.policy.schema import Policy
 from sandboxrun.secrets.detectors import Secret
 from sandboxrun.secrets.variables import is_secret_variable, secrets_in_environment
+lazy from sandboxrun.agents.lending import LentLogin
+lazy from sandboxrun.agents.login import login_secrets
+lazy from sandboxrun.agents.providers import find_providers
 
 
 class Access(Struct, frozen=True):
@@ -27,8 +30,6 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
     granted = list(credential_gateways(policy, environ))
     if agent is NO_AGENT:
         return Access(tuple(granted))
-    from sandboxrun.agents.providers import find_providers
-
     # A key that the policy ties to an upstream goes nowhere else.
     tied = {name for rule in policy.credentials for name in (rule.value.env, rule.value.url_env) if name}
     try:
@@ -42,8 +43,6 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
     has_key = any(key in free or environ.get(key, "").strip() for endpoint in endpoints for key in endpoint.keys)
     used = [each for each in endpoints if providers.is_chosen or free.keys() & {*each.keys, *each.url_env}]
     if login and not (has_key or providers.is_chosen) and os.path.exists(stored):
-        from sandboxrun.agents.lending import LentLogin
-
         lent = LentLogin(agent, login, stored)
         own = [_gateway(each, free, (*lent.signers_for(each.upstream), *signers), needs_key=False) for each in used]
         return Access((*own, *granted), lent.shown, login.hosts, tuple(lent.host_keys(signers)), endpoints)
@@ -59,8 +58,6 @@ def find_access(agent: Agent, policy: Policy, argv: Sequence[str], environ: Mapp
 def agent_secrets(environ: Mapping[str, str], state: str) -> Iterator[Secret]:
     """Yield the tokens of stored logins, and the keys that the user's own agent profiles name."""
     if os.path.isdir(f"{state}/logins"):
-        from sandboxrun.agents.login import login_secrets
-
         yield from login_secrets(state)
     for name in (files := own_files(environ)):
         with log.best_effort(f"read the profile {name}", PolicyError):

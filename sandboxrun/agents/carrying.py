@@ -37,7 +37,7 @@ def read_user_files(carried: Sequence[Carry], home: str, repo: str) -> Iterator[
             path = os.path.join(folder, name)
             try:
                 content = _parsed(carry, f"{home}/{path}", repo)
-            except (ValueError, RecursionError):  # not logged: the error could quote a secret
+            except ValueError, RecursionError:  # not logged: the error could quote a secret
                 content = None
             yield UserFile(carry, path, content)
 

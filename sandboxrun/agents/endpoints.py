@@ -9,6 +9,7 @@ from msgspec import Struct
 from sandboxrun.network.plan import parse_url
 from sandboxrun.policy.hosts import HostEntry, parse_rules
 from sandboxrun.policy.values import Variable
+lazy from sandboxrun.network.routes import check_route
 
 
 def _check_home_path(path: str) -> None:
@@ -17,8 +18,6 @@ def _check_home_path(path: str) -> None:
 
 
 def _check_route(text: str) -> None:
-    from sandboxrun.network.routes import check_route
-
     check_route(re.sub(r"\$\{\w+\}", "x", text))
 
 

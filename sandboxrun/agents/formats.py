@@ -3,6 +3,9 @@
 import json
 import re
 from typing import Any
+lazy import tomllib
+
+lazy import tomli_w
 
 from sandboxrun.policy.text import encoding_of
 
@@ -17,8 +20,6 @@ def parse_settings(path: str, data: bytes) -> Any:
     """Return the file's content, or raise ValueError or RecursionError."""
     text = text_of(data)
     if path.endswith(".toml"):
-        import tomllib
-
         return tomllib.loads(text)
     try:
         return json.loads(text)
@@ -30,8 +31,6 @@ def parse_settings(path: str, data: bytes) -> Any:
 
 def dump_settings(path: str, settings: Any) -> bytes:
     if path.endswith(".toml"):
-        import tomli_w
-
         return tomli_w.dumps(settings).encode(errors="replace")
     return json.dumps(settings, indent=2, default=str).encode()
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,9 +22,13 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location, RunFolder, home_folder
 from sandboxrun.sandbox.home import Home, empty_home, get_file, home_inside, put_file
 from sandboxrun.secrets.detectors import KnownSecrets
-
-if TYPE_CHECKING:
-    from sandboxrun.agents.settings import SharingBounds
+lazy from sandboxrun.agents.carried import said_once, write_carried
+lazy from sandboxrun.agents.carrying import Selection, read_user_files
+lazy from sandboxrun.agents.commands import Commands
+lazy from sandboxrun.agents.screening import Screen
+lazy from sandboxrun.agents.sessions import linked_sessions
+lazy from sandboxrun.agents.settings import SharingBounds, shared_mounts, system_settings, write_settings
+lazy from sandboxrun.agents.turns import install_hooks, remove_hooks
 
 _FEEDBACK_FILE = f"{RUNTIME_FOLDER}/feedback"
 _MAX_INSTRUCTION_BYTES = 1 << 22
@@ -69,9 +72,6 @@ class AgentHome(Struct, frozen=True, kw_only=True):
         self, home: Home, environ: Mapping[str, str], moves: Mapping[str, str], stack: ExitStack
     ) -> Home:
         """Write the user's own settings, then the profile's on top of them, and then the hooks and the login."""
-        from sandboxrun.agents.settings import SharingBounds, shared_mounts, system_settings
-        from sandboxrun.agents.turns import install_hooks, remove_hooks
-
         profile, user_home = self.agent.profile, home_folder(environ)
         bounds = SharingBounds(os.path.realpath(user_home), self.location.repo, self.location.state)
         repo, cwd = relocated(self.location.repo, moves), relocated(self.cwd, moves)
@@ -98,15 +98,10 @@ class AgentHome(Struct, frozen=True, kw_only=True):
         home: Home,
         environ: Mapping[str, str],
         moves: Mapping[str, str],
-        bounds: "SharingBounds",
+        bounds: SharingBounds,
         stack: ExitStack,
     ) -> Home:
         """Write the user's own settings. Add the mounts of their scripts, and notes on what was left out."""
-        from sandboxrun.agents.carried import said_once, write_carried
-        from sandboxrun.agents.carrying import Selection, read_user_files
-        from sandboxrun.agents.commands import Commands
-        from sandboxrun.agents.screening import Screen
-
         profile, user_home, repo = self.agent.profile, home_folder(environ), self.location.repo
         files = list(read_user_files(profile.carry, user_home, repo))
         commands = Commands(
@@ -149,8 +144,6 @@ class AgentHome(Struct, frozen=True, kw_only=True):
 
     def _configure(self, folder: str, environ: Mapping[str, str], values: dict[str, str]) -> dict[str, str]:
         """Write the agent's settings, and return its variables."""
-        from sandboxrun.agents.settings import write_settings
-
         profile = self.agent.profile
         variables: dict[str, str] = expand(profile.env.set, values)
         variables |= {name: environ[name] for name in profile.env.pass_ if name in environ}
@@ -171,8 +164,6 @@ class AgentHome(Struct, frozen=True, kw_only=True):
             os.makedirs(folder, 0o700, exist_ok=True)
             os.chmod(folder, 0o700)
             if moves and self.agent.profile.sessions_by_cwd:
-                from sandboxrun.agents.sessions import linked_sessions
-
                 stack.enter_context(linked_sessions(folder, self.cwd, relocated(self.cwd, moves)))
             yield Bind(folder, f"{inside}/{path}", True)
 

@@ -23,6 +23,7 @@ from sandboxrun.network.destinations import Refusal
 from sandboxrun.network.headers import is_login_field
 from sandboxrun.network.plan import Headers, HostKey, NetworkPlan, Signer, parse_url, rules_of
 from sandboxrun.policy.hosts import HostEntry, HostRule, permits, share_a_host
+lazy from sandboxrun.network.posting import post
 
 _EARLY_SECONDS = 300  # a token is refreshed this long before it expires
 _PAUSE_SECONDS = 10  # between one run's refreshes, since a command may be able to provoke a 401
@@ -33,7 +34,7 @@ class LentLogin:
         self.name, self.path = agent.name, path
         try:
             content = load_login(path)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise UsageError(f"the login in {path} cannot be read", "sign in again with `sandboxrun login`") from None
         if not login.keys:
             login = _with_keys(agent, login, content)
@@ -55,7 +56,7 @@ class LentLogin:
         """Read the login anew, since another run may have refreshed it."""
         try:
             content = load_login(self.path)
-        except (OSError, ValueError, RecursionError):
+        except OSError, ValueError, RecursionError:
             raise self.refusal("it is no longer stored") from None
         self._seen |= {token for _, token in tokens_in(content, self._listed)}
         return content
@@ -132,8 +133,6 @@ class LentToken(Signer):
 
     def _refresh(self, plan: NetworkPlan, content: dict[str, Any], refresh: Refresh) -> str:
         """Store new tokens, or say why there are none."""
-        from sandboxrun.network.posting import post
-
         if not isinstance(token := field_of(content, refresh.saves["refresh_token"]), str) or not token:
             return "it has expired, and has no refresh token"
         fields = {"grant_type": "refresh_token", "refresh_token": token} | refresh.fields

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
+lazy import json
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -228,8 +229,6 @@ def _only_adds(change: Change, text: str, before: Tree, after: Tree) -> bool:
 
 def _is_same(new: bytes, old: bytes) -> bool:
     """Compare two files. An agent may lay out a JSON file afresh as it adds to it."""
-    import json
-
     with suppress(ValueError, RecursionError):
         return json.dumps(json.loads(new)) == json.dumps(json.loads(old))
     return new.strip() == old.strip()

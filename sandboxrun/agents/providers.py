@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+lazy from urllib.parse import urlencode
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from sandboxrun.fs.host import head
 from sandboxrun.network.plan import Signer
 from sandboxrun.repo.state import home_folder
 from sandboxrun.secrets.variables import is_secret_variable, looks_random
+lazy from sandboxrun.network.clouds import BedrockSigner, FixedHeaders, VertexSigner
 
 _MAX_BYTES = 1 << 22
 _TRUE = ("1", "true", "yes", "on")
@@ -65,8 +67,6 @@ def _custom_headers(variable: str, text: str) -> tuple[Signer, ...]:
 
 
 def _fixed(headers: Mapping[str, str]) -> tuple[Signer, ...]:
-    from sandboxrun.network.clouds import FixedHeaders
-
     return (FixedHeaders(headers, _secrets_in(headers)),) if headers else ()
 
 
@@ -95,14 +95,10 @@ def _from_endpoint(endpoint: Endpoint, environ: Mapping[str, str]) -> Providers:
     signers: tuple[Signer, ...] = ()
     has_key = bool(_first_set(environ, endpoint.keys))
     if not has_key and endpoint.sign == "aws":
-        from sandboxrun.network.clouds import BedrockSigner
-
         aws = BedrockSigner(environ, values.get("region", ""))
         aws.region = values["region"] = aws.region or endpoint.defaults.get("region", "")
         signers = (aws,)
     elif not has_key and endpoint.sign == "google":
-        from sandboxrun.network.clouds import VertexSigner
-
         google = VertexSigner(environ)
         values["project"], signers = values.get("project") or google.project, (google,)
     elif not has_key and endpoint.sign == "key":
@@ -121,8 +117,6 @@ def _from_endpoint(endpoint: Endpoint, environ: Mapping[str, str]) -> Providers:
 
 def _from_table(agent: Agent, choice: ProviderChoice, name: str, tables: Any, environ: Mapping[str, str]) -> Providers:
     """Serve a provider that is described as codex's `model_providers` do it, through the profile's first endpoint."""
-    from urllib.parse import urlencode
-
     table = tables.get(name) if isinstance(tables, dict) else None
     problem = f"your settings of {agent.name} choose the provider '{name}'"
     if not (isinstance(table, dict) and isinstance(table.get("base_url"), str)):

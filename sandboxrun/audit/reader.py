@@ -143,7 +143,7 @@ def parse(line: bytes) -> Record | None:
     for decode in (msgspec.json.decode, json.loads):  # only the slower one reads names that are not UTF-8
         try:
             record = decode(line)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             continue
         return record if isinstance(record, dict) else None
     return None

@@ -13,6 +13,7 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.store.ledger import is_shared, open_shared
 from sandboxrun.store.runs import Report
 from sandboxrun.store.sqlite_ledger import BadLedger, Unreachable
+lazy from sandboxrun.audit.sinks import notify_known_sinks, notify_sinks
 
 _LEFT_OUT = ("schema", "notes")
 
@@ -37,16 +38,12 @@ def record_maintenance(caller: Caller, state: str, fields: Mapping[str, object],
     redacted = {key: value if key == "repo" else caller.redact(value) for key, value in fields.items()}
     _append(caller, state, redacted | {"uid": os.getuid()}, is_binding=is_binding)
     if os.path.isdir(f"{state}/sinks"):
-        from sandboxrun.audit.sinks import notify_known_sinks
-
         notify_known_sinks(caller, state, fields.get("repo"))
 
 
 def deliver_to_sinks(caller: Caller, state: str, policy: Policy, report: Report) -> None:
     """Start the delivery to the policy's sinks, once the last record of a command is written."""
     if report.repo and report.policy_hash and policy.audit.sinks:
-        from sandboxrun.audit.sinks import notify_sinks
-
         notify_sinks(caller, state, report.repo, policy, report.policy_hash)
 
 

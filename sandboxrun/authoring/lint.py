@@ -18,6 +18,7 @@ from sandboxrun.policy.load import Source, profile_names, with_profile
 from sandboxrun.policy.patterns import components, patterns_overlap
 from sandboxrun.policy.schema import Policy
 from sandboxrun.secrets.variables import is_secret_variable
+lazy from sandboxrun.checks.schemas import schema_faults
 
 _ANY = "q0z0q"  # stands for a wildcard: a rule that matches this name matches every name
 _Warning = tuple[Rule[Any], str]
@@ -44,8 +45,6 @@ def _load_references(caller: Caller, policy: Policy, sources: tuple[Source, ...]
     for rule in rules:
         try:
             if isinstance(rule.value.schema, dict):
-                from sandboxrun.checks.schemas import schema_faults  # jsonschema is slow to import
-
                 list(schema_faults(rule.value.schema, {}))
         except Unreadable as error:
             raise PolicyError(f"{rule.source}: {rule.key}: {error}", "correct it") from None

@@ -13,6 +13,7 @@ from sandboxrun.policy.patterns import components, matches_wildcards
 from sandboxrun.policy.text import nfc
 from sandboxrun.policy.values import show_size
 from sandboxrun.workspace.states import TreeState
+lazy from sandboxrun.checks.schemas import schema_faults
 
 
 class LinkTarget(Struct, frozen=True):
@@ -68,8 +69,6 @@ class BeforeAndAfter:
             yield from forbidden(document, check.forbid)
             yield from unexpected(document, check.expect)
             if check.schema:
-                from sandboxrun.checks.schemas import schema_faults  # jsonschema is slow to import
-
                 yield from schema_faults(schema, document)
 
     def _schema(self, path: str) -> object:

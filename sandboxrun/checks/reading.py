@@ -53,7 +53,7 @@ def documents_of(path: str, data: bytes) -> list[Any]:
         raise Unreadable(f"it is not valid JSON on line {error.lineno}: {error.msg}{_advice(text, ending)}") from None
     except Unreadable as error:
         raise Unreadable(f"{error}{_advice(text, ending) if ending == 'toml' else ''}") from None
-    except (yaml.YAMLError, ValueError, LookupError, RecursionError):
+    except yaml.YAMLError, ValueError, LookupError, RecursionError:
         raise Unreadable("it cannot be parsed") from None
 
 

@@ -104,7 +104,7 @@ def field_of(state: TreeState, path: str, key: str) -> str | None:
     """Return the least deeply nested scalar with this dotted key in a YAML, JSON or TOML file, if it can be read."""
     try:
         value = find_field(documents_of(path, content(state, path) or b""), key)
-    except (Unreadable, RecursionError):
+    except Unreadable, RecursionError:
         return None
     return value and value[:_FIELD_LENGTH]
 

@@ -14,7 +14,7 @@ from sandboxrun.checks.reading import has_match, text_of
 from sandboxrun.policy.items import Check
 from sandboxrun.policy.text import encoding_of, nfc
 
-_MISSING = object()
+_MISSING = sentinel("_MISSING")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "t"), True) | dict.fromkeys(
     ("false", "no", "off", "n", "f"), False
 )

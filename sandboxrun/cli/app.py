@@ -2,11 +2,13 @@
 
 import importlib
 from collections.abc import Callable
+lazy from difflib import get_close_matches
 
 from sandboxrun.cli.arguments import parser_for, read_arguments
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.signals import process_interrupts
+lazy from sandboxrun.cli.options import run_parser
 
 _MODULES = {
     "authoring": ("init", "check", "explain", "learn", "schema", "completion"),
@@ -45,8 +47,6 @@ def run_command(arguments: list[str]) -> int:
         Screen(1).say(_help())
         return 0
     if name not in _COMMANDS:
-        from difflib import get_close_matches
-
         guess = "".join(f"did you mean `{close}`? Or " for close in get_close_matches(name, _COMMANDS, 1, 0.7))
         hint = f"{guess}see `sandboxrun --help`; to run a program, put `--` before it"
         raise UsageError(f"there is no command {name}", hint)
@@ -59,8 +59,6 @@ def run_command(arguments: list[str]) -> int:
 
 def vocabulary() -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """Return the words that may follow each command, and those that may follow each option that takes a value."""
-    from sandboxrun.cli.options import run_parser
-
     parsers = {name: parser_for(name, _load(name)) for name in _COMMANDS} | {"run": run_parser()}
     commands: dict[str, list[str]] = {name: [] for name in parsers}
     values: dict[str, list[str]] = {}
@@ -78,8 +76,6 @@ def _load(name: str) -> Callable[..., int | None]:
 
 
 def _help() -> str:
-    from sandboxrun.cli.options import run_parser
-
     options = []
     for action in run_parser()._actions[1:]:  # the first is --help
         usage = f"{action.option_strings[0]} {action.metavar or ''}"

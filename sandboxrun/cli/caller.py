@@ -3,7 +3,9 @@
 import os
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+
+lazy from rich.console import Console
+lazy from rich.progress import Progress
 
 from sandboxrun import log
 from sandboxrun.agents.access import agent_secrets
@@ -15,9 +17,7 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.signals import process_interrupts
 from sandboxrun.store.runs import Report
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
+lazy from sandboxrun.pipeline.reporting import Origin, Reporter, failure
 
 _BAR_DELAY_SECONDS = 1.0
 _callers: list[Caller] = []
@@ -39,9 +39,6 @@ class _ProgressBar:
         elif self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)
         elif time.monotonic() - self._began > _BAR_DELAY_SECONDS:
-            from rich.console import Console
-            from rich.progress import Progress
-
             self._bar = Progress(console=Console(stderr=True), transient=True)
             self._bar.add_task(task, total=total, completed=done)
             self._bar.start()
@@ -97,7 +94,5 @@ def print_log() -> None:
 
 def error_report(argv: tuple[str, ...], error: UsageError) -> Report:
     """Build the report on an error that came before there was a request."""
-    from sandboxrun.pipeline.reporting import Origin, Reporter, failure
-
     caller = latest_caller()
     return Reporter(caller, None, "run", Origin(command=Program(argv))).record(failure(caller, error))

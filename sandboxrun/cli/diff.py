@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
+lazy import subprocess
 
 from msgspec import Struct
 
@@ -63,8 +64,6 @@ def _output(fd: int, is_terminal: bool) -> Iterator[IO[bytes]]:
         with open(fd, "wb", closefd=False) as output:
             yield output
         return
-    import subprocess
-
     environ = {"LESS": "FRX"} | dict(os.environ)
     with subprocess.Popen(pager, shell=True, stdin=subprocess.PIPE, stdout=fd, env=environ) as process:
         assert process.stdin

@@ -9,6 +9,10 @@ from typing import NoReturn, cast
 
 from sandboxrun.errors import SandboxrunError
 from sandboxrun.signals import process_interrupts
+lazy from sandboxrun.cli.app import run_command
+lazy from sandboxrun.cli.caller import latest_caller, print_log
+lazy from sandboxrun.cli.output import print_error
+lazy from sandboxrun.cli.run import run_form
 
 VERSION = "0.2.0"  # as in pyproject.toml; reading the package's metadata would take as long as a run
 _OWN_OPTIONS = ("-h", "--help")
@@ -56,8 +60,6 @@ def _dispatch(arguments: list[str]) -> int:
     # What follows `--`, or the program that `learn` runs, belongs to that program.
     own = list(takewhile(lambda word: word not in ("--", "learn"), arguments))
     if "--verbose" in own:
-        from sandboxrun.cli.caller import print_log
-
         print_log()
         arguments = [word for word in own if word != "--verbose"] + arguments[len(own) :]
     first = arguments[0] if arguments else "--help"
@@ -66,11 +68,7 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     _load_msgspec_lightly()
     if first == "run" or (first.startswith("-") and first not in _OWN_OPTIONS):
-        from sandboxrun.cli.run import run_form
-
         return run_form(arguments[first == "run" :])
-    from sandboxrun.cli.app import run_command
-
     return run_command(arguments or [first])
 
 
@@ -79,14 +77,11 @@ def _load_msgspec_lightly() -> None:
     if "typing_extensions" not in sys.modules:
         sys.modules["typing_extensions"] = None  # type: ignore[assignment]
         try:
-            import msgspec  # noqa: F401
+            import msgspec  # noqa: F401, PLC0415
         finally:
             del sys.modules["typing_extensions"]
 
 
 def _explain(error: Exception) -> int:
     """Print an error, redacted, and return its exit code."""
-    from sandboxrun.cli.caller import latest_caller
-    from sandboxrun.cli.output import print_error
-
     return print_error(latest_caller().explain(error))

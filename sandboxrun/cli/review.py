@@ -40,6 +40,6 @@ def _ask(screen: Screen) -> str:
     try:
         process_interrupts().allow()
         return input().strip().lower()
-    except (EOFError, Interrupted):
+    except EOFError, Interrupted:
         screen.say("")
         return ""

@@ -10,6 +10,8 @@ from sandboxrun.cli.summary import summary
 from sandboxrun.cli.text import Screen
 from sandboxrun.errors import UsageError
 from sandboxrun.pipeline.run import run
+lazy from sandboxrun.cli.options import read_options
+lazy from sandboxrun.cli.review import review
 
 
 def run_form(arguments: list[str]) -> int:
@@ -17,8 +19,6 @@ def run_form(arguments: list[str]) -> int:
     argv, screen = tuple(arguments[split + 1 :]), Screen(2)
     options: dict[str, Any] = {}
     if split:
-        from sandboxrun.cli.options import read_options
-
         options = read_options(arguments[:split], argv)
     report_file = ReportFile(options.pop("report")) if "report" in options else None
     is_quiet = options.pop("quiet", False)
@@ -37,8 +37,6 @@ def run_form(arguments: list[str]) -> int:
         screen, report, summary(screen, report, shown=caller.on_screen) if is_shown else (), has_annotations=is_shown
     )
     if request.review and report.outcome == "held" and screen.is_terminal and os.isatty(0):
-        from sandboxrun.cli.review import review
-
         held, report = report, review(screen, request.caller, report)
         if report_file and report is not held:
             report_file.write(report)

@@ -1,11 +1,12 @@
 """Judging changes by their paths, their content, the policy's checks and its quotas."""
 
+from __future__ import annotations  # or msgspec would load the lazy imports that fields are typed with
+
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from hashlib import sha256
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,9 +35,9 @@ from sandboxrun.secrets.scan import Segment, scan_content, segments, whole_segme
 from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import ChangedTree, Patch, TreeState, WorkingTree
-
-if TYPE_CHECKING:
-    from sandboxrun.git.trees import CommitTree
+lazy from sandboxrun.admission.quotas import find_creations
+lazy from sandboxrun.checks.runner import run_checks
+lazy from sandboxrun.git.trees import CommitTree
 
 _CHECKED = ("write rules", "hidden paths", "links, special files and names", "files that the host or CI runs")
 
@@ -46,7 +47,7 @@ class Proposal(Struct, frozen=True):
 
     change_set: ChangeSet
     files: str  # holds the new content, each file at its own path
-    parent: "CommitTree | None" = None  # what a commit's changes apply to; all others apply to the user's files
+    parent: CommitTree | None = None  # what a commit's changes apply to; all others apply to the user's files
     fetched: frozenset[str] = frozenset()  # discarded paths that a person has asked for
     bases: Patch | None = None  # the bases of conflicting files, against which the checks tell what the run changed
 
@@ -121,9 +122,6 @@ def evaluate_part(
 def _with_checks_and_quotas(
     repository: Repository, proposal: Proposal, base: TreeState, verdict: Verdict, sandbox: CheckSandbox | None
 ) -> Verdict:
-    from sandboxrun.admission.quotas import find_creations
-    from sandboxrun.checks.runner import run_checks
-
     @cache
     def base_patches() -> list[Patch]:
         return [proposal.parent.patch_from_working_tree(repository.survey.is_hidden)] if proposal.parent else []

@@ -1,6 +1,7 @@
 """The filesystem's own time. The system clock runs ahead of it, so a ctime is only compared with another ctime."""
 
 import os
+lazy import mmap
 
 from sandboxrun import log
 from sandboxrun.fs import nfs
@@ -37,8 +38,6 @@ def is_after(ctime_ns: int, moment: int) -> bool:
 
 def notices_mapped_writes(folder: str) -> bool:
     """Tell whether a write through mmap changes a file's ctime on this filesystem. On tmpfs, it does not."""
-    import mmap
-
     with opened(path := f"{folder}/.probe-{os.urandom(8).hex()}", os.O_RDWR | os.O_CREAT | os.O_EXCL) as fd:
         os.unlink(path)
         os.write(fd, b"a")

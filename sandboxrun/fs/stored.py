@@ -1,14 +1,14 @@
 """Values as versioned JSON files."""
 
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
+lazy import json
 
 import msgspec
 
 from sandboxrun.errors import Damaged, HostError
 from sandboxrun.fs import durable
 
-T = TypeVar("T")
 VERSION = 1
 
 
@@ -17,16 +17,12 @@ def encode(value: object) -> bytes:
     with suppress(UnicodeEncodeError):  # msgspec is ten times faster than json, but cannot escape to ASCII
         if (data := msgspec.json.encode(value)).isascii() and b"\x7f" not in data:
             return data
-    import json
-
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":"), check_circular=False).encode()
 
 
 def to_json(value: object, indent: int | None = None) -> str:
     if indent is None:
         return encode(value).decode()
-    import json
-
     return json.dumps(msgspec.to_builtins(value), indent=indent)
 
 
@@ -34,7 +30,7 @@ def save(path: str, value: object, *, sync: bool = True) -> None:
     durable.replace(path, encode({"version": VERSION, "value": value}), sync=sync)
 
 
-def load(path: str, kind: type[T]) -> T:
+def load[T](path: str, kind: type[T]) -> T:
     with open(path, "rb") as file:
         try:
             stored = _decode(file.read())
@@ -48,6 +44,4 @@ def load(path: str, kind: type[T]) -> T:
 def _decode(data: bytes) -> Any:
     if b"\\ud" not in data:  # msgspec refuses the escape that stands for a byte that is not UTF-8
         return msgspec.json.decode(data)
-    import json
-
     return json.loads(data)

@@ -16,6 +16,7 @@ from sandboxrun.judge import builtin
 from sandboxrun.judge.rules import Rules
 from sandboxrun.secrets import files as secret_files
 from sandboxrun.secrets import table
+lazy from sandboxrun.git.building import build_view
 
 
 def open_view(request: HistoryRequest, packs: str) -> HistoryView:
@@ -29,8 +30,6 @@ def open_view(request: HistoryRequest, packs: str) -> HistoryView:
             known_key, known_state, view = stored.load(f"{folder}/view.json", tuple[str, str | None, HistoryView])
         is_intact = known_key == key + _fingerprint(folder)
         if not is_intact or state is None or state != known_state:
-            from sandboxrun.git.building import build_view
-
             # Without view.json the rest of the cache is not trusted, so a crash cannot leave a partial one in use.
             for name in ["view.json"] if is_intact else os.listdir(folder):
                 remove(f"{folder}/{name}")

@@ -47,7 +47,7 @@ class GitUpdate(Struct, frozen=True):
     index: tuple[Edit, ...] = ()
     commits: dict[str, str] = {}  # the branch or tag on which each of the run's commits lands
 
-    def reversed(self) -> "GitUpdate":
+    def reversed(self) -> GitUpdate:
         refs = tuple(replace(each, old=each.new, new=each.old) for each in self.refs)
         return GitUpdate(self.checkout, refs, tuple(edit.reversed() for edit in self.index))
 

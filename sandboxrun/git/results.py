@@ -18,6 +18,8 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.git import Checkout, GitError
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
+lazy from sandboxrun.git.commits import extract_commits, make_durable, not_descending
+lazy from sandboxrun.git.working_files import review_files
 
 _SHOWN = 3
 _OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace")
@@ -60,8 +62,6 @@ def collect_git_results(
                         )
                     notes += _keep_new_submodules(git_dir, f"{run.commits}/{number}-modules")
             if review and (calls or was_read or refs.differ(ended, baseline.refs)):
-                from sandboxrun.git.working_files import review_files
-
                 has_stashed = not _stashes(ended) <= _stashes(baseline.refs)  # and has not popped the stash
                 change_set = review_files(
                     repository, checkout, run, change_set, calls if commands and not has_stashed else None
@@ -123,8 +123,6 @@ def _new_git_notes(files: Tree, new_gits: list[str]) -> Iterator[str]:
 def _keep_new_submodules(git_dir: Tree, kept: str) -> Iterator[str]:
     """Move the repositories of new submodules out of the scratch .git, which is about to be deleted."""
     if git_dir.is_folder("modules"):
-        from sandboxrun.git.commits import make_durable
-
         os.makedirs(os.path.dirname(kept), exist_ok=True)
         os.chmod(f"{git_dir.root}/modules", 0o700)
         os.rename(f"{git_dir.root}/modules", kept)
@@ -136,8 +134,6 @@ def _keep_commits(
     policy: Policy, checkout: Checkout, baseline: GitBaseline, git_dir: Tree, ended: refs.RefFiles, folder: str
 ) -> tuple[list[Finding], list[str]]:
     """Return the holds on the history, and the notes on tags."""
-    from sandboxrun.git.commits import extract_commits, not_descending
-
     where = baseline.path and f" in {baseline.path}"
     try:
         found = extract_commits(checkout, baseline, git_dir, ended, folder)

@@ -164,7 +164,7 @@ def _answer(listener: int, call_id: int, decide: Callable[[], Answer]) -> None:
             error = result
     except OSError as failure:
         error = failure.errno or error
-    except (ValueError, struct.error):  # the arguments are malformed
+    except ValueError, struct.error:  # the arguments are malformed
         error = errno.EINVAL
     except RuntimeError:  # the system has no thread to spare
         error = errno.EAGAIN

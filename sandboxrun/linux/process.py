@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import struct
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -37,7 +38,7 @@ class Child:
         self._ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._exit_code: int | None = None
         parent = os.getpid()
-        self.pid = os.fork()
+        self.pid = _fork()
         if self.pid:
             theirs.close()
             return
@@ -92,6 +93,13 @@ class Child:
         if self._exit_code is None:
             os.kill(self.pid, signal.SIGKILL)
         self.reap()
+
+
+def _fork() -> int:
+    """Fork without Python's warning about threads. Under `-W error` it is raised, and the child's pid is lost."""
+    if warnings := sys.modules.get("warnings"):  # until that is loaded, nobody can have asked for errors
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=__name__)
+    return os.fork()
 
 
 def _send_descriptors(channel: socket.socket, fds: Sequence[int]) -> None:

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import time
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -20,7 +20,6 @@ from sandboxrun.live.attendant import control_address
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.store.runs import Report, Run, find_run
 
-T = TypeVar("T")
 _WAIT_SECONDS = 10
 
 
@@ -56,7 +55,7 @@ def _ask(run: RunFolder, request: ControlRequest) -> ControlReply | None:
             _refuse_if_suspended(run, connection)
             send(connection, request)
             reply = receive(connection, ControlReply)
-        except (FileNotFoundError, ConnectionError):
+        except FileNotFoundError, ConnectionError:
             return None
     if reply and reply.error:
         error = SandboxrunError(*reply.error[:2])
@@ -75,7 +74,7 @@ def send(connection: socket.socket, message: object) -> None:
     connection.sendall(stored.encode(message) + b"\n")
 
 
-def receive(connection: socket.socket, kind: type[T]) -> T | None:
+def receive[T](connection: socket.socket, kind: type[T]) -> T | None:
     with connection.makefile("rb") as file:
         line = file.readline()
     return msgspec.convert(json.loads(line), kind) if line.endswith(b"\n") else None

@@ -14,6 +14,7 @@ from sandboxrun.promotion.landed import landed
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.listing import files_below
 from sandboxrun.workspace.repository import Repository
+lazy from sandboxrun.merging.files import FileMerger
 
 
 def merge_changes(repository: Repository, run: RunFolder, change_set: ChangeSet, *, markers: bool = False) -> Merge:
@@ -27,8 +28,6 @@ def merge_changes(repository: Repository, run: RunFolder, change_set: ChangeSet,
         moved = [c for c in edits if c.stale or (c.before and merge.versions[c.path] != _version_of(c.before))]
         added = [c for c in change_set.changes if markers and not c.before and c.kind == "file" and repo.stat(c.path)]
         if moved or added:
-            from sandboxrun.merging.files import FileMerger
-
             FileMerger(repository, run, repo, merge, markers).merge_all([*moved, *added])
     return merge
 

@@ -8,6 +8,7 @@ from sandboxrun.fs.durable import locked
 from sandboxrun.fs.host import names_in
 from sandboxrun.fs.tree import remove
 from sandboxrun.network.plan import CERTIFICATE, KEY
+lazy from sandboxrun.network.certificates import make_authority
 
 _LIFE_SECONDS = 390 * 86400  # some clients refuse a host's certificate that lasts longer
 _MARGIN_SECONDS = 60 * 86400  # a run keeps the authority that it started with
@@ -18,8 +19,6 @@ def current_authority(state: str) -> str:
     top = f"{state}/authorities"
     if folder := _usable(top):
         return folder
-    from sandboxrun.network.certificates import make_authority
-
     os.makedirs(top, 0o700, exist_ok=True)
     with locked(top):
         if folder := _usable(top):

@@ -1,22 +1,21 @@
 """One end of a connection, with or without TLS."""
 
+from __future__ import annotations  # or msgspec would load the lazy imports that fields are typed with
+
 import socket
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from sandboxrun.network.sockets import CHUNK, shut
-
-if TYPE_CHECKING:
-    from sandboxrun.network.tls import Tls
+lazy from sandboxrun.network.tls import Tls
 
 
 class Channel(Struct):
     """A connected socket, with or without TLS."""
 
     sock: socket.socket
-    tls: "Tls | None" = None
+    tls: Tls | None = None
 
     def receive(self, size: int = CHUNK) -> bytes | None:
         """Read once. Return None if that brought no whole record of TLS, and no bytes at the end."""

@@ -1,13 +1,15 @@
 """The one way to dial out, directly or through a corporate proxy: resolve once, check the addresses, and connect."""
 
+from __future__ import annotations  # or msgspec would load the lazy imports that fields are typed with
+
 import re
 import socket
 import threading
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from ipaddress import ip_address, ip_network
-from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
+lazy import ssl
 
 import h11
 from msgspec import Struct, field
@@ -17,11 +19,7 @@ from sandboxrun.network.destinations import Permit, cause, check_addresses, unre
 from sandboxrun.network.plan import NetworkPlan, parse_url
 from sandboxrun.network.sockets import OpenSockets
 from sandboxrun.policy.hosts import Destination, is_address, is_internal
-
-if TYPE_CHECKING:
-    import ssl
-
-    from sandboxrun.network.tls import Tls
+lazy from sandboxrun.network.tls import Tls, upstream_context
 
 Resolve = Callable[[str], Sequence[str]]  # returns the addresses of a name
 Connect = Callable[[socket.socket, tuple[str, int]], None]  # connects the socket to an address and port
@@ -52,7 +50,7 @@ class Dialer(Struct):
     _sockets: OpenSockets
     _resolve: Resolve
     _connect: Connect
-    _context: "ssl.SSLContext | None" = None
+    _context: ssl.SSLContext | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def dial(self, permit: Permit, proxy: ParentProxy | None, *, tunnel: bool) -> socket.socket:
@@ -71,10 +69,8 @@ class Dialer(Struct):
             raise
         return sock
 
-    def start_tls(self, sock: socket.socket, to: Destination) -> "Tls":
+    def start_tls(self, sock: socket.socket, to: Destination) -> Tls:
         """Begin TLS on a connection, and verify that the server is the host that was asked for."""
-        from sandboxrun.network.tls import Tls, upstream_context  # slow to load, and a tunnel does not need it
-
         with self._lock:  # loading the authorities is slow, and many connections may open at once
             self._context = self._context or upstream_context(self._plan.environ)
         try:

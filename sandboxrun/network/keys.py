@@ -14,6 +14,7 @@ from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.settings import as_variables
 from sandboxrun.secrets.variables import could_be_secret
 from sandboxrun.workspace.survey import Survey
+lazy from sandboxrun.network.settings import keys_in_settings
 
 
 def with_keys(
@@ -37,8 +38,6 @@ def with_keys(
     if git_settings:
         variables |= as_variables(*git_settings)
     if survey.masked:
-        from sandboxrun.network.settings import keys_in_settings
-
         keys += keys_in_settings(survey)
     guard = replace(plan.guard, given=_given_values(policy, environ))
     authority = current_authority(state) if state and plan.reaches_hosts else plan.authority

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 from msgspec.structs import replace
+lazy import h11
 
 from sandboxrun.errors import PolicyError, UsageError
 from sandboxrun.judge.findings import Finding
@@ -16,9 +16,6 @@ from sandboxrun.policy.hosts import Allowlist, Destination, HostEntry, HostRule,
 from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Layer, Limit, Rule
 from sandboxrun.policy.schema import GuardSettings, Policy
-
-if TYPE_CHECKING:
-    import h11
 
 Headers = Mapping[bytes, bytes]  # by their names in lower case
 
@@ -31,7 +28,7 @@ CERTIFICATE, KEY = "certificate.pem", "key.pem"  # the files of an authority
 class Signer:
     """Credentials that change during a run or depend on the request. The threads of all connections share them."""
 
-    def sign(self, plan: "NetworkPlan", request: "h11.Request", body: bytes, refused: "h11.Request | None") -> Headers:
+    def sign(self, plan: NetworkPlan, request: h11.Request, body: bytes, refused: h11.Request | None) -> Headers:
         """Return the headers to set; an empty one is removed. `refused` is the same request, which has got a 401."""
         raise NotImplementedError
 
@@ -119,7 +116,7 @@ class NetworkPlan(Struct, frozen=True):
         """Whether the proxy can come to permit any host, so that the command may need to trust our certificates."""
         return self.policy_file is None or bool(self.allow[0] or self.gateways)
 
-    def refreshed(self) -> "NetworkPlan":
+    def refreshed(self) -> NetworkPlan:
         if not self.current_hosts:
             return self
         return replace(self, allow=tuple(rules + self.implied for rules in self.current_hosts()))

@@ -1,9 +1,10 @@
 """Accepting connections on the ports of the sandbox's loopback."""
 
+from __future__ import annotations  # or msgspec would load the lazy imports that fields are typed with
+
 import socket
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,9 +14,7 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.linux.loop import Loop
 from sandboxrun.network.plan import LOCKDOWN_SECONDS, Contact, Gateway, HostKey, NetworkPlan, Usage
 from sandboxrun.workspace.repository import Repository
-
-if TYPE_CHECKING:
-    from sandboxrun.network.egress import Egress
+lazy from sandboxrun.network.egress import Egress
 
 
 class PortServer(Struct):
@@ -26,7 +25,7 @@ class PortServer(Struct):
     _loop: Loop
     _report: Callable[[Finding], None]
     _stop: Callable[[Finding], None]
-    _egress: "Egress | None" = None
+    _egress: Egress | None = None
     usage: Usage = Usage()  # is known once the server is closed
 
     def serve(self, listeners: Sequence[socket.socket]) -> None:
@@ -48,8 +47,6 @@ class PortServer(Struct):
 
     def _accept(self, port: int, listener: socket.socket) -> None:
         if self._egress is None:
-            from sandboxrun.network.egress import Egress
-
             guard = replace(self._plan.guard, find_known=self._find_known, stop=self._stop)
             self._egress = Egress(replace(self._plan, guard=guard), self._report)
             self._loop.every(LOCKDOWN_SECONDS, self._egress.cut_locked_out, slowdown=1)

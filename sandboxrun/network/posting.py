@@ -37,5 +37,5 @@ def post(plan: NetworkPlan, url: Url, fields: Mapping[str, str], *, as_json: boo
             return dict(json.loads(reply.read(_MAX_BYTES)))
     except OSError as error:
         raise unreachable(url.to, cause(error)) from None
-    except (HTTPException, ValueError, TypeError, RecursionError):
+    except HTTPException, ValueError, TypeError, RecursionError:
         raise unreachable(url.to, "its reply is not a JSON object") from None

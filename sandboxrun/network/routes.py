@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+lazy from unicodedata import normalize
+lazy from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -39,7 +41,7 @@ class RequestLine(Struct, frozen=True):
         return f"{self.method} {self.path}" if len(self.method + self.path) <= _MAX_SHOWN else "a long request"
 
     def overrides_method(self) -> bool:
-        parameters = [_decoded(pair.partition("=")[0]) for pair in re.split("[&;]", self.target.partition("?")[2])]
+        parameters = [unquote(pair.partition("=")[0]) for pair in re.split("[&;]", self.target.partition("?")[2])]
         names = (*self.header_names, *parameters)
         return any(
             "method" in name.lower() and re.sub("[^a-z]", "", name.lower()) in _METHOD_OVERRIDES for name in names
@@ -78,17 +80,16 @@ def rules_fault(rules: Sequence[HostRule], to: Destination, request: RequestLine
 
 def _readings(path: str) -> list[list[str]]:
     """Return the components of a path with and without `%2f` as a slash, or nothing if it is ambiguous otherwise."""
-    from unicodedata import normalize  # some servers turn other forms of . and / into the plain ones
-
-    whole = [_decoded(name) for name in path.removesuffix("/").split("/")[1:]]
+    whole = [unquote(name) for name in path.removesuffix("/").split("/")[1:]]
     split = [part for name in whole for part in name.split("/")]
+    # Some servers turn other Unicode forms of . and / into the plain ones.
     is_unclear = any(re.search(_UNCLEAR_NAME, normalize("NFKC", name)) for name in split)
     return [whole, split] if path.startswith("/") and not is_unclear else []
 
 
 def _names(path: str) -> list[str] | None:
     """Return the decoded components of a path, or None if it is ambiguous. A final slash is ignored."""
-    names = [_decoded(name) for name in path.removesuffix("/").split("/")[1:]]
+    names = [unquote(name) for name in path.removesuffix("/").split("/")[1:]]
     return names if path.startswith("/") and all(re.fullmatch(_PLAIN_NAME, name) for name in names) else None
 
 
@@ -101,9 +102,3 @@ def _matches(path: str, names: list[str]) -> bool:
         else:
             reached = {at + 1 for at in reached if at < len(names) and matches_wildcards(pattern, names[at])}
     return len(names) in reached
-
-
-def _decoded(text: str) -> str:
-    from urllib.parse import unquote  # a run that makes no request is spared its import
-
-    return unquote(text)

@@ -26,6 +26,8 @@ from sandboxrun.network.traffic_log import TrafficLog
 from sandboxrun.network.tunnels import MAX_START_BYTES, TunnelStart, read_tunnel_start
 from sandboxrun.network.usage import Meter
 from sandboxrun.policy.hosts import Destination
+lazy from sandboxrun.network.tls import Tls, context_as
+lazy from sandboxrun.network.websocket import MAX_MESSAGE, relay_messages
 
 UNDECIDED_SECONDS = 1.0  # how long to wait on bytes that may be the start of HTTP, where any protocol is allowed
 
@@ -147,7 +149,6 @@ class Session(Struct, eq=False):
             self._client.sock.sendall(upstream.unread())
             self._relay(upstream, self._client.unread())
             return
-        from sandboxrun.network.websocket import MAX_MESSAGE, relay_messages
 
         def outgoing(message: bytes) -> bytes:
             self._guard.check_message(target, message, is_outbound=True)
@@ -207,8 +208,6 @@ class Session(Struct, eq=False):
 
     def _open_tls(self, upstream: Upstream, hello: bytes) -> bool:
         """Answer the client's TLS in the host's name, and begin our own. Tell whether the client has accepted ours."""
-        from sandboxrun.network.tls import Tls, context_as
-
         to, failure = upstream.to, None
         try:
             tls = Tls(context_as(self._plan.authority, to.host))

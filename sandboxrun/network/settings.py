@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+lazy import yaml
+
 from sandboxrun.fs.host import head
 from sandboxrun.network.plan import HostKey
 from sandboxrun.policy.hosts import parse_rules
@@ -52,8 +54,6 @@ def _in_lines(text: str) -> Iterator[tuple[str, str]]:
 
 def _in_document(text: str) -> Iterator[tuple[str, str]]:
     """Yield each text in a JSON or YAML document with the URL that it, its mapping or a key above it names."""
-    import yaml
-
     pending: list[tuple[str, Any]] = []
     # A bad escape raises the last two. No placeholder of a file that cannot be read is good for anything.
     with suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError):

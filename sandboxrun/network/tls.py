@@ -13,6 +13,7 @@ from functools import lru_cache, partial
 from sandboxrun import log
 from sandboxrun.fs import durable
 from sandboxrun.network.sockets import CHUNK, is_readable_by
+lazy from sandboxrun.network.certificates import make_certificate
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _HANDSHAKE_SECONDS = 20.0
@@ -96,8 +97,6 @@ def context_as(authority: str, host: str) -> ssl.SSLContext:
         with suppress(FileNotFoundError, ssl.SSLError):  # a power cut may have left it empty
             context.load_cert_chain(path)
             return context
-        from sandboxrun.network.certificates import make_certificate
-
         durable.replace(path, make_certificate(authority, host), sync=False)
         context.load_cert_chain(path)
         if len(os.listdir(authority)) > _MAX_KEPT:

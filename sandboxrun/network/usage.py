@@ -76,7 +76,7 @@ class Meter:
                 for document in documents:
                     self._count(counts, document)
                 yield chunk
-        except (GeneratorExit, OSError, Refusal):
+        except GeneratorExit, OSError, Refusal:
             # A command that hangs up before the count arrives has still spent the tokens.
             if self._plan.tokens and is_stream and not counts:
                 sent = content_length(request)

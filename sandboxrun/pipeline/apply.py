@@ -24,6 +24,7 @@ from sandboxrun.policy.load import Source, parse_policy, under_policy
 from sandboxrun.store.kept import KeptRun, reload_env_file
 from sandboxrun.store.runs import Report, combine_reports
 from sandboxrun.workspace.repository import Repository, compile_rules
+lazy from sandboxrun.evaluation.commits import evaluate_commits
 
 
 class ApplyOptions(Struct, frozen=True, kw_only=True):
@@ -91,8 +92,6 @@ def evaluate_and_apply(
         files = evaluate_part(repository, run, merge, sandbox, options.only, options.only_allowed)
         if not (following or with_commits):
             return files
-        from sandboxrun.evaluation.commits import evaluate_commits
-
         done = {change.path for change in kept.landed}
         is_charged = done.__contains__ if following or not all(commit.branch for commit in commits) else bool
         verdict = evaluate_commits(repository, run, files, sandbox, is_charged, following=following)

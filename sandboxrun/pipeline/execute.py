@@ -24,6 +24,10 @@ from sandboxrun.sandbox.programs import recorded_commands
 from sandboxrun.store.runs import Run
 from sandboxrun.threads import thread_group
 from sandboxrun.workspace.repository import Repository
+lazy from sandboxrun.live.session import LiveSession
+lazy from sandboxrun.pipeline.live import LiveStages
+lazy from sandboxrun.store.transfer import import_bundle
+lazy from sandboxrun.store.transfer_git import carry_commits
 
 
 def execute(
@@ -31,8 +35,6 @@ def execute(
 ) -> Execution:
     """Return what the command did. Without `origin`, nothing can land or be looked at while it runs."""
     if admission.request.bundle is not None:
-        from sandboxrun.store.transfer import import_bundle
-
         return import_bundle(repository, run, admission.request.bundle)
     attempt = attempt.permitted_in(repository)
     attempt.mark_stale(repository, run)
@@ -42,8 +44,6 @@ def execute(
             attend = partial(attending, repository, run, partial(_serve, admission, repository, run, origin))
             job = replace(job, attend=attend, publish=admission.published_ports)
         if attempt.number == 1 and attempt.earlier and os.path.isdir(attempt.earlier.commits):
-            from sandboxrun.store.transfer_git import carry_commits
-
             job = replace(job, prepare_git=partial(carry_commits, repository, attempt.earlier, run))
         execution = launch(job, repository, run)
     change_set = without_agent_inserts(admission.agent, execution.change_set, repository.path, run.files)
@@ -60,9 +60,6 @@ def _serve(
     inbox: Inbox,
     control: socket.socket,
 ) -> None:
-    from sandboxrun.live.session import LiveSession
-    from sandboxrun.pipeline.live import LiveStages
-
     stages = LiveStages(admission, repository, origin)
     with closing(LiveSession(repository, run, admission.agent, stages, observers, inbox)) as session:
         session.serve(control)

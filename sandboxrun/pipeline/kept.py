@@ -38,6 +38,8 @@ from sandboxrun.store.kept import (
 )
 from sandboxrun.store.retention import Freed, abandon_run, clear_leftovers, delete_run, sweep
 from sandboxrun.store.runs import Report, Run, Start, find_run, list_runs
+lazy from sandboxrun.live.salvage import salvage_work
+lazy from sandboxrun.pipeline.outcome import kept_commits
 
 
 def describe_runs(caller: Caller, *, everywhere: bool, limit: int | None) -> tuple[list[RunSummary], int]:
@@ -135,9 +137,6 @@ def _locked_run(caller: Caller, reference: str, *, recovering: bool = True) -> I
 
 def _finish_interrupted(caller: Caller, run: Run, start: Start) -> Report:
     """Keep the work of a run during which sandboxrun was killed, and report on it."""
-    from sandboxrun.live.salvage import salvage_work
-    from sandboxrun.pipeline.outcome import kept_commits
-
     repository, execution, verdict = salvage_work(caller, run, start)
     origin = Origin(run=run.id, command=Program(start.argv), repo=start.repo, user=start.user, parents=start.parents)
     origin = origin.under(start.sources, repository.policy)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -27,9 +26,10 @@ from sandboxrun.promotion.transaction import promote
 from sandboxrun.repo.state import Location
 from sandboxrun.store.runs import Report, Run
 from sandboxrun.workspace.repository import Repository
-
-if TYPE_CHECKING:
-    from sandboxrun.git.follow import FollowPlan
+lazy from sandboxrun.admission.quotas import charge_creations
+lazy from sandboxrun.git.commits import list_commits, open_commits
+lazy from sandboxrun.git.follow import FollowPlan, plan_following
+lazy from sandboxrun.git.replay import replay
 
 _MAX_MERGES = 3
 
@@ -59,12 +59,10 @@ def evaluated(
         yield merge, verdict
 
 
-def plan_git(reporter: Reporter, repository: Repository, run: Run) -> tuple[Reporter, "FollowPlan | None"]:
+def plan_git(reporter: Reporter, repository: Repository, run: Run) -> tuple[Reporter, FollowPlan | None]:
     """Add what `git: follow` would do now to the results, unless the run is refused anyway."""
     if any_with("refuse", reporter.verdict.findings):
         return reporter, None
-    from sandboxrun.git.follow import plan_following
-
     own = {*repository.earlier.changes, *(change.path for change in landed.landed(run.folder))}
     plan = plan_following(repository, run, own)
     verdict = replace(reporter.verdict, findings=(*reporter.verdict.findings, *plan.findings))
@@ -76,7 +74,7 @@ def land(
     repository: Repository,
     run: Run,
     decision: Decision,
-    plan: "FollowPlan | None" = None,
+    plan: FollowPlan | None = None,
     *,
     overwrite: bool = False,
 ) -> Report:
@@ -84,8 +82,6 @@ def land(
     caller, changes, reports = reporter.caller, reporter.verdict.changes, list[Report]()
     charge: AbstractContextManager[list[Finding]] = nullcontext([])
     if reporter.verdict.creations:
-        from sandboxrun.admission.quotas import charge_creations
-
         charge = charge_creations(repository, run, reporter.verdict, reporter.origin.user or "", bool(reporter.git))
     decision = replace(decision, notes=(*decision.notes, *plan.notes)) if plan else decision
     try:
@@ -117,9 +113,6 @@ def land(
 
 def land_commits(reporter: Reporter, repository: Repository, run: Run) -> Report:
     """Put the run's commits on branches, after `land`. The record comes first, since nothing lands without one."""
-    from sandboxrun.git.commits import list_commits, open_commits
-    from sandboxrun.git.replay import replay
-
     stopped, reporter = _lockdown_decision(reporter, run), replace(reporter, event="commits")
     try:
         if stopped:

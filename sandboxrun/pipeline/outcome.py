@@ -25,6 +25,8 @@ from sandboxrun.store.keeping import prune_workspace, save_changes
 from sandboxrun.store.retention import sweep_if_due
 from sandboxrun.store.runs import Outcome, Report, Run
 from sandboxrun.workspace.repository import Repository
+lazy from sandboxrun.evaluation.commits import evaluate_commits
+lazy from sandboxrun.git.commits import list_commits
 
 
 def evaluate_and_land(
@@ -45,8 +47,6 @@ def evaluate_and_land(
         files = evaluate(repository, merged_proposal(run, merge), sandbox)
         if not (reporter.commits or mode == "follow"):
             return files
-        from sandboxrun.evaluation.commits import evaluate_commits
-
         # Even commits that do not land now are evaluated, which stores the secrets in them.
         own_sandbox = None if mode == "scratch" else sandbox
         verdict = evaluate_commits(repository, run, files, own_sandbox, following=mode == "follow")
@@ -84,8 +84,6 @@ def git_mode(policy: Policy, run: Run) -> str:
 def kept_commits(run: Run) -> tuple[NewCommit, ...]:
     if not os.path.isdir(run.commits):
         return ()
-    from sandboxrun.git.commits import list_commits
-
     return list_commits(run)
 
 

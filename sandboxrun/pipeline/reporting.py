@@ -47,7 +47,7 @@ class Origin(Struct, frozen=True, kw_only=True):
     git: str | None = None
     grants: tuple[str, ...] = ()
 
-    def under(self, sources: tuple[Source, ...], policy: Policy) -> "Origin":
+    def under(self, sources: tuple[Source, ...], policy: Policy) -> Origin:
         """Return a copy that names the policy which these layers make up."""
         named = replace(self, policy=named_path(sources), policy_hash=fingerprint(sources))
         return replace(named, git=policy.git.value, grants=grants_in(sources).descriptions)

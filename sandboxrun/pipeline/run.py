@@ -19,6 +19,10 @@ from sandboxrun.sandbox.programs import Program
 from sandboxrun.store.moved import follow_move
 from sandboxrun.store.runs import Report, create_run
 from sandboxrun.workspace.repository import open_repository, register_secrets
+lazy from sandboxrun.live.progress import standing_landings
+lazy from sandboxrun.pipeline.kept import open_kept
+lazy from sandboxrun.retries.loop import run_with_retries
+lazy from sandboxrun.retries.resume import going_on_from, resume_notes
 
 
 def run(request: Request) -> Report:
@@ -31,9 +35,6 @@ def run(request: Request) -> Report:
         recover_if_needed(caller, location)
         attempt = Attempt()
         if request.start_from is not None:
-            from sandboxrun.pipeline.kept import open_kept
-            from sandboxrun.retries.resume import going_on_from
-
             with open_kept(caller, request.start_from) as kept:
                 request, attempt = going_on_from(request, location, kept)
         admission = admit(request, location)
@@ -42,8 +43,6 @@ def run(request: Request) -> Report:
         elif (steps := planned_steps(admission.policy)) == ["finish"] or request.bundle is not None:
             report = _run_attempt(admission, attempt)
         else:
-            from sandboxrun.retries.loop import run_with_retries
-
             report = run_with_retries(admission, attempt, steps, _run_attempt)
     except (Exception, Interrupted) as error:
         report = _never_started(request, location, admission, error)
@@ -69,8 +68,6 @@ def _run_attempt(admission: Admission, attempt: Attempt) -> Report:
             outside = keep_outside_work(repository, run, execution.home) if execution.home else ()
             reporter = replace(reporter, execution=replace(execution, notes=(*execution.notes, *outside)))
             if repository.earlier.count:
-                from sandboxrun.live.progress import standing_landings
-
                 reporter = replace(reporter, earlier=standing_landings(run))
             report = evaluate_and_land(admission, repository, run, attempt, reporter)
         except BaseException as error:
@@ -116,6 +113,4 @@ def _origin(request: Request, location: Location | None, admission: Admission | 
 def _with_resume_hint(admission: Admission, report: Report) -> Report:
     if report.exit_code == 0 or admission.agent is NO_AGENT:
         return report
-    from sandboxrun.retries.resume import resume_notes
-
     return replace(report, notes=(*report.notes, *admission.request.caller.redact(resume_notes(admission, report))))

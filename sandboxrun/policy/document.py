@@ -5,15 +5,18 @@ import os
 import zlib
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
+lazy import difflib
 
 import msgspec
 from msgspec import Struct
+lazy import yaml
 
 from sandboxrun import log
 from sandboxrun.errors import PolicyError
 from sandboxrun.fs import durable
 from sandboxrun.policy.keys import Section
 from sandboxrun.policy.text import CURLY_QUOTES
+lazy from sandboxrun.policy.parsing import parse
 
 _FORMAT = 1
 _NULL = "tag:yaml.org,2002:null"
@@ -53,8 +56,6 @@ def fields_of(kind: Any) -> dict[str, Field]:
 
 def suggest(word: str, choices: list[str]) -> str:
     """Return a hint for a word that is not among the choices, with the closest one if there is one."""
-    import difflib
-
     close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
     listed = ", ".join(choices) or "none"
     return f"did you mean '{close[0]}'? Valid here: {listed}" if close else f"valid here: {listed}"
@@ -71,8 +72,6 @@ def _read_tree(data: bytes, name: str, cache: str | None) -> _Node:
             key, plain = marshal.loads(file.read())
             if key == (_FORMAT, data):
                 return _to_node(plain)
-    from sandboxrun.policy.parsing import parse
-
     plain = parse(data, name)
     if cache:
         with log.best_effort("cache a policy"):
@@ -182,11 +181,9 @@ class _DocumentReader:
         if not node.is_quoted and node.value.startswith(tuple(CURLY_QUOTES)):
             self.fail(node, where, "it starts with a curly quote", "use straight quotes")
         if kind is Any:
-            import yaml
-
             try:
                 return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(node.tag, node.value))
-            except (yaml.YAMLError, ValueError, LookupError, AttributeError):
+            except yaml.YAMLError, ValueError, LookupError, AttributeError:
                 self.fail(node, where, f"YAML cannot read '{node.value}' as a date or a number", "put quotes around it")
         # Convert the text and ignore YAML's guess at a type, so that `off` and `1.10` stay as they were typed.
         try:

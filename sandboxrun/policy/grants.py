@@ -38,14 +38,14 @@ class UserGrants(Struct, frozen=True, omit_defaults=True):
     def __bool__(self) -> bool:
         return any(self)
 
-    def __or__(self, later: "UserGrants") -> "UserGrants":
+    def __or__(self, later: UserGrants) -> UserGrants:
         grants = self
         for kind, value in later:
             grants = grants.without(kind, value)
             grants = replace(grants, **{kind: (*getattr(grants, kind), value)})
         return grants
 
-    def without(self, kind: GrantKind, value: str) -> "UserGrants":
+    def without(self, kind: GrantKind, value: str) -> UserGrants:
         rest = (each for each in getattr(self, kind) if subject_of(kind, each) != subject_of(kind, value))
         return replace(self, **{kind: tuple(rest)})
 
@@ -115,8 +115,8 @@ def spelled_as_in(later: Policy, grants: UserGrants, environ: Mapping[str, str])
     """Spell each granted path as a later layer does. That layer drops every path that it does not list exactly."""
     mounts = {resolve_grant("mount", rule.value, "/", "", environ): rule.value for rule in later.mounts}
     files = {os.path.normpath(rule.value.strip("/")): rule.value for rule in later.reveal}
-    mount, reveal = map(mounts.get, grants.mount, grants.mount), map(files.get, grants.reveal, grants.reveal)
-    return replace(grants, mount=tuple(mount), reveal=tuple(reveal))
+    mount = tuple(mounts.get(path, path) for path in grants.mount)
+    return replace(grants, mount=mount, reveal=tuple(files.get(path, path) for path in grants.reveal))
 
 
 def widen_layers(layers: Sequence[Layer], grants: UserGrants) -> list[Layer]:

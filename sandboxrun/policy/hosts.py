@@ -3,6 +3,7 @@
 import re
 from itertools import product
 from typing import Annotated
+lazy from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -163,8 +164,6 @@ def is_internal(host: str) -> bool:
     """Tell whether a parsed host is known, without resolving it, to be outside the public internet."""
     if not is_address(host):
         return host.rpartition(".")[2] == "localhost"
-    from ipaddress import IPv4Address, ip_address, ip_network
-
     address = ip_address(host)
     if address in ip_network("::ffff:0:0/96") or address in ip_network("64:ff9b::/96"):  # IPv4-mapped, or NAT64
         address = IPv4Address(address.packed[-4:])
@@ -187,8 +186,6 @@ def share_a_host(one: str | HostEntry, other: str | HostEntry) -> bool:
 
 
 def _parse_address(text: str) -> str:
-    from ipaddress import IPv4Address, IPv6Address
-
     try:
         if re.fullmatch(r"\[[0-9A-Fa-f:.]+\]", text):
             address = IPv6Address(text[1:-1])

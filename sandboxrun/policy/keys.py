@@ -3,19 +3,13 @@
 The first layer alone grants anything. Later layers can only narrow what it grants.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from msgspec import Struct
 
-T = TypeVar("T")
-Resolved = TypeVar("Resolved")
-S = TypeVar("S", bound="Section")
 
-
-class Rule(Struct, Generic[T], frozen=True):
+class Rule[T](Struct, frozen=True):
     """One value or list item of a policy, with the place where it was written."""
 
     key: str  # the policy key, or builtin.NAME
@@ -27,7 +21,7 @@ class Limit(Rule[float], frozen=True):
     text: str = ""  # the value as it was written
 
 
-class RuleList(Struct, Generic[T], frozen=True):
+class RuleList[T](Struct, frozen=True):
     """The list that one layer gives for a key."""
 
     rules: tuple[Rule[T], ...]
@@ -84,7 +78,7 @@ class Section:
                 yield from key.ineffective(written)
 
 
-class Key(Generic[Resolved]):
+class Key[Resolved]:
     """The declaration of a key. `kind` is its type in a file, and `Resolved` is its type in the combined policy."""
 
     def __init__(self, kind: Any, *, is_required: bool = False) -> None:
@@ -108,7 +102,7 @@ class Key(Generic[Resolved]):
         return ()
 
 
-class Group(Key[S]):
+class Group[S: Section](Key[S]):
     """A key that holds further keys."""
 
     def __init__(self, kind: type[S]) -> None:
@@ -123,21 +117,21 @@ class Group(Key[S]):
         return self.combine(written).ineffective()
 
 
-class FirstGiven(Key[T | None]):
+class FirstGiven[T](Key[T | None]):
     """A value that comes from the first layer that gives one."""
 
     def combine(self, written: list[_Written]) -> T | None:
         return next((each.value for each in written if each.value is not None), None)
 
 
-class EveryGiven(Key[tuple[Rule[T], ...]]):
+class EveryGiven[T](Key[tuple[Rule[T], ...]]):
     """A condition that each layer may give. All that are given must hold."""
 
     def combine(self, written: list[_Written]) -> tuple[Rule[T], ...]:
         return tuple(each.rule() for each in written if each.value is not None)
 
 
-class Concatenated(Key[tuple[Rule[T], ...]]):
+class Concatenated[T](Key[tuple[Rule[T], ...]]):
     """A list to which every layer adds its items."""
 
     def __init__(self, item: Any) -> None:
@@ -147,7 +141,7 @@ class Concatenated(Key[tuple[Rule[T], ...]]):
         return tuple(rule for each in written for rule in each.rules())
 
 
-class FirstLayerList(Concatenated[T]):
+class FirstLayerList[T](Concatenated[T]):
     """A list that only the first layer can give."""
 
     def combine(self, written: list[_Written]) -> tuple[Rule[T], ...]:
@@ -157,7 +151,7 @@ class FirstLayerList(Concatenated[T]):
         return (rule for rule in written[-1].rules() if rule.value not in (written[0].value or ()))
 
 
-class Intersected(FirstLayerList[T]):
+class Intersected[T](FirstLayerList[T]):
     """A list that the first layer gives. A later layer that has the key keeps only the items that it repeats."""
 
     def combine(self, written: list[_Written]) -> tuple[Rule[T], ...]:
@@ -178,7 +172,7 @@ class FirstLayerMapping(Key[dict[str, Rule[str]]]):
         return (Rule(rule.key, name, rule.source) for name, rule in asked.items() if granted.get(name) != rule.value)
 
 
-class Allowlists(Key[tuple[RuleList[T], ...]]):
+class Allowlists[T](Key[tuple[RuleList[T], ...]]):
     """A list of patterns. Each layer that has one must permit a thing, and a first layer without one permits nothing.
 
     `overlap` tells whether a later layer's pattern can match anything that one of the first layer's matches.
@@ -197,7 +191,7 @@ class Allowlists(Key[tuple[RuleList[T], ...]]):
         return (rule for rule in written[-1].rules() if not any(self._overlap(rule.value, one) for one in granted))
 
 
-class Strictest(Key[Rule[T]]):
+class Strictest[T](Key[Rule[T]]):
     """A choice that the first layer makes. A later layer can only move it towards the end of `order`."""
 
     def __init__(self, *order: T, default: T, kind: Any = None) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import takewhile
 
+lazy from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+
 from sandboxrun.fs.paths import is_within, parent_of
 from sandboxrun.policy.keys import Rule
 from sandboxrun.policy.text import nfc
@@ -78,8 +80,6 @@ class DenyPatterns:
 
     @cached_property
     def _regexes(self) -> list[tuple[re.Pattern[str], Rule[str]]]:
-        from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
-
         regexes = []
         for rule in self.rules:
             pattern = re.sub(r"^#", r"\\#", re.sub(r"^\./", "/", rule.value))

@@ -1,6 +1,7 @@
 """Coping with text as editors save it: byte order marks, Unicode normalization and pasted characters."""
 
 import codecs
+lazy import unicodedata
 
 CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
 _BYTE_ORDER_MARKS = (
@@ -25,8 +26,6 @@ def nfc(text: str) -> str:
     """Normalize to NFC, in which a letter and its accent are one character, as typed. macOS often stores two."""
     if text.isascii():
         return text
-    import unicodedata
-
     return unicodedata.normalize("NFC", text)
 
 

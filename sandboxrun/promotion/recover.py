@@ -17,6 +17,7 @@ from sandboxrun.promotion import landed, modes
 from sandboxrun.promotion.journal import JOURNAL, SPARED, STAGING, UNDO, Journal, OpenTrees, PromotionSite
 from sandboxrun.promotion.swaps import delete, swap_back
 from sandboxrun.secrets.files import STAGING_AREA
+lazy from sandboxrun.promotion.refs import move_refs_back, unlock_refs
 
 
 class Recovery(Struct, frozen=True):
@@ -80,8 +81,6 @@ def finish(site: PromotionSite, journal: Journal) -> None:
 def _roll_back(site: PromotionSite, journal: Journal) -> Recovery:
     spared: list[str] = []
     if journal.git:
-        from sandboxrun.promotion.refs import move_refs_back
-
         spared += move_refs_back(site, journal)
     with OpenTrees(site, journal) as trees:
         modes.grant_access(trees.repo, journal.modes)
@@ -107,8 +106,6 @@ def _roll_back(site: PromotionSite, journal: Journal) -> Recovery:
 
 def _unlock_git(site: PromotionSite, journal: Journal) -> None:
     if journal.git:
-        from sandboxrun.promotion.refs import unlock_refs
-
         unlock_refs(site, journal)
 
 

@@ -13,6 +13,7 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.promotion import landed
 from sandboxrun.promotion.conflicts import Conflict, ConflictFinder, conflict
 from sandboxrun.promotion.journal import UNDO, PromotionSite
+lazy from sandboxrun.promotion.refs import check_refs
 
 
 def undo_conflicts(sites: Sequence[PromotionSite]) -> list[Finding]:
@@ -41,8 +42,6 @@ def undo_conflicts(sites: Sequence[PromotionSite]) -> list[Finding]:
             finder.add(change)
         findings |= {finding.path: finding for finding in finder.findings}
     if refs and not findings:
-        from sandboxrun.promotion.refs import check_refs
-
         checkouts = {checkout: tuple(e for e in refs.values() if e.checkout == checkout) for checkout, _ in refs}
         try:
             check_refs(sites[-1], [GitUpdate(checkout, moves).reversed() for checkout, moves in checkouts.items()])

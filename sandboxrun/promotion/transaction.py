@@ -21,6 +21,7 @@ from sandboxrun.promotion.journal import STAGING, UNDO, Journal, ModeChange, Ope
 from sandboxrun.promotion.plan import Move, Stager, plan_modes, plan_moves, without_exchange, without_folder_renames
 from sandboxrun.promotion.recover import Recovery, finish, recover
 from sandboxrun.promotion.swaps import CannotExchange, CannotRenameFolder, keep_displaced, swap_in
+lazy from sandboxrun.promotion.refs import check_refs, lock_refs, move_refs
 
 Progress = Callable[[int, int], None]
 _REMEDIES = {
@@ -182,8 +183,6 @@ class _Transaction(Struct):
         if not self.git:
             yield
             return
-        from sandboxrun.promotion.refs import check_refs, lock_refs, move_refs
-
         check_refs(self.site, self.git)
         self._write_journal(git=self.git)
         lock_refs(self.site, self.journal)

@@ -22,7 +22,7 @@ class Edit(Struct, frozen=True, gc=False):
     def has_blob(self) -> bool:
         return self.mode not in (ABSENT, SUBMODULE)
 
-    def reversed(self) -> "Edit":
+    def reversed(self) -> Edit:
         return Edit(self.path, self.mode, self.id, self.old_mode, self.old_id)
 
 

@@ -89,7 +89,7 @@ def _merge_wide_text(git: str, versions: Versions, run_id: str, union: bool, enc
         merged = merge_text(
             git, Versions(base.encode(), host.encode(), run.encode()), run_id, union=union, encoding=None
         )
-    except (LookupError, UnicodeError):
+    except LookupError, UnicodeError:
         return None
     return merged and replace(merged, content=merged.content.decode().encode(codec))
 

@@ -32,7 +32,7 @@ class Attempt(Struct, frozen=True):
     pardoned: Collection[str] = ()  # the refused paths among them, which the command may put back
     findings: tuple[Finding, ...] = ()  # what counts against this attempt from the start
 
-    def permitted_in(self, repository: Repository) -> "Attempt":
+    def permitted_in(self, repository: Repository) -> Attempt:
         """Leave out the carried changes that the policy refuses. It may be narrower than for the previous attempt.
 
         A run that a person starts with --from gets all of the work, so that its command can correct it.

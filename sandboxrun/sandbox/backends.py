@@ -9,7 +9,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from msgspec import Struct
 
@@ -18,9 +18,7 @@ from sandboxrun.linux.listener import Listener
 from sandboxrun.linux.mounts import Bind, Mount, Overlay, TcpServer
 from sandboxrun.policy.schema import Policy
 from sandboxrun.repo.state import Location
-
-if TYPE_CHECKING:
-    from sandboxrun.network.ingress import Approaches
+lazy from sandboxrun.network.ingress import Approaches
 
 MOUNTS_HINT = "if it needs files outside the repository, use `sandboxrun allow mount PATH`, or `mounts` in a policy"
 LISTENER_HINT = "run where no other seccomp listener is in place; under WSL, set networkingMode=nat in .wslconfig"
@@ -91,7 +89,7 @@ class Sandbox(ABC):
         """Return a listening socket for each of the plan's ports. Call this once, before `release`."""
 
     @abstractmethod
-    def publish(self, ports: Sequence[int]) -> "Approaches":
+    def publish(self, ports: Sequence[int]) -> Approaches:
         """Return the way to the command's servers on these ports, for any thread. Call this once, after `listen`."""
 
     @abstractmethod

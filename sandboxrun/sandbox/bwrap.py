@@ -7,7 +7,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from msgspec import json
 
@@ -30,9 +29,7 @@ from sandboxrun.linux.mounts import (
 from sandboxrun.linux.process import HELPER_SECONDS, Child, ChildFailed, Send, prepare_exec
 from sandboxrun.sandbox.backends import MOUNTS_HINT, HostView, Sandbox, SandboxPlan
 from sandboxrun.sandbox.bwrap_host import FILTER, ISOLATION, diagnose, needs_probe, refusal
-
-if TYPE_CHECKING:
-    from sandboxrun.network.ingress import Approaches
+lazy from sandboxrun.network.ingress import Approaches
 
 _MAX_ARGUMENTS = 8000  # bubblewrap takes 9,000, ours included
 _DYING_SECONDS = 0.2  # a process loses its namespaces a moment before it counts as dead
@@ -116,7 +113,7 @@ class BubblewrapSandbox(Sandbox):
         self._stack.callback(helper.reap)
         return [self._stack.enter_context(socket.socket(fileno=fd)) for fd in fds]
 
-    def publish(self, ports: Sequence[int]) -> "Approaches":
+    def publish(self, ports: Sequence[int]) -> Approaches:
         """Keep a helper in the sandbox's network to make sockets, since a process with threads cannot enter it."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._stack.enter_context(ours).settimeout(HELPER_SECONDS)

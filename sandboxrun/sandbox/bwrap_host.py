@@ -11,6 +11,7 @@ from sandboxrun.linux import seccomp
 from sandboxrun.linux.libc import memory_file
 from sandboxrun.linux.mounts import enter_own_mounts, mounted_filesystems, prepare_for_bwrap
 from sandboxrun.linux.process import Child, ChildFailed, Send, prepare_exec
+lazy from sandboxrun.linux import landlock
 
 AF_VSOCK = 40
 ISOLATION = (
@@ -87,8 +88,6 @@ def _hint_for(program: str, cause: str) -> str:
         is_setuid = bool(os.geteuid() and os.stat(program).st_mode & stat.S_ISUID)
     if "mount proc" not in cause and not is_setuid and apparmor_profile(program):
         return "AppArmor withholds user namespaces: `sandboxrun doctor` prints a profile that frees bubblewrap alone"
-    from sandboxrun.linux import landlock
-
     if problem := landlock.diagnose():
         return f"allow user namespaces, or make Landlock work: {problem.hint}"
     if "mount proc" in cause:

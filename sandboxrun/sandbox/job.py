@@ -1,8 +1,9 @@
 """What the launcher is asked to run, and what it found."""
 
+from __future__ import annotations  # or msgspec would load the lazy imports that fields are typed with
+
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -16,9 +17,7 @@ from sandboxrun.sandbox.observers import Observers
 from sandboxrun.sandbox.programs import Program
 from sandboxrun.sandbox.supervisor import Ending
 from sandboxrun.workspace.states import Patch
-
-if TYPE_CHECKING:
-    from sandboxrun.workspace.warm import WarmCopy
+lazy from sandboxrun.workspace.warm import WarmCopy
 
 HomeOpener = Callable[[Mapping[str, str], RunFolder, Mapping[str, str]], AbstractContextManager[Home]]
 
@@ -52,7 +51,7 @@ class Execution(Struct, kw_only=True):
     isolation: str | None = None
     workspace: str | None = None
     home: str | None = None  # the private home, on the host
-    warm: "WarmCopy | None" = None  # the copy that it worked on, if the next run can use that
+    warm: WarmCopy | None = None  # the copy that it worked on, if the next run can use that
     change_set: ChangeSet = ChangeSet()
     warnings: tuple[Finding, ...] = ()  # the findings that stop a landing are in the change set
     programs: tuple[Program, ...] = ()

@@ -1,8 +1,9 @@
 """The one launcher. It starts every confined command: a run's, a check's, a sign-in and those of `doctor`."""
 
+from __future__ import annotations  # or msgspec would load the lazy imports that fields are typed with
+
 import os
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,10 +28,9 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.scan import scan
 from sandboxrun.workspace.snapshot import SnapshotTaker, save_union_bases
 from sandboxrun.workspace.states import apply_patch
-
-if TYPE_CHECKING:
-    from sandboxrun.sandbox.terminal import Terminal
-    from sandboxrun.workspace.warm import WarmCopy
+lazy from sandboxrun.sandbox.terminal import Terminal, relayed_terminal
+lazy from sandboxrun.workspace.copy import make_copy
+lazy from sandboxrun.workspace.warm import WarmCopy
 
 _RETRIES = 10
 
@@ -64,8 +64,8 @@ class _Attempt(Struct):
     run: RunFolder
     notes: list[str]
     home: str = ""  # the private home on the host
-    terminal: "Terminal | None" = None
-    warm: "WarmCopy | None" = None
+    terminal: Terminal | None = None
+    warm: WarmCopy | None = None
     union: set[str] = set()  # the files whose bases were saved as the command found them
 
     def execute(self, kind: str) -> Execution:
@@ -124,14 +124,10 @@ class _Attempt(Struct):
         streams = stack.enter_context(safe_streams(job.streams, run.scratch))
         self.home, terminal = home.folder, None
         if any(map(os.isatty, streams)):
-            from sandboxrun.sandbox.terminal import relayed_terminal
-
             self.terminal = terminal = stack.enter_context(relayed_terminal(streams, repository.caller))
         if kind == "overlay":
             workspace = make_overlay(repository.survey, repository.rules, run)
         else:
-            from sandboxrun.workspace.copy import make_copy
-
             workspace, self.warm = make_copy(repository, run, moves, may_reuse=not job.is_throwaway)
         git_mounts, git_notes = ([], []) if job.is_check else make_scratch_gits(repository, run, moves)
         if job.prepare_git:

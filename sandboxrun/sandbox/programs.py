@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import count
+lazy import resource
 
 from msgspec import Struct
 
@@ -20,6 +21,7 @@ from sandboxrun.linux.listener import Call
 from sandboxrun.linux.process import status_field
 from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.supervisor import Supervisor
+lazy from sandboxrun.judge.commands import judge_command
 
 EXEC_CALLS = ("execve", "execveat")
 MAX_RECORDED = 20_000
@@ -79,7 +81,7 @@ class ProgramRecorder:
         """Tell whether the file may exist. A PATH search tries every folder, and its misses are not programs."""
         try:
             os.close(call.open_path(path))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             if path.startswith(("/proc/", "/dev/fd/", "/memfd:")) or path.endswith(" (deleted)"):
                 return True  # only the caller can resolve these
             if len(self.missing) < MAX_RECORDED:
@@ -128,8 +130,6 @@ def command_gate(policy: Policy, supervisor: Supervisor) -> Gate | None:
     """Enforce `commands` and `limits.commands`, on the listener's thread. Return None if the policy has neither."""
     if not policy.controls_programs:
         return None
-    from sandboxrun.judge.commands import judge_command
-
     limit, numbers = policy.limits.commands, count()
     reported: set[Finding] = set()
 
@@ -168,8 +168,6 @@ def _shortened(argv: tuple[str, ...]) -> tuple[str, ...]:
 @cache
 def _spare_descriptors() -> int:
     """Raise our own limit on descriptors, which the running command does not share. Return how many are spare."""
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     return limit - _RESERVED_DESCRIPTORS

@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 from sandboxrun.sandbox.backends import Sandbox
 from sandboxrun.sandbox.supervisor import Supervisor
+lazy from sandboxrun.network.hints import ServerWatch
+lazy from sandboxrun.network.ingress import Ingress, listen_on_host
 
 _FIRST_LOOK_SECONDS = 1
 
@@ -16,16 +18,12 @@ def published(
     """Serve the ports on the host's loopback, and point out other servers. `lockdown` returns None while it is off."""
 
     def watch_servers() -> None:
-        from sandboxrun.network.hints import ServerWatch
-
         known = {*ports, *sandbox.plan.ports}
         ServerWatch(sandbox.servers, known, sandbox.shares_network, supervisor.loop, supervisor.report).look()
 
     supervisor.loop.after(_FIRST_LOOK_SECONDS, watch_servers)
     with ExitStack() as stack:
         if ports:
-            from sandboxrun.network.ingress import Ingress, listen_on_host
-
             listeners = listen_on_host(ports, sandbox.plan.ports, stack)
             ingress = Ingress(sandbox.publish(ports), lockdown, supervisor.loop)
             stack.enter_context(closing(ingress)).serve(listeners)

@@ -4,7 +4,6 @@ import os
 import socket
 from collections.abc import Set
 from contextlib import ExitStack, closing, nullcontext
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -31,9 +30,8 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.snapshot import SnapshotTaker, WriteOrder
 from sandboxrun.workspace.touch_reporter import TouchReporter
 from sandboxrun.workspace.watcher import Watcher
-
-if TYPE_CHECKING:
-    from sandboxrun.sandbox.terminal import Terminal
+lazy from sandboxrun.sandbox.limits import enforce_limits
+lazy from sandboxrun.sandbox.terminal import Terminal
 
 _UNREADABLE_NOTE = (
     "some system calls of a process may have failed, because its memory cannot be read: "
@@ -55,7 +53,7 @@ class Supervision(Struct, kw_only=True):
     gaps: list[str] = []  # what could not be observed
     observers: Observers | None = None  # are known once the command has run, unless the job is a throwaway
 
-    def run_command(self, terminal: "Terminal | None", after_sandbox: ExitStack) -> Execution:
+    def run_command(self, terminal: Terminal | None, after_sandbox: ExitStack) -> Execution:
         """Run the command, and return how it went once all of its processes are gone.
 
         This adds clean-ups to `after_sandbox`, which the caller must close after it has closed the sandbox.
@@ -121,8 +119,6 @@ class Supervision(Struct, kw_only=True):
         if self.job.timeout is not None:
             self.supervisor.loop.after(self.job.timeout, self.supervisor.stop)
         if limits.timeout or limits.memory or limits.processes or limits.disk:
-            from sandboxrun.sandbox.limits import enforce_limits
-
             self.notes += enforce_limits(self.repository.policy, self.supervisor, self.sandbox, stack)
 
     def _intercept_calls(self, host: HostWatch, watcher: Watcher | None) -> ProgramRecorder:
@@ -142,7 +138,7 @@ class Supervision(Struct, kw_only=True):
             self.gaps.append("the programs that it started: another seccomp listener is in place on this machine")
         return programs
 
-    def _release(self, terminal: "Terminal | None", programs: ProgramRecorder) -> Ending:
+    def _release(self, terminal: Terminal | None, programs: ProgramRecorder) -> Ending:
         job = self.job
         with job.attend(self.observers) if job.attend and self.observers else nullcontext():
             try:

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Container, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from msgspec import Struct
 
@@ -19,9 +19,7 @@ from sandboxrun.linux.loop import Callback, Loop
 from sandboxrun.repo.state import RunFolder
 from sandboxrun.sandbox.backends import Sandbox
 from sandboxrun.threads import ThreadGroup
-
-if TYPE_CHECKING:
-    from sandboxrun.sandbox.terminal import Terminal
+lazy from sandboxrun.sandbox.terminal import Terminal
 
 _GRACE_SECONDS = 5
 
@@ -97,7 +95,7 @@ class Supervisor:
         if gently:
             self.loop.after(_GRACE_SECONDS, self._sandbox.kill)
 
-    def run(self, terminal: "Terminal | None") -> Ending:
+    def run(self, terminal: Terminal | None) -> Ending:
         """Let the command start, and return only once every process is gone."""
         self._sandbox.release()
         self.loop.run_until_readable(self._sandbox.fileno())

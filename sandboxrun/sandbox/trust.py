@@ -11,6 +11,7 @@ from sandboxrun.fs import durable
 from sandboxrun.fs.host import head, names_in
 from sandboxrun.linux.mounts import RUNTIME_FOLDER, Text
 from sandboxrun.network.plan import CERTIFICATE
+lazy from sandboxrun.network.certificates import make_java_store
 
 _BUNDLE = f"{RUNTIME_FOLDER}/certificates.pem"
 _JAVA_STORE = f"{RUNTIME_FOLDER}/certificates.p12"
@@ -54,8 +55,6 @@ def _java_store(bundle: bytes, authority: str) -> bytes:
     """Return the bundle in the JVM's format. It is kept with the authority, so that a later run need not make it."""
     path = f"{authority}/java-{len(bundle)}-{zlib.crc32(bundle):08x}.p12"
     if not (store := head(path, _MAX_BYTES)):
-        from sandboxrun.network.certificates import make_java_store
-
         durable.replace(path, store := make_java_store(_blocks_in(bundle)))
     return store
 

@@ -4,6 +4,8 @@ import binascii
 import os
 import re
 from collections.abc import Iterator
+lazy import json
+lazy from urllib.parse import quote, quote_plus, unquote_to_bytes
 
 ALPHANUMERIC = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
@@ -15,9 +17,6 @@ def spellings(value: bytes) -> set[bytes]:
     """Return the value as it is, in a URL and in JSON, and each of those as a part of some base64."""
     texts = {value}
     if value.translate(None, ALPHANUMERIC + b"_.-~"):  # most keys need no escaping, which saves these imports
-        import json
-        from urllib.parse import quote, quote_plus
-
         texts.update(text.encode() for text in (quote(value), quote(value, safe=""), quote_plus(value)))
         for is_ascii in (True, False):
             in_json = os.fsencode(json.dumps(os.fsdecode(value), ensure_ascii=is_ascii)[1:-1])
@@ -38,8 +37,6 @@ def decoded_stretches(data: bytes) -> Iterator[tuple[int, int, bytes]]:
     mask, end = b"", 0
     for escape in re.finditer(rb"%[0-9A-Fa-f]{2}", data) if b"%" in data else ():
         if escape.start() >= end:
-            from urllib.parse import unquote_to_bytes
-
             mask = mask or data.translate(_URL_WORDS) + b" "
             start, end = mask.rfind(b" ", 0, escape.start()) + 1, mask.find(b" ", escape.start())
             word = data[start:end]

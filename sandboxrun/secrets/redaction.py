@@ -1,19 +1,18 @@
 """Replacing secrets in text and in the values that hold text."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 
 from sandboxrun.secrets.detectors import Hit, KnownSecrets, find_shapes
 
-T = TypeVar("T")
 # We fill these fields ourselves, and programs rely on their exact values.
 _OUR_OWN_FIELDS = frozenset({"run", "repo", "outcome", "op", "kind", "rule", "action"})
 
 
-def redact(known: KnownSecrets, value: T) -> T:
+def redact[T](known: KnownSecrets, value: T) -> T:
     """Return a copy of a text, a Struct or a collection, with `[redacted]` for each known value and each key shape."""
     return cast("T", _redact(known, value))
 

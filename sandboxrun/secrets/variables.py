@@ -9,6 +9,9 @@ from functools import cache
 from itertools import pairwise, takewhile
 from types import ModuleType
 from typing import Any
+lazy import shlex
+lazy from importlib.machinery import PathFinder
+lazy from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -155,8 +158,6 @@ def secrets_in_environment(
 @cache
 def _dotenv_parser() -> Any:
     """Load dotenv.parser without its package, which would import logging, pathlib and more. That saves 6 ms a run."""
-    from importlib.machinery import PathFinder
-
     package = PathFinder.find_spec("dotenv")
     spec = PathFinder.find_spec("dotenv.parser", package.submodule_search_locations if package else None)
     assert spec and spec.loader
@@ -166,8 +167,6 @@ def _dotenv_parser() -> Any:
 
 def _other_readings(line: str) -> Iterator[tuple[str, str]]:
     """Yield what Node and a shell make of a line, where they may differ from python-dotenv."""
-    import shlex
-
     name, _, value = (part.strip() for part in line.partition("="))
     name = name.rpartition(" ")[2]
     is_quoted = value[:1] in ("'", '"', "`") and value[0] in value[1:]
@@ -204,8 +203,6 @@ def _credentials_in_url(url: str, *, has_token: bool) -> Iterator[str]:
     user, _, password = authority.rpartition("@")[0].partition(":")
     yield password
     if "%" in password:
-        from urllib.parse import unquote
-
         yield unquote(password)
     if looks_random(user):
         yield user

@@ -17,6 +17,7 @@ from sandboxrun.store import bundle
 from sandboxrun.store.bundle import BundleCommits, BundleEntry, BundleItem, Manifest
 from sandboxrun.store.kept import KeptRun
 from sandboxrun.store.runs import Run
+lazy from sandboxrun.store.transfer_git import export_commits
 
 _UNKNOWN_BASE = BundleEntry("file", 0, "")  # it matches no file, since we do not know what the command saw
 
@@ -73,8 +74,6 @@ def export_run(caller: Caller, kept: KeptRun, output: str) -> Manifest:
 def _commits_of(caller: Caller, kept: KeptRun, stack: ExitStack) -> tuple[tuple[BundleCommits, ...], dict[str, str]]:
     if not os.path.isdir(kept.run.commits):
         return (), {}
-    from sandboxrun.store.transfer_git import export_commits
-
     repository = stack.enter_context(kept.repository(caller, kept.policy))
     if not os.path.exists(kept.run.commit_secrets):
         return export_commits(repository, kept.run, kept.run.scratch)

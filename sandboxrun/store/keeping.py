@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -21,9 +20,7 @@ from sandboxrun.merging.merge import restore_unmerged
 from sandboxrun.merging.result import Merge
 from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
-
-if TYPE_CHECKING:
-    from sandboxrun.workspace.warm import WarmCopy
+lazy from sandboxrun.workspace.warm import WarmCopy, keep_warm
 
 _MAX_HASHED_BYTES = 1 << 28
 
@@ -51,12 +48,10 @@ def save_changes(repository: Repository, run: Run, merge: Merge, verdict: Verdic
     run.save_changes(replace(change_set, changes=tuple(changes), touches=touches, findings=tuple(findings)))
 
 
-def prune_workspace(run: Run, kept: Sequence[Change], warm: "WarmCopy | None" = None) -> None:
+def prune_workspace(run: Run, kept: Sequence[Change], warm: WarmCopy | None = None) -> None:
     """Delete the run's scratch folder, and every file of its workspace that is not among the kept changes."""
     remove(run.baseline)  # after a crash, a scan would take what we remove here for the command's deletions
     if warm:
-        from sandboxrun.workspace.warm import keep_warm
-
         with log.best_effort("keep the copy warm"):
             keep_warm(run, warm, (change.path for change in kept))
     if os.path.isdir(run.files):

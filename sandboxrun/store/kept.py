@@ -47,7 +47,7 @@ class KeptRun(Struct, frozen=True):
     def site(self) -> PromotionSite:
         return PromotionSite(self.start.repo, self.run.repo_folder, self.run.folder, self.environ)
 
-    def landings(self) -> list["KeptRun"]:
+    def landings(self) -> list[KeptRun]:
         """Open each landing that the run made while it was going as a kept run of its own, the oldest first."""
         parts = []
         for part in Run(self.run.top).landings() if "/landings/" not in self.run.folder[len(self.run.top) :] else ():
@@ -59,7 +59,7 @@ class KeptRun(Struct, frozen=True):
                 parts.append(KeptRun(part, self.start, report, record.changes, record.git, self.environ))
         return parts
 
-    def undone_landings(self) -> list["KeptRun"]:
+    def undone_landings(self) -> list[KeptRun]:
         """Return the landings that have been undone and can be applied again, in their order."""
         undone = (part for part in self.landings() if not (part.landed or part.git))
         return [part for part in undone if not os.path.exists(part.run.withdrawn)]
@@ -68,7 +68,7 @@ class KeptRun(Struct, frozen=True):
     def has_waiting_changes(self) -> bool:
         return bool({change.path for change in self.report.changes} - {change.path for change in self.landed})
 
-    def earlier_parts(self) -> list["KeptRun"]:
+    def earlier_parts(self) -> list[KeptRun]:
         """Return the landings that belong to the run's work, unless they all stand and more work waits."""
         if self.has_waiting_changes and not self.undone_landings():
             return []
@@ -164,7 +164,7 @@ def describe_run(run: Run) -> RunSummary:
                 run.id, run.started, status, "running" if status == "running" else None, start.repo, start.argv
             )
         kept = load_kept(run, start, {})
-    except (SandboxrunError, FileNotFoundError):
+    except SandboxrunError, FileNotFoundError:
         return RunSummary(run.id, run.started, "running" if run.is_live() else "unreadable")
     report = kept.current_report
     paths = {change.path for change in (*kept.report.changes, *report.landed)}

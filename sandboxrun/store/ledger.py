@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from sandboxrun.store.sqlite_ledger import VARIABLE, BadLedger, Ledger
+lazy from sandboxrun.store.postgres_ledger import SharedLedger
 
 
 def is_shared(environ: Mapping[str, str]) -> bool:
@@ -17,6 +18,4 @@ def open_shared(state: str, environ: Mapping[str, str]) -> Ledger:
     url = environ[VARIABLE].strip()
     if not url.startswith(("postgresql://", "postgres://")):  # it may hold a password, so the error does not show it
         raise BadLedger(f"{VARIABLE} must start with postgresql://", "correct it, or unset it to use SQLite")
-    from sandboxrun.store.postgres_ledger import SharedLedger
-
     return SharedLedger(state, url)

@@ -115,11 +115,11 @@ class Run(RunFolder):
     def started(self) -> float:
         return int(os.path.basename(self.folder).partition("-")[0]) / 1e9
 
-    def landings(self) -> list["Run"]:
+    def landings(self) -> list[Run]:
         """List the folders of what the run landed while it was still going, the oldest first."""
         return [Run(f"{self.folder}/landings/{name}") for name in sorted(names_in(f"{self.folder}/landings"))]
 
-    def new_part(self, kind: Literal["landings", "previews"]) -> "Run":
+    def new_part(self, kind: Literal["landings", "previews"]) -> Run:
         """Make a folder for a copy of a live run's changes."""
         is_first = not os.path.isdir(f"{self.folder}/{kind}")
         latest = max(names_in(f"{self.folder}/{kind}"), default="0").partition("-")[0]

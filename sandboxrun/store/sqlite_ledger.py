@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+lazy import sqlite3
 
 from sandboxrun.errors import HostError
 
@@ -44,8 +45,6 @@ class Ledger:
         return not os.path.exists(self._path)
 
     def execute(self, statement: str, *values: object) -> list[Any]:
-        import sqlite3
-
         try:
             self._connection = self._connection or sqlite3.connect(self._path, timeout=60, isolation_level=None)
             return list(self._connection.execute(statement, [storable(value) for value in values]))

@@ -19,6 +19,7 @@ from sandboxrun.store.runs import Run
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey
+lazy from sandboxrun.store.transfer_git import import_commits
 
 
 def import_bundle(repository: Repository, run: Run, name: str) -> Execution:
@@ -32,8 +33,6 @@ def import_bundle(repository: Repository, run: Run, name: str) -> Execution:
         change_set = protect_hidden(_unpack(repository, run, reader), repository.survey.private)
         notes = [f"imported; the bundle says that it is run {reader.manifest.run[:20]}"]
         if reader.manifest.commits and repository.policy.git.value != "scratch":
-            from sandboxrun.store.transfer_git import import_commits
-
             import_commits(repository, run, reader)
             change_set, more = collect_git_results(repository, run, change_set, None, review=False)
             notes += more

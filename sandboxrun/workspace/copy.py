@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
+lazy from concurrent.futures import ThreadPoolExecutor
 
 from sandboxrun.fs import clock
 from sandboxrun.fs.copying import copy_file
@@ -138,8 +139,6 @@ def _copy_all(repository: Repository, run: RunFolder, lacking: Mapping[str, list
     work, folders = partial(_copy_files, repository.survey, run.files, umask), sorted(lacking.items())
     if len(folders) <= _FOLDERS_PER_BATCH:
         return work(folders)
-    from concurrent.futures import ThreadPoolExecutor
-
     batches = [folders[at : at + _FOLDERS_PER_BATCH] for at in range(0, len(folders), _FOLDERS_PER_BATCH)]
     pool = ThreadPoolExecutor(_THREADS)
     try:

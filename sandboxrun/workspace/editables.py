@@ -7,6 +7,7 @@ so a record that is true of the repository is rewritten to be true of the worksp
 import os
 from collections.abc import Iterator
 from typing import Any
+lazy from urllib.parse import unquote
 
 import msgspec
 
@@ -33,8 +34,6 @@ def local_installs(survey: Survey) -> Iterator[str]:
 
 def updated_records(survey: Survey, files: str, *, is_copy: bool) -> Iterator[tuple[str, bytes, list[str]]]:
     """Yield the path and the new content of each record, and the folders that it names, which `files` then has."""
-    from urllib.parse import unquote
-
     with Tree(survey.repo) as repo, Tree(files) as workspace:
         for install in local_installs(survey):
             with log.best_effort(f"update {install}", OSError, ValueError, LookupError, TypeError, AttributeError):

@@ -22,6 +22,7 @@ from sandboxrun.workspace.listing import is_foreign, load_folders
 from sandboxrun.workspace.placeholders import show_masked
 from sandboxrun.workspace.snapshot import copy_if, union_files
 from sandboxrun.workspace.survey import Survey
+lazy from sandboxrun.workspace.editables import updated_records
 
 _SAMPLED_FILES, _LINKS_PER_WHITEOUT = 50, 10_000
 
@@ -76,8 +77,6 @@ def copy_folder_modes(survey: Survey, tree: Tree, folders: set[str]) -> None:
 
 
 def _update_uv_records(survey: Survey, files: str, masks: str) -> None:
-    from sandboxrun.workspace.editables import updated_records
-
     with Tree(files) as upper, Tree(masks) as top:
         for path, content, folders in updated_records(survey, files, is_copy=False):
             if folders:

@@ -21,6 +21,7 @@ from sandboxrun.workspace.placeholders import with_credentials
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey, is_secret
+lazy from sandboxrun.workspace.moves import with_moves
 
 _OPAQUE = "user.overlay.opaque"  # marks a folder that was made anew, so that the lower layers do not show through it
 _ctime_of = attrgetter("st_ctime_ns")
@@ -40,7 +41,7 @@ def scan(repository: Repository, workspace: Workspace, run: RunFolder, entered: 
     return with_moves_and_credentials(repository, run, found)
 
 
-def compare(repository: Repository, workspace: Workspace, skipped: Container[str] | None = None) -> "Comparison":
+def compare(repository: Repository, workspace: Workspace, skipped: Container[str] | None = None) -> Comparison:
     """Compare the workspace with the repository.
 
     With `skipped`, the command is alive: nothing in the workspace is altered, and those folders are not entered.
@@ -59,12 +60,10 @@ def compare(repository: Repository, workspace: Workspace, skipped: Container[str
     return found
 
 
-def with_moves_and_credentials(repository: Repository, run: RunFolder, found: "Comparison") -> ChangeSet:
+def with_moves_and_credentials(repository: Repository, run: RunFolder, found: Comparison) -> ChangeSet:
     """Complete the changes, whose new content is in the run's files. No command may be able to write there."""
     change_set = ChangeSet(tuple(sorted(found.changes, key=tree_order)), findings=tuple(found.findings))
     if found.removed_folders:
-        from sandboxrun.workspace.moves import with_moves
-
         change_set = with_moves(repository, run, change_set, found.removed_folders)
     if repository.survey.masked:
         with Tree(run.files) as files:

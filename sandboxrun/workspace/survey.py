@@ -168,7 +168,7 @@ def _refreshed(survey: Survey, root: int, rules: Rules, path: str, folder: Folde
         status = os.stat(path or ".", dir_fd=root, follow_symlinks=False)
         if folder is None or folder[:2] != (status.st_ino, status.st_ctime_ns):
             folder = survey.fresh[path] = read_folder(root, path, rules, survey.started)
-    except (FileNotFoundError, NotADirectoryError):  # it was removed meanwhile
+    except FileNotFoundError, NotADirectoryError:  # it was removed meanwhile
         return None
     except PermissionError:  # nobody knows what it holds
         survey.hidden.add(path)

@@ -10,7 +10,7 @@ import pytest
 from sandboxrun.agents.profile import load_agent, profile_files
 from tests.agents.stand_ins import provider_hosts
 from tests.support import models
-from tests.support.box import NARROW, ROOT, WIDE
+from tests.support.box import NARROW, WIDE
 from tests.support.servers import serve
 from tests.support.terminal import Terminal
 
@@ -72,9 +72,6 @@ NAMES = [name if name in ("claude", "codex") else pytest.param(name, marks=pytes
 
 def search_path(tool, name):
     node = os.path.dirname(shutil.which("node") or "/usr/bin/node")
-    if name in ("qwen", "pi"):  # they need a newer Node
-        tool(name)
-        node = os.path.realpath(ROOT / ".tools/agents-node/bin")
     return f"{tool(name)}:{node}:/usr/bin:/bin"
 
 

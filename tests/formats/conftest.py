@@ -2,7 +2,6 @@
 
 import copy
 import subprocess
-import sys
 
 import pytest
 
@@ -10,21 +9,23 @@ from tests.conftest import skip_unless_ci
 from tests.support.box import ROOT
 
 RELEASE = "2f0730d"
+VENV = ROOT / ".tools/release"
 
 
 def launcher(folder, code):
-    return [sys.executable, "-I", "-c", f"import sys; sys.path.insert(0, {str(folder)!r})\n{code}"]
+    return [f"{VENV}/bin/python", "-I", "-c", f"import sys; sys.path.insert(0, {str(folder)!r})\n{code}"]
 
 
 @pytest.fixture(scope="session")
 def release_folder(tmp_path_factory):
-    """The release needs `watchdog`, so that must stay among the development dependencies."""
-    command = ["git", "archive", RELEASE, "sandboxrun", "policies"]
+    """The release sets itself up, with its own libraries and the system's Python. It does not run on 3.14 or later."""
+    command = ["git", "archive", RELEASE, "bin", "policies", "requirements.lock", "sandboxrun"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
         skip_unless_ci(f"git cannot read the release {RELEASE}; run git fetch --unshallow ({archive.stderr.decode()})")
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    subprocess.run([folder / "bin/setup", VENV, "requirements.lock"], check=True)
     where = launcher(folder, "import sandboxrun.cli.main as main; print(main.__file__)")
     assert subprocess.check_output(where, env={}, text=True) == f"{folder}/sandboxrun/cli/main.py\n"
     return folder

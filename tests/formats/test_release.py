@@ -48,7 +48,7 @@ def without_additions(new, old):
     if isinstance(new, dict) and isinstance(old, dict):
         return {key: without_additions(value, old[key]) for key, value in new.items() if key in old}
     if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
-        return list(map(without_additions, new, old))
+        return list(map(without_additions, new, old, strict=True))
     return new
 
 

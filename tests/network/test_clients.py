@@ -40,11 +40,11 @@ FILES = {
 # Each script ends by printing a word that came from the server.
 CLIENTS = {
     "pip": (
-        "python3.14",
-        "python3.14 -m pip install --disable-pip-version-check -i $URL/simple -t ~/lib tiny >&2; python3 ~/lib/tiny.py",
+        "python3.15",
+        "python3.15 -m pip install --disable-pip-version-check -i $URL/simple -t ~/lib tiny >&2; python3 ~/lib/tiny.py",
     ),
     "uv": ("uv", "uv pip install --no-python-downloads -i $URL/simple --target ~/lib tiny; python3 ~/lib/tiny.py"),
-    "python": ("python3.14", f'python3.14 -c "{PYTHON}" $URL/word'),
+    "python": ("python3.15", f'python3.15 -c "{PYTHON}" $URL/word'),
     "npm": ("mvn", f"{NPM} install @our/tiny >&2; node -e 'require(\"@our/tiny\")'"),
     "yarn": (
         "playwright-core",

@@ -84,11 +84,12 @@ def test_fetch_still_checks_certificates_and_reaches_the_sandboxs_own_servers(bo
     port, asked = server
     script = """
         const own = require("http").createServer((_, reply) => reply.end("own")).listen(0, "127.0.0.1", async () => {
-            console.log(await (await fetch(`http://localhost:${own.address().port}`)).text());
+            console.log(await (await fetch(`http://127.0.0.1:${own.address().port}`)).text());
             console.log(await fetch(process.env.URL).catch((error) => error.cause.code));
             process.exit();
         })"""
-    assert box.lands(["node", "-e", script], policy(port)).out == "own\nUNABLE_TO_VERIFY_LEAF_SIGNATURE\n"
+    proxied = ["env", "NO_PROXY=127.0.0.1", "no_proxy=127.0.0.1"]  # Node takes HOST for a subdomain of localhost
+    assert box.lands([*proxied, "node", "-e", script], policy(port)).out == "own\nUNABLE_TO_VERIFY_LEAF_SIGNATURE\n"
     assert not asked
 
 

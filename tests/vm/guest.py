@@ -1,7 +1,7 @@
 """Booting one of Debian's kernels under QEMU, without KVM and without a network, to run a script there.
 
-The guest has a new ext4 disk as its root. It sees this machine's /usr and this checkout, both read-only, and a folder
-that it may write to at /share. The script runs as root, and `as_user COMMAND` runs a command as an ordinary user.
+The guest has a new ext4 disk as its root. It sees this machine's /usr, its Python and this checkout, all read-only, and
+a folder that it may write to at /share. The script runs as root, and `as_user COMMAND` runs one as an ordinary user.
 """
 
 import functools
@@ -18,6 +18,7 @@ from tests.support.box import ROOT
 KERNELS = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
 PACKAGES = ["qemu-system-x86", "busybox-static", "cpio", "kmod", "e2fsprogs", "xfsprogs", "btrfs-progs"]
 PACKAGES += ["nfs-kernel-server", "podman", "crun", "bubblewrap"]
+SHARED = ["/usr", str(ROOT)] + [sys.base_prefix] * (not Path(sys.base_prefix).is_relative_to("/usr"))
 ENV = {"PATH": "/usr/bin:/usr/sbin", "LANG": "C.UTF-8"}
 BOOT_MODULES = ["virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "loop"]
 HOST_SETTINGS = ["alternatives", "ld.so.cache", "netconfig", "nsswitch.conf", "profile", "protocols", "services"]
@@ -94,7 +95,7 @@ def run(kernel, script, share, *, timeout, disks=(), folders=()):
     share.chmod(0o777)
     (share / "status").write_text("none")
     (share / "output").write_text("")
-    mounts = {"/kernel": unpacked(kernel), "/share": share} | {str(path): path for path in ("/usr", ROOT, *folders)}
+    mounts = {"/kernel": unpacked(kernel), "/share": share} | {str(path): path for path in (*SHARED, *folders)}
     with tempfile.TemporaryDirectory() as work:
         argv = ["qemu-system-x86_64", "-accel", "tcg", "-m", "2048", "-nodefaults", "-display", "none", "-no-reboot"]
         argv += ["-serial", f"file:{share}/console", "-append", COMMAND_LINE]

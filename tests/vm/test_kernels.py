@@ -5,17 +5,19 @@ import sys
 import pytest
 
 from tests.support.box import ROOT
+from tests.vm.guest import SHARED
 
 pytestmark = pytest.mark.vm
 
 SELF_TEST = f"{sys.executable} -I -m sandboxrun doctor --self-test"
+VOLUMES = " ".join(f"-v {folder}:{folder}:ro" for folder in SHARED)
 # The container has podman's default seccomp profile and masked paths, and the guest's /usr for an image.
 PODMAN = f"""
 mkdir -p /image/tmp /image/home/user /etc/containers
 cp -a /bin /sbin /lib /lib64 /etc /image; chmod 1777 /image/tmp; chown user: /image/home/user
 in_container() {{
     podman --storage-driver vfs --cgroup-manager cgroupfs --events-backend none run --rm --network none \\
-        --user 1000:1000 -v /usr:/usr:ro -v {ROOT}:{ROOT}:ro -v /share:/share -w {ROOT} -e LANG --rootfs /image "$@"
+        --user 1000:1000 {VOLUMES} -v /share:/share -w {ROOT} -e LANG --rootfs /image "$@"
 }}
 in_container grep -x 'Seccomp:.2' /proc/self/status
 """

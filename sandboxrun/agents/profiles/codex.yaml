@@ -63,6 +63,7 @@ home:
     features:
       plugins: false
       apps: false
+      statsig_gates: false   # it would ask ab.chatgpt.com at every start
       daemon_auto_start: false   # its daemon cannot start under Landlock
       enable_request_compression: false   # the guard cannot read zstd
     tui: {show_tooltips: false, resume_cwd: current}   # under Landlock the last working folder is gone

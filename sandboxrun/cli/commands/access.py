@@ -11,6 +11,8 @@ from sandboxrun.cli.text import Screen, escape
 from sandboxrun.errors import UsageError
 from sandboxrun.policy.grants import load_grants
 from sandboxrun.policy.hints import GRANT_KEYS, GrantKind
+lazy from sandboxrun.agents.login import sign_out
+lazy from sandboxrun.pipeline.login import sign_in
 
 
 def allow(
@@ -61,9 +63,6 @@ def login(
     forget: Annotated[bool, Option("--forget", "delete the stored login")] = False,
 ) -> None:
     """Sign an agent in, for runs in any repository. Your login outside the sandbox is not touched."""
-    from sandboxrun.agents.login import sign_out
-    from sandboxrun.pipeline.login import sign_in
-
     if forget:
         message = f"forgot {agent}'s login" if sign_out(this_process(), agent) else f"{agent} was not signed in"
     else:

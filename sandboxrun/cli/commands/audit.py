@@ -26,6 +26,7 @@ from sandboxrun.policy.values import parse_time
 from sandboxrun.repo.state import refuse_nesting, repository_folders, state_path
 from sandboxrun.store.ledger import is_shared, open_shared
 from sandboxrun.store.runs import Outcome, list_runs
+lazy from sandboxrun.audit.delivery import deliver
 
 _BATCH = 100
 _POLL_MILLISECONDS = 200
@@ -103,8 +104,6 @@ def _verify(head: str | None, local: bool, as_json: bool) -> int:
 
 
 def _flush(as_json: bool) -> int:
-    from sandboxrun.audit.delivery import deliver
-
     state = _state()
     deliveries = [deliver(state, folder, os.environ) for folder in outbox.outboxes(state)]
     lines = [_delivery_line(each) for each in deliveries] or ["No run has named a sink yet."]
@@ -145,7 +144,7 @@ def _moment(text: str) -> str:
             moment = datetime.fromisoformat(text).astimezone(UTC)
         else:
             moment = datetime.fromtimestamp(max(time.time() - parse_time(text), 0), UTC)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise ValueError("write an age such as 2h, or a date such as 2030-01-31 or 2030-01-31T09:00Z") from None
     return moment.isoformat(timespec="seconds").replace("+00:00", "Z")
 

@@ -37,6 +37,7 @@ from sandboxrun.errors import UsageError
 from sandboxrun.policy.grants import UserGrants
 from sandboxrun.policy.load import REPOSITORY_FILE, named_path
 from sandboxrun.repo.state import config_folder
+lazy from sandboxrun.pipeline.run import run
 
 Force = Annotated[bool, Option("--force", "replace the file if it exists")]
 
@@ -126,8 +127,6 @@ def learn(
     verbose: Annotated[bool, Option("--verbose", "print what sandboxrun does and decides")] = False,
 ) -> int:
     """Write a policy for what a command does. Nothing lands."""
-    from sandboxrun.pipeline.run import run
-
     if verbose:
         print_log()
     path = os.path.abspath(output)

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from sandboxrun.cli.arguments import Argument, Option
 from sandboxrun.cli.output import announce
@@ -19,7 +19,6 @@ def _count(text: str) -> int:
     return int(text)
 
 
-T = TypeVar("T")
 Words = Sequence[str]
 RunName = Annotated[str, Argument("RUN", "an id, a unique prefix of one, or `last`")]
 RunOrLast = Annotated[str, Argument("RUN", "an id or a unique prefix of one (default: `last`)", nargs="?")]
@@ -56,7 +55,7 @@ def conclude(report: Report, as_json: bool, *, is_undo: bool = False, retry: str
     return report.exit_code
 
 
-def parsed(parse: Callable[[str], T], option: str, text: str) -> T:
+def parsed[T](parse: Callable[[str], T], option: str, text: str) -> T:
     try:
         return parse(text)
     except ValueError as error:

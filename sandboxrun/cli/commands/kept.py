@@ -31,6 +31,14 @@ from sandboxrun.pipeline.kept import collect_garbage, describe_runs, view_run
 from sandboxrun.policy.values import parse_size, parse_time, show_size
 from sandboxrun.store import retention
 from sandboxrun.store.kept import register_secrets_of
+lazy from sandboxrun.admission.admit import Request
+lazy from sandboxrun.cli.diff import show_diff, show_stat, stats
+lazy from sandboxrun.live.exec import exec_in
+lazy from sandboxrun.pipeline import run as pipeline
+lazy from sandboxrun.pipeline.apply import ApplyOptions, apply_run
+lazy from sandboxrun.pipeline.undo import undo_run
+lazy from sandboxrun.store.diff import file_diffs
+lazy from sandboxrun.store.export import export_run
 
 
 def runs(
@@ -85,9 +93,6 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show a run's changes. When piped, this is a patch that `git apply` takes."""
-    from sandboxrun.cli.diff import show_diff, show_stat, stats
-    from sandboxrun.store.diff import file_diffs
-
     with view_run(caller := this_process(repo), run) as kept:
         diffs = file_diffs(caller, kept)
         if as_json:
@@ -108,8 +113,6 @@ def apply(
     as_json: Json = False,
 ) -> int:
     """Judge a kept run again, and land it."""
-    from sandboxrun.pipeline.apply import ApplyOptions, apply_run
-
     choice = ApplyOptions(
         policy=policy, only=only, only_allowed=only_allowed, overwrite=overwrite, markers=markers, commits=commits
     )
@@ -128,8 +131,6 @@ def undo(
     as_json: Json = False,
 ) -> int:
     """Take back all that a run has landed."""
-    from sandboxrun.pipeline.undo import undo_run
-
     return conclude(undo_run(this_process(repo), run, last=last), as_json, is_undo=True)
 
 
@@ -139,8 +140,6 @@ def exec_(
     repo: Repo = None,
 ) -> int:
     """Run a command on a snapshot of a run, with no network. What it writes is thrown away."""
-    from sandboxrun.live.exec import exec_in
-
     with view_run(caller := this_process(repo), run, whole=True) as kept:
         return exec_in(caller, kept, tuple(argv))
 
@@ -170,8 +169,6 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run's changes to a bundle, for `import` to judge elsewhere."""
-    from sandboxrun.store.export import export_run
-
     with view_run(caller := this_process(repo), run) as kept:
         manifest = export_run(caller, kept, output)
     text = f"Wrote {count(len(manifest.items), 'change')} of run {manifest.run} to {output}."
@@ -189,9 +186,6 @@ def import_(
     as_json: Json = False,
 ) -> int:
     """Judge a bundle from scratch, and land it. Nothing in it is trusted."""
-    from sandboxrun.admission.admit import Request
-    from sandboxrun.pipeline import run as pipeline
-
     report_file = ReportFile(report) if report else None
     argv, caller = ("sandboxrun", "import", file), this_process(repo)
     request = Request(caller=caller, argv=argv, bundle=file, policy=policy, profile=profile, user=user, review=review)

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING
 
 from sandboxrun.errors import CommandNotRunnable, HostError, NoIsolation
 from sandboxrun.fs.paths import relocated
@@ -21,9 +20,7 @@ from sandboxrun.sandbox.landlock import layout, metadata, processes, reaper, sig
 from sandboxrun.sandbox.landlock.files import FileBroker
 from sandboxrun.sandbox.landlock.filter import seccomp_filter
 from sandboxrun.sandbox.landlock.sockets import SocketBroker
-
-if TYPE_CHECKING:
-    from sandboxrun.network.ingress import Approaches
+lazy from sandboxrun.network.ingress import Approaches
 
 
 class LandlockSandbox(Sandbox):
@@ -84,7 +81,7 @@ class LandlockSandbox(Sandbox):
     def listen(self) -> list[socket.socket]:
         return self._servers
 
-    def publish(self, ports: Sequence[int]) -> "Approaches":
+    def publish(self, ports: Sequence[int]) -> Approaches:
         self._sockets.published = ports
         return lambda port: ((socket.socket(), host) for host in self._sockets.published_at(port))
 

@@ -55,7 +55,7 @@ def _pid_of(call: Call, pidfd: int) -> int:
     try:
         with open(f"/proc/{call.pid}/fdinfo/{pidfd}", "rb") as info:
             return next(int(line.split()[1]) for line in info if line.startswith(b"Pid:"))
-    except (FileNotFoundError, StopIteration):
+    except FileNotFoundError, StopIteration:
         raise OSError(errno.EBADF, "not a pidfd") from None
 
 

@@ -14,6 +14,7 @@ from sandboxrun.policy.patterns import matches_wildcards
 from sandboxrun.sandbox.toolchains.profile import PackageCache, Toolchain, locate, matching
 from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
 from sandboxrun.secrets.files import USUAL_SECRETS, may_hold_credentials
+lazy from sandboxrun.sandbox.toolchains.candidates import is_script_with_credentials
 
 NIX_STORE = "/nix/store"
 _CODE = frozenset({"bin", "sbin", "lib", "lib64", "libexec"})
@@ -211,8 +212,6 @@ def _show_program(view: VisibleTools, real: str) -> None:
 
 def _is_withheld(view: VisibleTools, program: str) -> bool:
     """Tell whether a script stays hidden for a credential in it. The command itself has been shown already."""
-    from sandboxrun.sandbox.toolchains.candidates import is_script_with_credentials
-
     is_withheld = is_script_with_credentials(program) and os.path.realpath(program) not in view.shown
     if is_withheld:
         log.debug(f"hid {program}, which holds a credential")

@@ -4,7 +4,6 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from msgspec import Struct
 
@@ -12,7 +11,6 @@ from sandboxrun import log
 from sandboxrun.errors import Damaged, HostError
 from sandboxrun.fs import stored
 
-T = TypeVar("T")
 _SETTLED_NS = 2_000_000_000  # a folder that changed just now could change again and keep its time
 _FEWEST_CACHED = 16  # fewer folders are as quick to list as to look up
 
@@ -30,7 +28,7 @@ class Cache(Struct, frozen=True):
     subject: str
     rules: str = ""
 
-    def load(self, kind: type[T]) -> T | None:
+    def load[T](self, kind: type[T]) -> T | None:
         if os.path.exists(self._path):
             with log.best_effort(f"read what is known of {self.subject}", OSError, Damaged, HostError):
                 rules, value = stored.load(self._path, tuple[str, kind])  # type: ignore[valid-type]

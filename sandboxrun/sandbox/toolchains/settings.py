@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+lazy import tomllib
+
+lazy import tomli_w
 
 from sandboxrun import log
 from sandboxrun.fs.host import head, on_path
@@ -13,6 +16,7 @@ from sandboxrun.sandbox.job import Job
 from sandboxrun.sandbox.toolchains.profile import Toolchain, expand, locate, matching
 from sandboxrun.sandbox.toolchains.view import VisibleTools
 from sandboxrun.workspace.survey import Survey
+lazy from sandboxrun.secrets.credentials import masked
 
 _MAX_BYTES = 1 << 20
 
@@ -76,12 +80,6 @@ def emptied_settings(toolchains: Iterable[Toolchain], workspace: str) -> Iterato
 def _copied_settings(toolchain: Toolchain, view: VisibleTools, environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     for pattern, keys in toolchain.settings.items():
         for place, path in locate(toolchain, pattern, view.home, environ):
-            import tomllib
-
-            import tomli_w
-
-            from sandboxrun.secrets.credentials import masked
-
             if not view.is_off_limits(os.path.realpath(path)):
                 with log.best_effort(f"copy the settings in {path}", ValueError):
                     kept = _only(tomllib.loads(head(path, _MAX_BYTES).decode()), keys)

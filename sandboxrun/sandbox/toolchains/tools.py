@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -36,9 +35,11 @@ from sandboxrun.sandbox.toolchains.view import VisibleTools, is_system
 from sandboxrun.secrets.files import credential_files, is_secret_name, may_hold_credentials
 from sandboxrun.workspace.overlay import Workspace
 from sandboxrun.workspace.repository import Repository
-
-if TYPE_CHECKING:
-    from sandboxrun.sandbox.toolchains.mounting import Mounter
+lazy from sandboxrun.network.destinations import permit_for
+lazy from sandboxrun.sandbox.toolchains.credentials import find_credentials
+lazy from sandboxrun.sandbox.toolchains.linking import link_files
+lazy from sandboxrun.sandbox.toolchains.mounting import Mounter
+lazy from sandboxrun.workspace.relocation import relocate_files
 
 READ_ONLY_CACHES = f"{RUNTIME_FOLDER}/caches"
 # npm never frees a connection that the proxy refused, so it would hang once its pool is used up.
@@ -87,9 +88,6 @@ class Tools(Struct):
             self.mounts += emptied_settings(view.toolchains, workspace.view)
 
     def _mount(self, caches: list[HostCache], listed: dict[str, str], private: set[str], scratch: str | None) -> None:
-        from sandboxrun.sandbox.toolchains.credentials import find_credentials
-        from sandboxrun.sandbox.toolchains.mounting import Mounter
-
         view, home = self.view, self.home.inside
         caches = [cache for cache in caches if not is_within_any(cache.real, *private)]
         places = {cache.place: cache.real for cache in caches}
@@ -109,9 +107,7 @@ class Tools(Struct):
                 self._share_read_only(cache, mounter)
         self.overlays = tuple(mounter.overlays.values())
 
-    def _share_read_only(self, cache: HostCache, mounter: "Mounter") -> None:
-        from sandboxrun.sandbox.toolchains.linking import link_files
-
+    def _share_read_only(self, cache: HostCache, mounter: Mounter) -> None:
         rules, target = cache.rules.without_overlay, f"{READ_ONLY_CACHES}/{cache.place}"
         if not (rules and is_in_use(cache.toolchain, self.job, self.repository.survey)):
             return
@@ -125,8 +121,6 @@ class Tools(Struct):
 
     def _rename_caches(self, caches: list[HostCache], workspace: Workspace) -> None:
         """Make the files of a copy that record where a cache is, by a full or a relative path, name the private one."""
-        from sandboxrun.workspace.relocation import relocate_files
-
         repo = self.repository.path
         for cache in caches:
             target, start = f"{self.home.inside}/{cache.place}", repo if self.home.is_mounted else workspace.view
@@ -146,8 +140,6 @@ def empty_view(job: Job, repo: str, run: RunFolder) -> VisibleTools:
 def _reaches_npm(policy: Policy, network: NetworkPlan | None) -> bool:
     if not (network and (any(network.allow) or network.gateways or network.forwards)):
         return False
-    from sandboxrun.network.destinations import permit_for
-
     settings = {name.lower(): rule.value for name, rule in policy.env.set.items()}
     scheme, _, rest = settings.get("npm_config_registry", "https://registry.npmjs.org").partition("://")
     try:

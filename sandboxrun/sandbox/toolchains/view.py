@@ -13,6 +13,7 @@ from sandboxrun.linux.mounts import SYSTEM_FOLDERS, Bind, Mount, windows_folders
 from sandboxrun.policy.hints import grant_hint
 from sandboxrun.sandbox.toolchains.profile import Toolchain
 from sandboxrun.secrets.files import may_hold_credentials
+lazy from sandboxrun.sandbox.toolchains.candidates import holds_credentials, is_script_with_credentials
 
 _SHARED = ("/tmp", "/var/tmp", "/var/lib", "/opt", "/srv", "/mnt", "/media", "/run", "/etc", "/home")
 _SHARED_AT_HOME = (".local/share", ".local/state", ".config", ".cache", "Desktop", "Documents", "Downloads")
@@ -126,8 +127,6 @@ def _paths_to_mount(view: VisibleTools, program: str) -> list[str]:
 
 
 def _may_offer(view: VisibleTools, path: str) -> bool:
-    from sandboxrun.sandbox.toolchains.candidates import holds_credentials, is_script_with_credentials
-
     if not view.may_show(path) or _is_private(view, path) or may_hold_credentials(basename(path)):
         return False
     return not (holds_credentials(path, view.state) if os.path.isdir(path) else is_script_with_credentials(path))
