@@ -66,20 +66,9 @@ def _dispatch(arguments: list[str]) -> int:
     if first in ("--version", "-V"):
         print(f"sandboxrun {VERSION}")
         return 0
-    _load_msgspec_lightly()
     if first == "run" or (first.startswith("-") and first not in _OWN_OPTIONS):
         return run_form(arguments[first == "run" :])
     return run_command(arguments or [first])
-
-
-def _load_msgspec_lightly() -> None:
-    """Import msgspec without typing_extensions, which it loads if it can but does not need. This saves 5 ms."""
-    if "typing_extensions" not in sys.modules:
-        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
-        try:
-            import msgspec  # noqa: F401, PLC0415
-        finally:
-            del sys.modules["typing_extensions"]
 
 
 def _explain(error: Exception) -> int:
