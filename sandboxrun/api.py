@@ -30,8 +30,8 @@ from sandboxrun.store.diff import file_diffs
 from sandboxrun.store.patch import patch_lines
 from sandboxrun.store.runs import Report
 
-Path = str | os.PathLike[str]
-Stream = int | IO[Any] | None
+type Path = str | os.PathLike[str]
+type Stream = int | IO[Any] | None
 _PASSED_AS_GIVEN = ("review", "profile", "task", "parent", "workspace", "isolation", "land", "start_from")
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import partial
 
 
 class ThreadGroup:
@@ -60,7 +61,7 @@ def thread_group() -> Iterator[ThreadGroup]:
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     """Start a thread in the current group. Outside any group, its failure goes to `threading.excepthook`."""
     group = _current.get(None)
-    arguments = (group.run, work) if group else (work,)
-    thread = threading.Thread(target=copy_context().run, args=arguments, name=name, daemon=True)
+    target = partial(group.run, work) if group else work
+    thread = threading.Thread(target=target, name=name, daemon=True, context=copy_context())
     thread.start()
     return thread

@@ -13,7 +13,7 @@ from sandboxrun.agents.formats import parse_settings, text_of
 from sandboxrun.agents.profile import Carry, expand
 from sandboxrun.fs.host import head, names_in
 
-Keys = tuple[str, ...]  # the path to a setting in its file. With no keys, it is the whole file
+type Keys = tuple[str, ...]  # the path to a setting in its file. With no keys, it is the whole file
 _MAX_BYTES = 1 << 25
 _MAX_NAMED = 12
 

@@ -1,15 +1,12 @@
 """Reading and writing agents' settings files, which are TOML, or JSON with perhaps comments and trailing commas."""
 
 import json
-import re
 from typing import Any
 lazy import tomllib
 
 lazy import tomli_w
 
-from sandboxrun.policy.text import encoding_of
-
-_STRING = r'("(?:[^"\\\n]|\\.)*")'
+from sandboxrun.policy.text import encoding_of, plain_json
 
 
 def text_of(data: bytes) -> str:
@@ -24,9 +21,7 @@ def parse_settings(path: str, data: bytes) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        for extra in (r"//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)", r",(?=\s*[]}])"):
-            text = re.sub(f"{_STRING}|{extra}", lambda found: found[1] or " ", text)
-        return json.loads(text.strip() or "{}")
+        return json.loads(plain_json(text).strip() or "{}")
 
 
 def dump_settings(path: str, settings: Any) -> bytes:

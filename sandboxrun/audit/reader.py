@@ -14,7 +14,7 @@ from sandboxrun.audit.chain import BLOCK, FIRST, HASH_FIELD_SIZE, head_at, line_
 from sandboxrun.fs.durable import locked
 from sandboxrun.store.sqlite_ledger import Ledger
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 _MAX_ITEMS = 5
 _MAX_WIDTH = 200
 _PAGE_SIZE = 200
@@ -86,7 +86,7 @@ class SharedTrail:
         return bookmark[0] if self.bookmark(bookmark[0]) == bookmark else 0
 
 
-AnyTrail = Trail | SharedTrail
+type AnyTrail = Trail | SharedTrail
 
 
 class Verification(Struct, frozen=True):

@@ -33,8 +33,8 @@ from sandboxrun.policy.schema import Limits, Policy
 from sandboxrun.sandbox.contents import passes_variable
 from sandboxrun.workspace.survey import Survey
 
-SubjectKind = Literal["path", "host", "variable"]
-_Ruling = tuple[str, str, str | None, str]  # the last four fields of an Answer
+type SubjectKind = Literal["path", "host", "variable"]
+type _Ruling = tuple[str, str, str | None, str]  # the last four fields of an Answer
 _HOST = r"([A-Z]+ )?\w+://.*|[^/]+:\d+|[\d.]{7,}|localhost|[\w.-]+\.(com|org|net|io|dev|ai|co|edu|gov|test|example|internal)"
 _FILES = ("README", "LICENSE", "LICENCE", "COPYING", "NOTICE", "AUTHORS", "CHANGELOG", "CODEOWNERS", "VERSION", "BUILD")
 _DISCARD_REASONS = {

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from sandboxrun.policy.document import fields_of
 from sandboxrun.policy.schema import PolicyFile
 
-_Schema = dict[str, Any]
+type _Schema = dict[str, Any]
 # Text is read as it was typed, so YAML's numbers and booleans are text too.
 _SCALARS = {str: ["string", "number", "boolean"], int: "integer", bool: "boolean"}
 

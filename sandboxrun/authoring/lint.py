@@ -21,7 +21,7 @@ from sandboxrun.secrets.variables import is_secret_variable
 lazy from sandboxrun.checks.schemas import schema_faults
 
 _ANY = "q0z0q"  # stands for a wildcard: a rule that matches this name matches every name
-_Warning = tuple[Rule[Any], str]
+type _Warning = tuple[Rule[Any], str]
 
 
 def check_policy(caller: Caller, sources: tuple[Source, ...]) -> list[Finding]:

@@ -30,7 +30,7 @@ from sandboxrun.workspace.states import TreeState, WorkingTree
 CPU_SECONDS = 3  # for each file
 _FIELD_LENGTH = 80
 # Runs a check's command on the repository with these changes, and says why it failed if it did.
-RunCommand = Callable[[Check, Sequence[Change]], str | None]
+type RunCommand = Callable[[Check, Sequence[Change]], str | None]
 
 
 class CheckResults(Struct):

@@ -1,6 +1,6 @@
 """Completion scripts. They hold every word, so that a key press starts no program."""
 
-Words = dict[str, list[str]]  # what may follow each command; under "", what may come first
+type Words = dict[str, list[str]]  # what may follow each command; under "", what may come first
 
 _BASH = """\
 _sandboxrun() {

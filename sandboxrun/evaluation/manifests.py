@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from sandboxrun.policy.text import plain_json
+
 MANIFESTS = ("package.json", "package.json5", "package.yaml", "composer.json")
 _AUTOMATIC = (
     r"(?:pre|post)?(?:install|uninstall|prepare|dependencies)|prepublish|pnpm:devPreinstall"
@@ -22,11 +24,9 @@ _SCRIPT_RUNNERS = r"\b(?:npm|pnpm|yarn|bun|composer|run-[sp]|npm-run-all|concurr
 
 def parse_json(text: str) -> dict[str, Any] | None:
     """Read a JSON object, which may have comments and trailing commas. Return None for anything else."""
-    for is_lenient in (False, True):
-        for noise in (r"//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)", r",(?=\s*[]}])") if is_lenient else ():
-            text = re.sub(rf'("(?:[^"\\]|\\.)*"?)|{noise}', lambda match: match[1] or "", text)
+    for clean in (str, plain_json):  # most files need no cleaning
         with suppress(msgspec.DecodeError, RecursionError):
-            return msgspec.json.decode(text, type=dict)
+            return msgspec.json.decode(clean(text), type=dict)
     return None
 
 

@@ -8,7 +8,7 @@ import stat
 from sandboxrun.fs.tree import NEW_FILE, opened
 from sandboxrun.linux.libc import closing_fd
 
-FileAt = tuple[int | None, str]  # a folder's descriptor, and a name in that folder
+type FileAt = tuple[int | None, str]  # a folder's descriptor, and a name in that folder
 _FICLONE = 0x40049409
 _MIN_REFLINK_BYTES = 1 << 15
 

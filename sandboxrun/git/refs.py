@@ -14,7 +14,7 @@ from sandboxrun.judge.changes import NewCommit
 from sandboxrun.repo.edits import Edit
 from sandboxrun.repo.git import Checkout, as_lines, read_or_empty
 
-RefFiles = dict[str, str]  # the content of each file, by its path in a git folder
+type RefFiles = dict[str, str]  # the content of each file, by its path in a git folder
 STASHES = "logs/refs/stash"
 _ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _BAD_NAME = r"[ ~^:?*[\\]|\.\.|@\{|//|/\.|\.lock(/|$)|[./]$|^refs/\w+/(HEAD|@)$|[^/]{201}"

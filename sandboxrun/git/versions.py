@@ -7,7 +7,7 @@ from sandboxrun.fs.paths import join
 from sandboxrun.repo.edits import ABSENT, FOLDER_MODE, SUBMODULE, diff_tree, empty_tree, parse_edits
 from sandboxrun.repo.git import Git, GitError
 
-Version = tuple[str, str]  # the path of a file, and the id of its blob
+type Version = tuple[str, str]  # the path of a file, and the id of its blob
 _FOLDERS_PER_CALL = 10_000
 
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from sandboxrun.fs.paths import ancestors, parent_of
 from sandboxrun.judge.findings import Finding
 
-Kind = Literal["file", "dir", "symlink", "special"]
-Op = Literal["add", "modify", "delete"]
+type Kind = Literal["file", "dir", "symlink", "special"]
+type Op = Literal["add", "modify", "delete"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "symlink"}
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from sandboxrun.policy.keys import Limit
 
-Action = Literal["refuse", "hold", "warn"]
+type Action = Literal["refuse", "hold", "warn"]
 SECRET_RULE = "builtin.secret"
 
 

@@ -13,7 +13,7 @@ from sandboxrun.judge.findings import Finding
 from sandboxrun.judge.rules import BUILTIN_HIDDEN, Rules
 from sandboxrun.policy.keys import Rule
 
-_Discard = Literal["git", "litter", "installed", "listed", "ignored", "hidden"]
+type _Discard = Literal["git", "litter", "installed", "listed", "ignored", "hidden"]
 
 
 class Facts(Struct, frozen=True):

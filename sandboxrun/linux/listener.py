@@ -97,8 +97,8 @@ class Call(Struct):
 
 # A handler returns None to let the call continue, 0 if it has done the call's work itself, or an error number.
 # An OSError fails the call too. Work that may block is returned as a function, which gets a thread of its own.
-Answer = int | Callable[[], int] | None
-Handler = Callable[[Call], Answer]
+type Answer = int | Callable[[], int] | None
+type Handler = Callable[[Call], Answer]
 
 
 class Listener:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from itertools import count
 
-Callback = Callable[[], object]
+type Callback = Callable[[], object]
 
 
 class Loop:

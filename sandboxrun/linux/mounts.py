@@ -16,7 +16,6 @@ from sandboxrun.linux import libc
 RUNTIME_FOLDER = "/run/sandboxrun"  # inside the sandbox, this folder holds everything that we add
 MARKER = f"{RUNTIME_FOLDER}/inside"  # this file exists only inside a sandbox
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
-CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 NS_GET_USERNS = 0xB701
 MS_NOSUID, MS_NODEV = 2, 4
 MOUNT_ATTR_RDONLY = 1
@@ -55,7 +54,7 @@ class Overlay(Struct, frozen=True):
     target: str
 
 
-Mount = Bind | Link | Tmpfs | Text
+type Mount = Bind | Link | Tmpfs | Text
 
 
 class TcpServer(Struct, frozen=True, order=True):
@@ -100,7 +99,7 @@ def prepare_for_bwrap(overlays: Sequence[Overlay]) -> None:
 def enter_own_mounts() -> None:
     """Enter new user and mount namespaces as the same user, so that this process can mount in private."""
     uid, gid = os.geteuid(), os.getegid()
-    libc.call("unshare", CLONE_NEWUSER | CLONE_NEWNS)
+    os.unshare(os.CLONE_NEWUSER | os.CLONE_NEWNS)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
         with open(f"/proc/self/{name}", "wb", buffering=0) as file:
             file.write(text.encode())
@@ -154,8 +153,8 @@ def tcp_servers(process: int | str = "self") -> set[TcpServer]:
 
 def _enter_network(pid: int) -> None:
     network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
-    libc.call("setns", fcntl.ioctl(network, NS_GET_USERNS), CLONE_NEWUSER)
-    libc.call("setns", network, CLONE_NEWNET)
+    os.setns(fcntl.ioctl(network, NS_GET_USERNS), os.CLONE_NEWUSER)
+    os.setns(network, os.CLONE_NEWNET)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ _FEWEST_SHARED = 2000  # a fork takes as long as a thousand calls of stat
 
 def select(keeps: Callable[[str], bool], paths: Sequence[str]) -> list[str]:
     """Return the paths that pass a test, which must raise no error and change nothing."""
-    if len(paths) < _FEWEST_SHARED or len(os.sched_getaffinity(0)) < 2:
+    if len(paths) < _FEWEST_SHARED or os.process_cpu_count() == 1:
         return [*filter(keeps, paths)]
 
     def test_half(send: Send) -> None:

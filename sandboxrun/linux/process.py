@@ -18,7 +18,7 @@ from sandboxrun.linux.spawn import Action, spawn
 
 HELPER_SECONDS = 60  # for a forked helper to answer
 PROGRAM_SECONDS = 600  # for a program of the host, such as git on a very large repository
-Send = Callable[[list[int]], object]
+type Send = Callable[[list[int]], object]
 _NO_OUTPUT = [("open", fd, b"/dev/null", os.O_WRONLY, 0) for fd in (1, 2)]
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import os
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,7 +10,6 @@ from contextlib import suppress
 from msgspec import Struct
 
 from sandboxrun.linux import libc
-from sandboxrun.linux.mounts import CLONE_NEWUSER
 
 ALLOW, NOTIFY = 0x7FFF0000, 0x7FC00000  # SECCOMP_RET_ALLOW and SECCOMP_RET_USER_NOTIF
 SECCOMP_RET_ERRNO = 0x00050000
@@ -40,7 +40,7 @@ BASELINE = (
     *(Case(call, fail(errno.ENOSYS)) for call in ("add_key", "keyctl", "request_key")),
     *(Case("ioctl", fail(errno.EPERM), (1, request)) for request in (TIOCSTI, TIOCLINUX)),
     # Without a user namespace, no other namespace can be made. bubblewrap has --disable-userns only from 0.8.
-    *(Case(call, fail(errno.EPERM), (0, CLONE_NEWUSER, CLONE_NEWUSER)) for call in ("unshare", "clone")),
+    *(Case(call, fail(errno.EPERM), (0, os.CLONE_NEWUSER, os.CLONE_NEWUSER)) for call in ("unshare", "clone")),
     Case("clone3", fail(errno.ENOSYS)),  # a filter cannot read its flags, and libc falls back to clone
     Case("io_uring_setup", fail(errno.ENOSYS)),  # its operations, such as opening a socket, bypass the filter
     # This succeeds without effect. We could not read the calls of a process that is not dumpable, such as ssh-agent.

@@ -11,7 +11,7 @@ POSIX_SPAWN_SETSIGDEF, POSIX_SPAWN_SETSID = 0x04, 0x80
 _OPAQUE_BYTES = 1024  # more than any C library needs for the attributes or the actions
 
 # The name of a posix_spawn_file_actions_add function without that prefix, and its arguments.
-Action = tuple[str | bytes | int, ...]
+type Action = tuple[str | bytes | int, ...]
 
 
 def spawn(argv: Sequence[str], environ: Mapping[str, str], actions: Iterable[Action]) -> int:

@@ -21,8 +21,8 @@ from sandboxrun.network.sockets import OpenSockets
 from sandboxrun.policy.hosts import Destination, is_address, is_internal
 lazy from sandboxrun.network.tls import Tls, upstream_context
 
-Resolve = Callable[[str], Sequence[str]]  # returns the addresses of a name
-Connect = Callable[[socket.socket, tuple[str, int]], None]  # connects the socket to an address and port
+type Resolve = Callable[[str], Sequence[str]]  # returns the addresses of a name
+type Connect = Callable[[socket.socket, tuple[str, int]], None]  # connects the socket to an address and port
 
 _CONNECT_SECONDS = 20.0
 _FALLBACK_SECONDS = 3.0  # while there is another address to try

@@ -4,7 +4,7 @@ import re
 
 import h11
 
-Message = h11.Request | h11.Response | h11.InformationalResponse
+type Message = h11.Request | h11.Response | h11.InformationalResponse
 
 
 def header_values(head: Message, *names: bytes) -> list[bytes]:

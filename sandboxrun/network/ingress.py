@@ -21,7 +21,7 @@ _CONNECT_SECONDS = 60  # a server whose backlog is full makes us wait
 _DRAIN_SECONDS = 0.2
 
 # This yields a new socket, and the address to connect it to, for each place where the server of a port may listen.
-Approaches = Callable[[int], Iterable[tuple[socket.socket, str]]]
+type Approaches = Callable[[int], Iterable[tuple[socket.socket, str]]]
 
 
 def listen_on_host(ports: Iterable[int], own: Container[int], stack: ExitStack) -> list[socket.socket]:

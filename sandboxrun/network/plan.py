@@ -17,7 +17,7 @@ from sandboxrun.policy.items import Credential
 from sandboxrun.policy.keys import Layer, Limit, Rule
 from sandboxrun.policy.schema import GuardSettings, Policy
 
-Headers = Mapping[bytes, bytes]  # by their names in lower case
+type Headers = Mapping[bytes, bytes]  # by their names in lower case
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 LOCKDOWN_SECONDS = 0.25  # how often open connections are checked against lockdown

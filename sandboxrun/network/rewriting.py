@@ -24,8 +24,8 @@ from sandboxrun.network.masking import mask, mask_stream, spellings_to_mask
 from sandboxrun.network.plan import Gateway, parse_url
 from sandboxrun.network.targets import Target
 
-Body = Iterator[bytes]
-_Headers = list[tuple[bytes, bytes]]
+type Body = Iterator[bytes]
+type _Headers = list[tuple[bytes, bytes]]
 
 INFLATABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])  # one encoding alone: a stack of them is not undone
 _HOP_BY_HOP = (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"http2-settings")

@@ -10,7 +10,7 @@ from sandboxrun.network.plan import NetworkPlan
 from sandboxrun.network.rewriting import Body
 from sandboxrun.network.targets import Target
 
-Head = h11.Response | h11.InformationalResponse
+type Head = h11.Response | h11.InformationalResponse
 
 _MAX_BODY = 1 << 27  # it is held in memory, to be signed and perhaps sent again
 

@@ -17,7 +17,7 @@ _MAX_FRAMES = 1 << 16  # of one message
 _FINAL, _RESERVED, _CONTROL, _MASKED = 0x80, 0x70, 0x08, 0x80
 _LENGTH_WIDTHS = {126: 2, 127: 8}
 
-Inspect = Callable[[bytes], bytes]  # returns a message as it may pass, at the same length, or raises
+type Inspect = Callable[[bytes], bytes]  # returns a message as it may pass, at the same length, or raises
 
 
 class Frame(Struct, frozen=True):

@@ -3,7 +3,7 @@
 import shlex
 from typing import Literal
 
-GrantKind = Literal["host", "mount", "reveal", "env", "credential"]
+type GrantKind = Literal["host", "mount", "reveal", "env", "credential"]
 GRANT_KEYS: dict[GrantKind, str] = {
     "host": "network.allow",
     "mount": "mounts",

@@ -63,7 +63,7 @@ class HostEntry(Struct, frozen=True):
         return " ".join((*(self.methods or ()), self.host, *(self.paths or ())))
 
 
-Allowlist = tuple[tuple[HostRule, ...], ...]  # one list for each layer of the policy
+type Allowlist = tuple[tuple[HostRule, ...], ...]  # one list for each layer of the policy
 
 
 def permits(allow: Allowlist, to: Destination) -> bool:

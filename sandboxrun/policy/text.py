@@ -1,6 +1,7 @@
 """Coping with text as editors save it: byte order marks, Unicode normalization and pasted characters."""
 
 import codecs
+import re
 lazy import unicodedata
 
 CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
@@ -20,6 +21,13 @@ _TYPOS = (
 
 def encoding_of(data: bytes) -> str:
     return next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+
+
+def plain_json(text: str) -> str:
+    """Take the comments and the trailing commas out of JSON, as the settings files of many tools have them."""
+    for extra in (r"//[^\n]*|/\*(?s:.*?)(?:\*/|\z)", r",(?=\s*[]}])"):
+        text = re.sub(rf'("(?:[^"\\]|\\.)*"?)|{extra}', lambda match: match[1] or " ", text)
+    return text
 
 
 def nfc(text: str) -> str:

@@ -17,8 +17,8 @@ FILES = "files"  # in a run's folder: the new content that has not landed, under
 UNDO = "undo"  # what landing replaced or deleted, also under its own paths
 SPARED = "spared"  # what a rollback could not put back, because someone had edited its place
 STAGING = "bay"  # content on its way into or out of the repository
-Stamp = tuple[int, int, int, int]  # inode, type and mode, size, mtime
-Stamps = dict[str, Stamp]  # a whole subtree, parents first: "" is its top, "/a/b" lies inside
+type Stamp = tuple[int, int, int, int]  # inode, type and mode, size, mtime
+type Stamps = dict[str, Stamp]  # a whole subtree, parents first: "" is its top, "/a/b" lies inside
 _Restored = dict[str, tuple[int, Stamp]]  # files that we put back: the ctime that each had, and its stamp now
 
 

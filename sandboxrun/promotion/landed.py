@@ -12,7 +12,7 @@ from sandboxrun.git.refs import GitUpdate
 from sandboxrun.judge.changes import Change, net_changes
 from sandboxrun.promotion.journal import FILES, UNDO, PromotionSite, is_folder, stamp_tree
 
-_TreePath = tuple[str, str]  # a root for fs.tree.Tree, and a path in it
+type _TreePath = tuple[str, str]  # a root for fs.tree.Tree, and a path in it
 
 
 class LandedRecord(Struct, frozen=True):

@@ -14,7 +14,7 @@ from sandboxrun.judge.changes import Change, Entry
 from sandboxrun.promotion.journal import ModeChange
 from sandboxrun.promotion.volumes import is_widened
 
-Owner = tuple[int, int]
+type Owner = tuple[int, int]
 _NOT_PERMITTED = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP)
 _SELINUX_LABEL = "security.selinux"  # it can be replaced, but never removed
 _CAPABILITIES = "security.capability"  # like setuid, these must not pass to new content

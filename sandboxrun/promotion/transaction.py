@@ -23,7 +23,7 @@ from sandboxrun.promotion.recover import Recovery, finish, recover
 from sandboxrun.promotion.swaps import CannotExchange, CannotRenameFolder, keep_displaced, swap_in
 lazy from sandboxrun.promotion.refs import check_refs, lock_refs, move_refs
 
-Progress = Callable[[int, int], None]
+type Progress = Callable[[int, int], None]
 _REMEDIES = {
     errno.ENOSPC: "free some space",
     errno.EDQUOT: "free some space",

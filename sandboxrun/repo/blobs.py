@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import batched
 
 from sandboxrun import log
 from sandboxrun.fs.paths import join, parent_of, relative_to
@@ -31,9 +32,9 @@ def committed_blobs(checkouts: Sequence[Checkout], paths: Iterable[str]) -> dict
             asked[checkout].append(relative_to(path, checkout.path))
     blobs = {}
     for checkout, own in asked.items():
-        for start in range(0, len(own), _PATHS_PER_CALL):
+        for batch in batched(own, _PATHS_PER_CALL, strict=False):
             with log.best_effort("list the files of HEAD", GitError):  # a new repository has none
-                arguments = ("ls-tree", "-r", "-z", "HEAD", "--", *own[start : start + _PATHS_PER_CALL])
+                arguments = ("ls-tree", "-r", "-z", "HEAD", "--", *batch)
                 for row in fields(checkout.git(*arguments, variables=LITERAL_PATHS)):
                     details, _, path = row.partition("\t")
                     blobs[join(checkout.path, path)] = details.split()[2]

@@ -16,7 +16,7 @@ from sandboxrun.repo.state import RunFolder
 from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.states import Patch, WorkingTree
 
-Step = Literal["finish", "reprompt", "reduce", "escalate", "terminate"]
+type Step = Literal["finish", "reprompt", "reduce", "escalate", "terminate"]
 
 
 class Attempt(Struct, frozen=True):

@@ -52,7 +52,7 @@ def answer_workspace_calls(
 def _undoing_calls(repository: Repository, workspace: Workspace) -> tuple[str, ...]:
     """Return the calls that could undo a forbidden write in a folder that is too new to be watched."""
     rules = repository.rules
-    if workspace.overlays and are_followed(repository.survey, rules):
+    if are_followed(repository, workspace):
         return (*_RENAMES, *_REMOVALS, *_ATTRIBUTE_CHANGES)
     return (*_RENAMES, *_REMOVALS) if rules.restricts("") or not rules.discards_hidden else ()
 

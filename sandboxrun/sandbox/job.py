@@ -19,7 +19,7 @@ from sandboxrun.sandbox.supervisor import Ending
 from sandboxrun.workspace.states import Patch
 lazy from sandboxrun.workspace.warm import WarmCopy
 
-HomeOpener = Callable[[Mapping[str, str], RunFolder, Mapping[str, str]], AbstractContextManager[Home]]
+type HomeOpener = Callable[[Mapping[str, str], RunFolder, Mapping[str, str]], AbstractContextManager[Home]]
 
 
 class Job(Struct, frozen=True, kw_only=True):

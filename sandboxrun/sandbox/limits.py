@@ -13,7 +13,7 @@ from sandboxrun.fs import clock
 from sandboxrun.fs.tree import space_used
 from sandboxrun.judge.findings import limit_reached
 from sandboxrun.linux.mounts import MARKER
-from sandboxrun.linux.process import children_of
+from sandboxrun.linux.process import children_of, descendants
 from sandboxrun.policy.keys import Limit
 from sandboxrun.policy.schema import Policy
 from sandboxrun.sandbox.backends import Sandbox
@@ -63,19 +63,14 @@ class Cgroup:
 
 class _ProcessTree(Struct):
     method = "polling"
-    first: psutil.Process
-
-    def _members(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):  # the sandbox has ended
-            return self.first.children(recursive=True)
-        return []
+    first: int  # the pid of the sandbox's first process
 
     def processes(self) -> int:
-        return len(self._members())
+        return len(descendants(self.first))
 
     def exceeds_memory(self, limit: float) -> bool:
         """Tell whether memory use is over the limit. RSS overcounts shared pages, so the slower PSS confirms it."""
-        members, room = self._members(), limit - _bytes_in_memory(self.first.pid)
+        members, room = descendants(self.first), limit - _bytes_in_memory(self.first)
         return _total(members, lambda p: p.memory_info().rss) > room and _total(members, _pss) > room
 
 
@@ -98,7 +93,7 @@ def enforce_limits(policy: Policy, supervisor: Supervisor, sandbox: Sandbox, sta
         supervisor.loop.every(_POLL_SECONDS, measure)
         supervisor.at_end.append(measure)  # a quick command can pass a limit and end between two polls
 
-    meter: Cgroup | _ProcessTree = _ProcessTree(psutil.Process(pid))
+    meter: Cgroup | _ProcessTree = _ProcessTree(pid)
     if (memory or processes) and (parent := find_delegated()):
         with log.best_effort("make a cgroup"):
             meter = Cgroup(parent, pid, memory.value if memory else None, processes.value if processes else None)
@@ -136,11 +131,11 @@ def _pss(process: psutil.Process) -> int:
         return int(process.memory_info().rss)
 
 
-def _total(processes: Iterable[psutil.Process], measure: Callable[[psutil.Process], int]) -> int:
+def _total(pids: Iterable[int], measure: Callable[[psutil.Process], int]) -> int:
     total = 0
-    for process in processes:
+    for pid in pids:
         with suppress(psutil.Error):  # the process has ended
-            total += measure(process)
+            total += measure(psutil.Process(pid))
     return total
 
 

@@ -39,7 +39,7 @@ class Program(Struct, frozen=True, gc=False):
 
 # A gate tells whether a program may start. It gets the path, the arguments, and whether the program is implied:
 # either the command itself, or the interpreter of a script that has just been allowed.
-Gate = Callable[[str, tuple[str, ...], bool], bool]
+type Gate = Callable[[str, tuple[str, ...], bool], bool]
 
 
 class ProgramRecorder:

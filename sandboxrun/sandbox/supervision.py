@@ -98,7 +98,7 @@ class Supervision(Struct, kw_only=True):
 
     def _watch_writes(self, host: HostWatch, stack: ExitStack) -> Watcher:
         survey, rules, job = self.repository.survey, self.repository.rules, self.job
-        is_followed = self.workspace.overlays and self.sandbox.listener and are_followed(survey, rules)
+        is_followed = self.sandbox.listener and are_followed(self.repository, self.workspace)
         watcher = Watcher(self.sandbox.view, survey, rules, host.masked, self.workspace.files if is_followed else None)
         stack.enter_context(closing(watcher)).pardoned.update(job.pardoned)
         TouchReporter(self.repository, watcher, self.supervisor.loop, job.unreported_names, self.supervisor.remember)

@@ -40,7 +40,7 @@ _SAMPLE_FOLDERS = frozenset(
 )
 # A value with one of these words is made up, unless it also looks random.
 _MADE_UP = ("test", "dev", "local", "dummy", "fake", "example", "sample", "demo", "secret", "password", "foo", "1234")
-Standing = Literal["untracked", "changed", "committed"]  # how a file compares with HEAD
+type Standing = Literal["untracked", "changed", "committed"]  # how a file compares with HEAD
 _HOME_SECRETS = (
     ".ssh", ".gnupg", ".aws", ".netrc", ".git-credentials", ".npmrc", ".pypirc", ".docker", ".kube", ".condarc",
     ".cargo/credentials.toml", ".cargo/credentials", ".config/pip/pip.conf", ".config/gh", ".m2/settings.xml",

@@ -6,7 +6,7 @@ the file's last extension. Source code is never hidden.
 
 from typing import Literal
 
-FileKind = Literal["secret", "store", "key", "settings"]
+type FileKind = Literal["secret", "store", "key", "settings"]
 
 PATTERNS: dict[FileKind, tuple[str, ...]] = {
     # These hold little but credentials, so they are hidden unless git has them.

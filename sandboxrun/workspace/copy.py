@@ -2,19 +2,18 @@
 
 import errno
 import os
-import stat
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
+from itertools import batched
 lazy from concurrent.futures import ThreadPoolExecutor
 
 from sandboxrun.fs import clock
 from sandboxrun.fs.copying import copy_file
-from sandboxrun.fs.paths import join, parent_of, relocated
-from sandboxrun.fs.tree import FOLDER, Tree, opened, remove, statuses_in
-from sandboxrun.linux import parallel
+from sandboxrun.fs.paths import join, relocated
+from sandboxrun.fs.tree import Tree
 from sandboxrun.repo.state import RunFolder
+from sandboxrun.workspace.copy_update import CopyUpdate
 from sandboxrun.workspace.overlay import Workspace, copy_folder_modes
 from sandboxrun.workspace.placeholders import show_masked
 from sandboxrun.workspace.relocation import relocate_copy
@@ -22,12 +21,10 @@ from sandboxrun.workspace.repository import Repository
 from sandboxrun.workspace.sharing import SHARED, plan_sharing
 from sandboxrun.workspace.states import entry_at
 from sandboxrun.workspace.survey import Survey
-from sandboxrun.workspace.warm import Versions, WarmCopy, can_stay_warm, take_warm, write_back
+from sandboxrun.workspace.warm import WarmCopy, can_stay_warm, take_warm, write_back
 
 _FOLDERS_PER_BATCH = 32
 _THREADS = 2  # more would only queue for the interpreter lock
-_UNSAVED_NS = 3600 * 10**9  # the kernel usually saves a page within 30 seconds
-_version_of = attrgetter("st_ino", "st_ctime_ns")
 
 
 def make_copy(
@@ -43,8 +40,8 @@ def make_copy(
     earlier, was_whole = take_warm(run, survey.started) if is_reusable else ({}, 0)
     os.makedirs(files, 0o700, exist_ok=True)
     with Tree(files) as target:
-        update = _Update(survey, target, earlier, {*survey.hidden, *survey.masked, *links})
-        update.make_folders(was_whole)
+        update = CopyUpdate(survey, target, earlier, {*survey.hidden, *survey.masked, *links})
+        update.prepare(was_whole)
         write_back(survey.repo, update.recent if is_reusable else ())
         absolute = _copy_all(repository, run, update.lacking)
         for folder in (folder for folder in update.lacking if not survey.folders[folder][1]):
@@ -65,73 +62,6 @@ def make_copy(
     return workspace, WarmCopy(workspace, update.versions, unfit) if is_reusable and not digests else None
 
 
-class _Update:
-    """Gives a copy the repository's folders, and takes out each file that is outdated. The copy may be empty."""
-
-    def __init__(self, survey: Survey, copy: Tree, earlier: Versions, left_out: Collection[str]) -> None:
-        self._survey, self._copy, self._earlier, self._left_out = survey, copy, earlier, left_out
-        self.versions: Versions = {}
-        self.inodes: dict[str, int] = {}  # of the copy's folders, parents first
-        self.other_modes: set[str] = set()  # the folders that do not have the repository's mode
-        self.lacking: dict[str, list[str]] = {}  # by folder, the names that must be copied
-        self.recent: list[str] = []  # the files among those that may still have unsaved pages
-
-    def make_folders(self, was_whole: int) -> None:
-        """Compare every folder. One that has changed in the copy since the time `was_whole` may lack some entries."""
-        folders, top = self._survey.folders, self._copy.folder("")
-        with opened(self._survey.repo, FOLDER) as repo:
-            known = [folder for folder in folders if folder in self._earlier]
-            changed = parallel.select(partial(self._has_changed, repo), known)
-            outdated = {*changed, *(folders.keys() - known), *map(parent_of, self._left_out)}
-            for folder in folders:
-                if folder and (parent_of(folder) not in self.inodes or folder in self._left_out):
-                    continue
-                copied = os.stat(folder or ".", dir_fd=top, follow_symlinks=False)
-                self.inodes[folder] = copied.st_ino
-                if folder in outdated or clock.is_after(copied.st_ctime_ns, was_whole):
-                    outdated.update(self._renew(repo, folder))
-                else:
-                    self.versions[folder] = self._earlier[folder]
-                if folder in self.lacking or stat.S_IMODE(copied.st_mode) != folders[folder][2]:
-                    self.other_modes.add(folder)
-
-    def _statuses(self, repo: int, folder: str) -> list[os.stat_result] | None:
-        return statuses_in(repo, folder, self._survey.folders[folder][0], self._survey.names(folder))
-
-    def _has_changed(self, repo: int, folder: str) -> bool:
-        hashes = [*map(hash, map(_version_of, self._statuses(repo, folder) or ()))]
-        return self._earlier[folder] != (self._survey.folders[folder][3], hashes)
-
-    def _renew(self, repo: int, folder: str) -> list[str]:
-        """Leave only what is current in a folder of the copy, and return the subfolders that had to be made."""
-        survey, names = self._survey, self._survey.names(folder)
-        wanted = {name for name in names if name != ".git" and join(folder, name) not in self._left_out}
-        subfolders = {name for name in wanted if join(folder, name) in survey.folders}
-        hashes = dict.fromkeys(names, 0)
-        statuses = dict(zip(names, self._statuses(repo, folder) or (), strict=False))
-        for name, status in statuses.items():
-            # A file that has changed within this clock tick could change again with the same ctime.
-            if name in wanted and not clock.is_after(status.st_ctime_ns, survey.started):
-                hashes[name] = hash(_version_of(status))
-        self.versions[folder] = (survey.folders[folder][3], [*hashes.values()])
-        old_names, old_hashes = self._earlier.get(folder, ("", []))
-        old = zip(old_names.split("/"), old_hashes, strict=False)
-        current = {name for name, version in old if version and hashes.get(name) == version} - subfolders
-        os.fchmod(fd := self._copy.folder(folder), 0o700)
-        with os.scandir(fd) as scan:
-            present = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scan}
-        kept = {name for name, is_dir in present.items() if name in (subfolders if is_dir else current)}
-        for name in present.keys() - kept:
-            remove(name, fd)
-        for name in subfolders - kept:
-            os.mkdir(name, 0o700, dir_fd=fd)
-        self.lacking[folder] = sorted(wanted - subfolders - kept)
-        for name in statuses.keys() & self.lacking[folder]:
-            if stat.S_ISREG(statuses[name].st_mode) and statuses[name].st_ctime_ns > survey.started - _UNSAVED_NS:
-                self.recent.append(join(folder, name))
-        return [join(folder, name) for name in subfolders - kept]
-
-
 def _copy_all(repository: Repository, run: RunFolder, lacking: Mapping[str, list[str]]) -> list[str]:
     """Copy these names of each folder, and return the paths of the links that may not survive a move."""
     os.mkdir(probe := f"{run.scratch}/umask", 0o777)
@@ -139,7 +69,7 @@ def _copy_all(repository: Repository, run: RunFolder, lacking: Mapping[str, list
     work, folders = partial(_copy_files, repository.survey, run.files, umask), sorted(lacking.items())
     if len(folders) <= _FOLDERS_PER_BATCH:
         return work(folders)
-    batches = [folders[at : at + _FOLDERS_PER_BATCH] for at in range(0, len(folders), _FOLDERS_PER_BATCH)]
+    batches = [*batched(folders, _FOLDERS_PER_BATCH, strict=False)]
     pool = ThreadPoolExecutor(_THREADS)
     try:
         results = zip(repository.caller.counted("copying", batches), pool.map(work, batches), strict=True)

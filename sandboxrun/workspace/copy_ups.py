@@ -10,17 +10,18 @@ from collections.abc import Iterator
 
 from sandboxrun.fs.paths import join
 from sandboxrun.fs.tree import Tree
-from sandboxrun.judge.rules import Rules
 from sandboxrun.linux import inotify
-from sandboxrun.workspace.survey import Survey
+from sandboxrun.workspace.overlay import Workspace
+from sandboxrun.workspace.repository import Repository
 
 WATCHED_AT_START = 300  # the folders nearest the top
 EVENTS = inotify.IN_ONLYDIR | inotify.IN_CREATE | inotify.IN_MOVED_TO
 
 
-def are_followed(survey: Survey, rules: Rules) -> bool:
+def are_followed(repository: Repository, workspace: Workspace) -> bool:
     """Tell whether copy-ups must be followed: the policy restricts writes, and the folders are too many to watch."""
-    return len(survey.folders) > WATCHED_AT_START and rules.restricts("")
+    is_large = len(repository.survey.folders) > WATCHED_AT_START
+    return bool(workspace.overlays) and is_large and repository.rules.restricts("")
 
 
 def written_in(upper: Tree, repo: Tree, folder: str) -> Iterator[tuple[str, bool]]:

@@ -19,7 +19,7 @@ from sandboxrun.secrets.files import listed_among
 
 # The inode, ctime, mode, all names, the paths of the ordinary subfolders, and the notable names, which the survey must
 # inspect. Names are joined by slashes and paths by NULs, in a tuple, because marshal loads 10,000 of those in a few ms.
-Folder = tuple[int, int, int, str, str, str]
+type Folder = tuple[int, int, int, str, str, str]
 
 
 def cache_key(rules: Rules) -> str:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from sandboxrun.fs.paths import name_of, parent_of
 
-FileStamp = tuple[int, int, str]  # the inode, the ctime and the SHA-256 of a file or link among the run's files
+type FileStamp = tuple[int, int, str]  # the inode, the ctime and the SHA-256 of a file or link among the run's files
 
 
 class SyncStep(Struct, frozen=True, array_like=True):

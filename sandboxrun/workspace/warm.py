@@ -25,7 +25,7 @@ from sandboxrun.workspace.repository import Repository
 
 # For each folder, its names joined by slashes, and a hash of the inode and ctime that each had in the repository.
 # A hash of 0 matches no file.
-Versions = dict[str, tuple[str, list[int]]]
+type Versions = dict[str, tuple[str, list[int]]]
 
 # On these, a write to a file that has no unsaved pages changes its ctime, and inodes keep their numbers.
 _TRUSTED_FILESYSTEMS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "overlay"})

@@ -2,10 +2,11 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
-from tests.support.box import NARROW
+from tests.support.box import NARROW, ROOT
 
 VALUE = "invented-91c7e04b5d2a8f36"
 
@@ -17,6 +18,13 @@ def test_a_run_that_never_started_records_no_secret(box, program, policy):
     box.write({"deep/er/.env": f"TOKEN={VALUE}\n"})
     result = box.run([program, VALUE], policy, ["--label", f"a={VALUE}", "--task", VALUE, "--user", VALUE])
     assert result.code in (123, 125, 127) and VALUE not in f"{result}{box.audit()}"
+
+
+def test_the_checkouts_launcher_prints_no_warning_when_its_path_leads_upwards(box):
+    box.launcher = [os.path.relpath(ROOT / "bin/sandboxrun", box.repo)]
+    box.env["PATH"] += f":{os.path.dirname(os.path.realpath(sys.executable))}"
+    result = box.cli("--version")
+    assert result.out.startswith("sandboxrun ") and "Warning" not in result.err
 
 
 def test_bad_usage_reports_no_secret(box):

@@ -19,7 +19,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-Words = Sequence[str]
+type Words = Sequence[str]
 RunName = Annotated[str, Argument("RUN", "an id, a unique prefix of one, or `last`")]
 RunOrLast = Annotated[str, Argument("RUN", "an id or a unique prefix of one (default: `last`)", nargs="?")]
 Json = Annotated[bool, Option("--json", "print JSON")]
