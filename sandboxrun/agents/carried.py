@@ -30,7 +30,10 @@ def write_carried(home: str, settings: Sequence[Setting], record: str | None) ->
 
 @contextmanager
 def said_once(record: str, notes: list[str]) -> Iterator[list[str]]:
-    """Yield the notes unless they are those of the last run. A sandbox that fails to start has not said them."""
+    """Yield the notes, or none if the last run showed the same ones.
+
+    They are recorded as shown only if the block succeeds, since a sandbox that fails to start shows nothing.
+    """
     yield [] if _load(record) == sorted(notes) else notes
     with log.best_effort("record what was left out"):
         _save(record, sorted(notes))

@@ -89,7 +89,7 @@ class Selection(Struct):
             self.notes.append(f"{where}, since {reason}")
 
     def _plain(self, value: Any, where: str, file: UserFile) -> Any:
-        """Return the value less each entry that holds a secret, so that one such rule does not cost the others."""
+        """Return a setting without those of its entries that hold a secret. The other entries are still carried."""
         holds_secret = self.commands.screen.in_setting
         if isinstance(value, dict):
             entries = {key: item for key, item in value.items() if not holds_secret(_own_part(key, item))}
@@ -189,7 +189,7 @@ def _only(content: Any, paths: Sequence[Keys]) -> Any:
 
 
 def _unlisted(content: Any, paths: Sequence[Keys], at: Keys = ()) -> Iterator[str]:
-    """Yield the name of each setting that no path leads to."""
+    """Yield the dotted name of each setting that is not among the keys in `paths`, and so is not carried."""
     if paths and () not in paths and isinstance(content, dict):
         for key, value in content.items():
             if not key.startswith("$") and value not in ([], {}):

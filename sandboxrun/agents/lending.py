@@ -66,7 +66,10 @@ class LentLogin:
         return Refusal(403, message, rule="builtin.network.login")
 
     def host_keys(self, more: tuple[Signer, ...]) -> Iterator[HostKey]:
-        """Say what the proxy does on which routes. `more` is added to the requests to the model too."""
+        """Yield the routes of the login, each with the token that the proxy adds there.
+
+        Requests to the model also get the signers in `more`. We answer a refresh ourselves, with placeholders.
+        """
         for token in self._tokens:
             yield HostKey(rules_of(token.key.model), {}, is_model=True, has_turns=True, signers=(token, *more))
             yield HostKey(rules_of(token.key.account), {}, is_model=True, signers=(token,))
@@ -152,7 +155,10 @@ class LentToken(Signer):
 
 
 def _with_keys(agent: Agent, login: Login, content: Mapping[str, Any]) -> Login:
-    """Work out `keys` for a profile that lists none, from the shipped profile for the same file or else by name."""
+    """Add `keys` to the login of a profile that lists none.
+
+    They come from the shipped profile that has the same login file, or else from the names of the file's fields.
+    """
     files = shipped_files()
     for shipped in (load_agent(name, files).profile.login for name in files):
         if shipped and shipped.file == login.file:

@@ -22,7 +22,10 @@ def claims_of(token: str) -> dict[str, Any] | None:
 
 
 def placeholder_like(token: str, shown_claims: Container[str]) -> str:
-    """Agents read their account from a JWT, so its placeholder is one too, with some claims and a random signature."""
+    """Return a placeholder for a token.
+
+    Agents read their account from a JWT, so a JWT's placeholder is a JWT too, with only the `shown_claims`.
+    """
     if (claims := claims_of(token)) is None:
         return placeholder_for("login")
     shown = {name: value for name, value in claims.items() if name in shown_claims} | {"exp": _NEVER}
@@ -31,7 +34,7 @@ def placeholder_like(token: str, shown_claims: Container[str]) -> str:
 
 
 def disguised(content: Any, placeholders: Mapping[str, str], name: str = "") -> Any:
-    """Put each token's placeholder wherever the token stands, and put off each time of expiry."""
+    """Return a login with a placeholder in place of each token, and with each time of expiry in the far future."""
     if isinstance(content, dict):
         return {key: disguised(value, placeholders, key) for key, value in content.items()}
     if isinstance(content, list):

@@ -61,7 +61,10 @@ def is_interactive(agent: Agent, argv: Sequence[str]) -> bool:
 
 
 def resume_command(agent: Agent, argv: Sequence[str]) -> tuple[str, ...] | None:
-    """Return the command that goes on with the latest conversation. A wrapper's arguments are unknown: it has none."""
+    """Return the command that goes on with the latest conversation.
+
+    Return None for a wrapper script, since we do not know which arguments it takes.
+    """
     start = tuple(argv[: _command_length(agent, argv)])
     if not (start and agent.profile.resume):
         return None

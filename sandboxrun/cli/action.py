@@ -44,7 +44,10 @@ def main() -> int:
 
 
 def words_of(command: str, environ: Mapping[str, str]) -> list[str]:
-    """Split the command into words. A shell here would run unconfined, and one inside would hide the agent."""
+    """Split the command into words, without a shell.
+
+    A shell on the runner would be unconfined, and one in the sandbox would keep us from recognising the agent.
+    """
     command = command.replace("\\\n", "").strip()
     try:
         words = _split(command, " \t")

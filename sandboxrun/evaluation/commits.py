@@ -37,9 +37,10 @@ def evaluate_commits(
     *,
     following: bool = False,
 ) -> Verdict:
-    """Add the findings on the commits, and the new files that no quota `is_charged` for yet, to the verdict on `files`.
+    """Return the verdict on `files` with the findings on the run's commits added.
 
-    The commands of checks run once for each branch, on its last commit. Everything else judges every commit. With
+    The new files in the commits count against the quotas too, unless `is_charged` says that they have been counted. The
+    commands of checks run once for each branch, on its last commit. Everything else judges every commit. With
     `following`, only the commits that can land count, and so does each move of a reference.
     """
     has_commands = sandbox and any(rule.value.run for rule in repository.policy.checks)

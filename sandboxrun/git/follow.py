@@ -196,7 +196,10 @@ class _Planner:
         return planned
 
     def _built_on_users(self, edit: Edit) -> bool:
-        """Tell whether an uncommitted file was so already when the command saw it. Only then can it be taken in."""
+        """Tell whether the command started from the user's uncommitted version of a file.
+
+        Only then can the command's commit include the user's work on that file.
+        """
         path = join(self._kept.path, edit.path)
         if path in self._own_paths:
             return False

@@ -33,7 +33,7 @@ def collect_git_results(
     *,
     review: bool = True,
 ) -> tuple[ChangeSet, list[str]]:
-    """Keep the new commits, and return the changes with git's holds, and notes. If git was not used, this is free.
+    """Keep the new commits with the run. Return the changes with any holds that git's use adds, and notes.
 
     `commands` are all the programs that ran. After a crash we cannot tell which git commands ran, so with None we
     assume that one of them was a reset. Without `review`, git did not write the files, so they are left alone.

@@ -93,7 +93,10 @@ def unlock_index(checkout: Checkout, owner: str) -> None:
 
 
 def is_begun(checkout: Checkout, update: GitUpdate, owner: str) -> bool:
-    """Tell whether any of the update may have been made. The user may have deleted our lock after a crash."""
+    """Tell whether any part of the update may have been made.
+
+    Our lock on the index shows that. So does a moved reference, in case the user has deleted the lock after a crash.
+    """
     state = GitState(checkout)
     return _holds_lock(checkout, owner) or any(state.value(each.ref) != each.old for each in update.refs)
 

@@ -196,7 +196,10 @@ def _change_findings(paths: PathJudge, change: Change, status: PathStatus, has_c
 
 
 def _is_parent(rules: Rules, folder: str, has_content: bool) -> bool:
-    """Tell whether a new folder leads to an allowed path. With a wildcard any could, so an empty one does not count."""
+    """Tell whether a new folder is needed as the parent of an allowed path.
+
+    A pattern with a wildcard could lead through any folder, so an empty folder counts only if a pattern names it.
+    """
     is_named = any(literal.startswith(folder + "/") for literal in rules.allow[0].literals)
     return (has_content or is_named) and rules.may_be_parent(folder)
 

@@ -40,7 +40,7 @@ class Inbox:
         return changed
 
     def postpone(self) -> None:
-        """Keep the changes, but stop being readable for them."""
+        """Make `wake` unreadable again, but keep the changes that have come in for a later look."""
         with suppress(BlockingIOError):
             os.eventfd_read(self.wake)
 

@@ -109,7 +109,10 @@ class Checkpointer:
                     yield change
 
     def _folders_to_skip(self, watched: set[str], unwatched: set[str]) -> set[str]:
-        """Find the folders that are quiet or of which nothing can land. Add each of the others to one of the sets."""
+        """Return the folders that need no scan, because nothing was written there or nothing there can land.
+
+        Each other folder is added to `watched` if a watch could be put on it, and otherwise to `unwatched`.
+        """
         skipped, level, survey = set[str](), [""], self._repository.survey
         self._quiet.read_events()
         with Tree(self._run.files) as files:

@@ -65,7 +65,7 @@ class ViewUpdater:
         return False
 
     def _below(self, tops: Iterable[str]) -> list[str]:
-        """List the paths with all that either side has below them, but for secrets, caches and git's own folders."""
+        """List these paths and all below them, now or in the survey. Leave out secrets, caches and git's folders."""
         paths = {path: None for path in tops if self._is_shared(path)}
         pending = list(paths)
         for path in pending:
@@ -84,7 +84,7 @@ class ViewUpdater:
         return not (is_linked or self._survey.is_hidden(path) or self._observers.host.is_secret(path))
 
     def _is_news(self, path: str) -> bool:
-        """Tell whether the user has changed a path, since our own landings cause events too."""
+        """Tell whether an event for this path came from the user, and not from one of our own landings."""
         status, survey = self._repo.stat(path), self._survey
         if not status:
             is_shown = path in self._unbased or name_of(path) in survey.names(parent_of(path))
@@ -126,7 +126,10 @@ class ViewUpdater:
         return host.st_ctime_ns not in known
 
     def _may_write(self, path: str, *, rebase: bool) -> bool:
-        """Tell whether a path may be written now. The base of a union file is exact, so it changes only with that."""
+        """Tell whether the user's version of a path may be written into the workspace now.
+
+        A file in `write.union` must always equal its stored base, so it is written only when the base changes too.
+        """
         return (rebase or path not in self._observers.union) and not self._is_pending(path)
 
     def _is_pending(self, path: str) -> bool:
@@ -154,7 +157,10 @@ class ViewUpdater:
         self._waiting.difference_update(done)
 
     def _clear(self, path: str) -> bool:
-        """Remove what is in the way. A file is kept and rewritten, so that an open descriptor still leads to it."""
+        """Remove from the workspace what is in the way of the user's version, and tell whether that may be shown.
+
+        A regular file stays, to be rewritten in place, so that the command's open descriptors still lead to it.
+        """
         host, shown = self._repo.stat(path), self._view.stat(path)
         if host and not self._may_show(path, host):
             return False

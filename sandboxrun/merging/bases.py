@@ -23,7 +23,10 @@ _MAX_VERSIONS = 50
 
 
 def keep_bases(repository: Repository, run: RunFolder, changes: Iterable[Change]) -> None:
-    """Store the missing bases of these files, from the repository if they are unchanged there, or else as they were."""
+    """Store the base of each of these files that has none yet.
+
+    It is copied from the repository if the file is unchanged there, and otherwise taken from the run's snapshot.
+    """
     os.makedirs(run.bases, 0o700, exist_ok=True)
     with Tree(repository.path) as repo, Tree(run.bases) as bases:
         wanted = (c for c in changes if c.before and c.before.kind == "file" and not bases.stat(c.path))

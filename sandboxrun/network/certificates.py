@@ -1,4 +1,4 @@
-"""Making certificates. Only a run that needs a new one imports this."""
+"""Making certificates. This is slow to load, so import it lazily."""
 
 import os
 import warnings

@@ -91,7 +91,7 @@ def check_request(plan: NetworkPlan, permit: Permit, request: RequestLine) -> No
 
 
 def untrusted(plan: NetworkPlan, to: Destination) -> str:
-    """Word the hint for a client that cannot work while its TLS is read."""
+    """Return the hint for a client that has refused our certificate, and so cannot have its TLS inspected."""
     entry = hosts.entry_for(to)
     problem = f"a client gave up on TLS to {to}, perhaps because it pins a certificate or needs HTTP/2"
     line = f"list the host by name under network.allow, and add `opaque: [{entry!r}]` under network in"

@@ -99,7 +99,10 @@ def _with_host_and_keys(target: Target, method: bytes, headers: _Headers) -> h11
     secrets, host = target.secrets, target.url.authority.encode()
 
     def secrets_for(field: bytes) -> Mapping[str, str]:
-        """A host may store, echo or pass on any other field, in a form that masking cannot find."""
+        """Return the keys that may be put into this field. Only fields for logins get any.
+
+        A host may store, echo or pass on any other field, in a form that masking cannot find.
+        """
         return secrets if target.gateway or is_login_field(field) or _KEY_FIELD.search(field) else {}
 
     path, mark, query = target.url.path.encode().partition(b"?")

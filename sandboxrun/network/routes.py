@@ -37,7 +37,7 @@ class RequestLine(Struct, frozen=True):
         return self.target.partition("?")[0]
 
     def __str__(self) -> str:
-        """A long path is left out rather than cut, since half of a secret could not be redacted."""
+        """Describe the request. A long path is left out, since cutting it could leave half a secret unredacted."""
         return f"{self.method} {self.path}" if len(self.method + self.path) <= _MAX_SHOWN else "a long request"
 
     def overrides_method(self) -> bool:

@@ -40,7 +40,7 @@ def keys_in_settings(survey: Survey) -> Iterator[HostKey]:
 
 
 def _as_npm_decodes(text: str) -> str:
-    """npm takes a password for base64, even if it is a placeholder, and sends whatever text that gives."""
+    """Return what npm sends for a password. It decodes every password as base64, even a placeholder."""
     digits = re.sub(r"[^A-Za-z0-9+/_-]", "", text)
     return urlsafe_b64decode(digits + "A" * (-len(digits) % 4))[: len(digits) * 3 // 4].decode(errors="replace")
 

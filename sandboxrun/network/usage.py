@@ -120,7 +120,10 @@ def _take_frames(pending: bytearray) -> list[bytes]:
 
 
 def _usages_in(document: object) -> Iterator[dict[str, object]]:
-    """Look only where the APIs put it, since the text or a tool call of a reply could hold such a key too."""
+    """Yield the token counts in a reply.
+
+    Only the places that the APIs use are searched, since a reply's text or tool call could hold such a key too.
+    """
     for item in document if isinstance(document, list) else [document]:
         for part in (item, item.get("message"), item.get("response")) if isinstance(item, dict) else ():
             if isinstance(part, dict) and isinstance(usage := part.get("usage") or part.get("usageMetadata"), dict):

@@ -44,7 +44,10 @@ class Attempt(Struct, frozen=True):
         return replace(self, carried=Patch(permitted, carried.files))
 
     def mark_stale(self, repository: Repository, run: RunFolder) -> None:
-        """Give each carried change whose file the user has edited since its old base, so that the two get merged."""
+        """Prepare a merge for each carried change whose file the user has edited since the earlier run.
+
+        The file is marked as stale, and gets the base that it had in the earlier run.
+        """
         if not (self.carried and self.earlier):
             return
         with Tree(repository.path) as repo:

@@ -1,4 +1,4 @@
-"""Letting the host reach the servers that the command starts. Most runs start none, so the work is imported late."""
+"""Letting the host reach the servers that the command starts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager

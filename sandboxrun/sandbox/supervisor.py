@@ -77,7 +77,7 @@ class Supervisor:
             self._save()
 
     def keep(self, findings: Iterable[Finding]) -> None:
-        """Make findings, which the caller knows of already, count against all that the run does later."""
+        """Record findings that the caller has been told of already, so that they count against every later landing."""
         self.findings += [finding for finding in findings if finding not in self.findings]
         self._save()
 

@@ -69,7 +69,10 @@ class KeptRun(Struct, frozen=True):
         return bool({change.path for change in self.report.changes} - {change.path for change in self.landed})
 
     def earlier_parts(self) -> list[KeptRun]:
-        """Return the landings that belong to the run's work, unless they all stand and more work waits."""
+        """Return the landings that were made while the run was going, and that a command on the run should cover.
+
+        There are none if work still waits and no landing was undone, since only the waiting work is meant then.
+        """
         if self.has_waiting_changes and not self.undone_landings():
             return []
         return [part for part in self.landings() if not os.path.exists(part.run.withdrawn)]

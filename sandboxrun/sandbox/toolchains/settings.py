@@ -22,7 +22,7 @@ _MAX_BYTES = 1 << 20
 
 
 def is_in_use(toolchain: Toolchain, job: Job, survey: Survey) -> bool:
-    """Tell whether to do the work that only this toolchain needs. One that names no sign of its use always is."""
+    """Tell whether the run uses a toolchain. One that lists no programs or project files always counts as used."""
     if not (toolchain.programs or toolchain.project_files):
         return True
     names = {*survey.names(""), *survey.names(relative_to(job.cwd, survey.repo))}

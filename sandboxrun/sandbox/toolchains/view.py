@@ -60,7 +60,10 @@ class VisibleTools(Struct):
         return not (path == "/" or self.is_off_limits(path) or any(is_within(folder, path) for folder in broad))
 
     def show(self, path: str, keeps: Callable[[str], bool] | None = None) -> None:
-        """Show a path. With `keeps`, hide credentials and the entries whose names it rejects (`bool` keeps all)."""
+        """Show a path of the host to the command.
+
+        With `keeps`, hide each entry that may hold credentials or whose name it rejects. Pass `bool` to reject none.
+        """
         if is_system(path) or not self.may_show(path) or not os.access(path, os.R_OK):
             return
         self.shown.add(path)
