@@ -1,11 +1,9 @@
 """A check's command, in a real sandbox."""
 
 import re
-import shutil
 
 import pytest
 
-from tests.conftest import skip_unless_ci
 from tests.support.box import ROOT, SECRET, WIDE
 
 
@@ -59,9 +57,8 @@ def test_a_required_command(box):
 
 
 @pytest.mark.slow
-def test_go_refuses_a_broken_program(box):
-    if not shutil.which("go", path=box.env["PATH"]):
-        skip_unless_ci("go is not installed")
+def test_go_refuses_a_broken_program(box, tool):
+    box.env["PATH"] = f"{tool('go')}:{box.env['PATH']}"
     box.write({"go.mod": "module example.test/x\n\ngo 1.19\n", "main.go": "package main\n\nfunc main() {}\n"})
     policy = WIDE + "checks: [{name: compiles, if_exists: go.mod, run: [go, build, ./...]}]\n"
     assert "undefined: missing" in box.stays_out("echo 'var _ = missing' >> main.go", policy).err

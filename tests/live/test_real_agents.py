@@ -25,7 +25,8 @@ def test_three_turns(box, tool, name):
 
     def ask(text, is_done):
         terminal.tmux("send-keys", "-l", text)
-        terminal.wait_for(text)
+        if text != cli.leave:  # an Enter that is still queued may end the agent before its screen shows the text
+            terminal.wait_for(text)
         deadline = time.monotonic() + 60
         while not is_done():  # an Enter right after typing counts as part of a paste
             assert time.monotonic() < deadline, terminal.screen()

@@ -132,11 +132,15 @@ def write_node_project(box, registry):
     })  # fmt: skip
 
 
-def test_node_with_pnpm(project, registry):
+def test_node_with_pnpm(project, registry, tool):
+    project.env["PATH"] += f":{tool('pnpm')}"
     write_node_project(project, registry)
     project.write({".npmrc": f"registry={registry[1]}\nupdate-notifier=false\nfetch-retries=0\n"})
     project.sh("pnpm install")
     works_as_outside(project, "pnpm install --frozen-lockfile; pnpm build; pnpm test", "app.js")
+    allowed = ["--allow-host", registry[1].removeprefix("http://")]  # the record of verified lock files is read-only
+    project.lands("pnpm remove dep; pnpm add -D dep; pnpm install --frozen-lockfile", None, flags=allowed)
+    assert "devDependencies" in project.read("pnpm-lock.yaml")
 
 
 def test_node_with_yarn(project, registry):

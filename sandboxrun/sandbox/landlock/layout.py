@@ -36,6 +36,7 @@ def lay_out(plan: SandboxPlan, host: HostView, temporary: str, shared_memory: st
                     _emulate_mount(mount, *tree.at(target[len(top) + 1 :], create=True), is_read_only=top == own)
     moves = host.moves | {TEMPORARY: temporary}
     environment = {name: relocated(value, moves) for name, value in plan.environment.items()}
+    environment.setdefault("XDG_RUNTIME_DIR", temporary)  # without it, pnpm keeps its locks in /tmp, which is closed
     return replace(
         plan,
         cwd=relocated(plan.cwd, host.moves),
