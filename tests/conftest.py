@@ -33,9 +33,9 @@ def box(make_box):
     return make_box()
 
 
-@pytest.fixture(params=["overlay", "copy", "landlock"])
+@pytest.fixture(params=["overlay", pytest.param("copy", marks=pytest.mark.slow), "landlock"])
 def each(make_box, request):
-    """A box for each way to run."""
+    """A box for each way to run. Landlock works on a copy too, so the quick tests leave out bubblewrap's copy."""
     if request.param != "landlock":
         return make_box("--isolation", "bwrap", "--workspace", request.param)
     if problem := landlock.diagnose():

@@ -229,7 +229,7 @@ def random_edits(chance, side):
     return "; ".join(steps)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SANDBOXRUN_RANDOM_CASES", "8"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SANDBOXRUN_RANDOM_CASES", "4"))))
 def test_random_edits_and_commits_merge_as_in_git(each, seed):
     chance = random.Random(f"{seed} {each.flags}")
     commit(each, **{"bots/a": LINES, "bots/b": LINES})

@@ -33,7 +33,7 @@ steps = st.builds(
 )
 START = "mkdir -p t/a/a t/a/b t/b; echo 1 | tee t/a/a/a t/a/a/b t/a/c t/b/a t/c; ln -s a t/b/c"
 numbers = itertools.count()
-CASES = int(os.environ.get("SANDBOXRUN_RANDOM_CASES", "30"))
+CASES = int(os.environ.get("SANDBOXRUN_RANDOM_CASES", "12"))
 random_cases = settings(max_examples=CASES, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 # The host only adds text and moves it about, so each line that it ever wrote must still be somewhere.

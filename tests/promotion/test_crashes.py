@@ -14,6 +14,9 @@ from sandboxrun.promotion.landed import landed
 from .faults import at_call, disk_full, intercepted, killed_at, killed_before_commit, no_rename_flags
 from .fixture import as_ordinary_user
 
+HOMES = ["one filesystem", pytest.param("two filesystems", marks=pytest.mark.slow)]
+pytestmark = pytest.mark.parametrize("homes", HOMES, indirect=True)
+
 START = "mkdir gone ro; echo a > a; echo g > gone/g; echo t > t; chmod 555 ro"
 COMMAND = (
     "echo new > a; rm -r gone t; mkdir t littered; ln -s a t/l; chmod 500 t; echo n > littered/n; "

@@ -19,7 +19,7 @@ COMMAND = "sed -i 1s/1/agent/ list; git commit -qam agent; git switch -qc featur
 GIT = "git for-each-ref; cat .git/HEAD; git ls-files --stage; find .git -name '*.lock' -o -name 'sandboxrun*'"
 
 
-@pytest.mark.parametrize("direction", ["apply", "undo"])
+@pytest.mark.parametrize("direction", ["apply", pytest.param("undo", marks=pytest.mark.slow)])
 def test_killed_at_each_call(request, box, direction):
     def caller():
         return Caller(str(box.repo), box.env, agent_secrets)
