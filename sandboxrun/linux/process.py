@@ -96,7 +96,10 @@ class Child:
 
 
 def _fork() -> int:
-    """Fork without Python's warning about threads. Under `-W error` it is raised, and the child's pid is lost."""
+    """Fork, and silence the warning that Python gives when a process with threads forks.
+
+    Under `-W error` that warning is raised after the fork, so the parent would never learn the child's pid.
+    """
     if warnings := sys.modules.get("warnings"):  # until that is loaded, nobody can have asked for errors
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=__name__)
     return os.fork()

@@ -40,7 +40,7 @@ class Inbox:
         return changed
 
     def postpone(self) -> None:
-        """Make `wake` unreadable again, but keep the changes that have come in for a later look."""
+        """Reset the `wake` descriptor, so that the thread can sleep. The user's changes stay queued for later."""
         with suppress(BlockingIOError):
             os.eventfd_read(self.wake)
 

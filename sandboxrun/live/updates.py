@@ -65,7 +65,10 @@ class ViewUpdater:
         return False
 
     def _below(self, tops: Iterable[str]) -> list[str]:
-        """List these paths and all below them, now or in the survey. Leave out secrets, caches and git's folders."""
+        """List these paths and everything below them, including what the user has deleted since the survey.
+
+        Secrets, caches and git's own folders are left out.
+        """
         paths = {path: None for path in tops if self._is_shared(path)}
         pending = list(paths)
         for path in pending:

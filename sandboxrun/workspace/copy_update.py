@@ -21,7 +21,7 @@ class CopyUpdate:
     """Gives a copy the repository's folders, takes out each file that is outdated, and lists what must be copied."""
 
     def __init__(self, survey: Survey, copy: Tree, earlier: Versions, left_out: Collection[str]) -> None:
-        """`earlier` has the versions that the copy holds. The paths in `left_out` must not be in it afterwards."""
+        """Prepare to update a copy that holds the file versions in `earlier`. The paths in `left_out` are removed."""
         self._survey, self._copy, self._earlier, self._left_out = survey, copy, earlier, left_out
         self.versions: Versions = {}  # those that the copy will hold once the lacking names are copied
         self.inodes: dict[str, int] = {}  # of the copy's folders, parents first
@@ -73,7 +73,7 @@ class CopyUpdate:
         return [join(folder, name) for name in subfolders - kept]
 
     def _record_versions(self, folder: str, statuses: Mapping[str, os.stat_result]) -> set[str]:
-        """Record which versions a folder has in the repository now, and return the names that the copy has in those."""
+        """Record the present version of each name in a folder, and return the names whose copy is still up to date."""
         hashes = dict.fromkeys(self._survey.names(folder), 0)
         for name, status in statuses.items():
             # A file that has changed within this clock tick could change again with the same ctime.
